@@ -1,0 +1,69 @@
+"""What ckptd needs from a place that keeps objects."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+
+Buffer = bytes | memoryview
+
+
+class Store(ABC):
+    """Objects under keys, which are '/'-separated, relative, and never patterns.
+
+    Methods block and may be called from many threads. A store that fails or refuses raises `StoreError`; it never
+    passes that off as an absent object or an empty listing.
+    """
+
+    url: str
+    """The canonical location: an absolute path, or `s3://bucket/prefix`."""
+    writers: int
+    """How many concurrent writes keep this kind of store busy."""
+    readers: int
+    """How many concurrent reads do."""
+    read_size: int
+    """The most bytes worth asking for in one `read_into`."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Make the store ready for writing, or raise the reason that it cannot be."""
+
+    @abstractmethod
+    def read(self, key: str, limit: int) -> bytes | None:
+        """The object's first `limit` bytes, or all of a shorter one. None if it does not exist."""
+
+    @abstractmethod
+    def read_into(self, key: str, offset: int, buffer: memoryview) -> int:
+        """Fill `buffer` from `offset` on, and return the count: less if the object ends first, 0 if it is absent."""
+
+    @abstractmethod
+    def write(self, key: str, data: Buffer) -> str:
+        """Write a new object and return a stamp for `reuse`.
+
+        It may be seen half-written, and is sure to be durable only after a `publish` in a folder that holds it.
+        """
+
+    @abstractmethod
+    def publish(self, key: str, data: bytes) -> None:
+        """Make an object appear whole and durably, never before the earlier writes to its folder and subfolders."""
+
+    @abstractmethod
+    def reuse(self, source: str, stamp: str, key: str) -> str | None:
+        """Like `write`, with the bytes of `source` but without sending them again.
+
+        None, with nothing written, if `source` is gone, no longer has `stamp`, or cannot be shared.
+        """
+
+    @abstractmethod
+    def children(self, folder: str) -> list[str]:
+        """The names of the objects and folders directly in `folder`, which is '' for the top."""
+
+    @abstractmethod
+    def walk(self, folder: str) -> dict[str, int]:
+        """The key and size of each object below `folder`."""
+
+    @abstractmethod
+    def delete(self, keys: Collection[str]) -> None:
+        """Remove objects durably. Absent ones are no error."""
+
+    @abstractmethod
+    def drop_empty(self, folder: str) -> None:
+        """Remove `folder` and the folders below it, as far as they hold no object."""

@@ -1,0 +1,187 @@
+"""A store in a directory, local or shared."""
+
+import contextlib
+import errno
+import os
+import secrets
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from ckptd.errors import StoreError
+from ckptd.stores.base import Buffer, Store
+
+T = TypeVar("T")
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+# Only Linux has all of these, and reading must work anywhere. With O_NONBLOCK, a planted FIFO cannot hang a reader.
+_DIRECT: int = getattr(os, "O_DIRECT", 0)
+_READ: int = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_NOFOLLOW", 0)
+
+
+class LocalStore(Store):
+    writers = 6
+    readers = 6
+    read_size = 4 << 20
+
+    def __init__(self, root: str) -> None:
+        self.url = root
+
+    def prepare(self) -> None:
+        with self._doing("create", ""):
+            root = Path(self.url)
+            missing = [folder for folder in (root, *root.parents) if not folder.exists()]
+            root.mkdir(parents=True, exist_ok=True)
+            for folder in missing:
+                _sync(str(folder.parent))
+        if not os.access(self.url, os.W_OK | os.X_OK):
+            raise StoreError(f"cannot write to the store {self.url}: it is read-only for this user")
+
+    def read(self, key: str, limit: int) -> bytes | None:
+        with self._doing("read", key) as path, contextlib.suppress(*_ABSENT), open(os.open(path, _READ), "rb") as file:
+            return file.read(min(limit, os.fstat(file.fileno()).st_size))
+        return None
+
+    def read_into(self, key: str, offset: int, buffer: memoryview) -> int:
+        def fill(flags: int) -> int:
+            with open(os.open(path, _READ | flags), "rb", buffering=0) as file:
+                wanted = min(len(buffer), os.fstat(file.fileno()).st_size - offset)
+                file.seek(offset)
+                done = 0
+                while done < wanted and (count := file.readinto(buffer[done:])):
+                    done += count
+                return done
+
+        with self._doing("read", key) as path, contextlib.suppress(*_ABSENT):
+            return _direct_if_possible(fill)
+        return 0
+
+    def write(self, key: str, data: Buffer) -> str:
+        with self._doing("write", key) as path:
+            self._make_folders(key)
+            if isinstance(data, memoryview):
+                stamp = _direct_if_possible(lambda flags: _write_file(path, data, flags))
+            else:
+                stamp = _write_file(path, data, 0)
+            _sync(os.path.dirname(path))
+            return stamp
+
+    def publish(self, key: str, data: bytes) -> None:
+        with self._doing("write", key) as path:
+            folders = self._make_folders(key)
+            draft = f"{path}.{secrets.token_hex(4)}.tmp"
+            try:
+                _write_file(draft, data, 0)
+                # The subfolders that `write` made must be durable before the object that vouches for them.
+                for folder in folders:
+                    _sync(folder)
+                os.replace(draft, path)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    os.unlink(draft)
+                raise
+            _sync(folders[-1])
+
+    def reuse(self, source: str, stamp: str, key: str) -> str | None:
+        with self._doing("link", key) as path:
+            self._make_folders(key)
+            try:
+                os.link(os.path.join(self.url, source), path)
+            except OSError:
+                return None
+            if _stamp(os.stat(path)) != stamp:
+                os.unlink(path)
+                return None
+            _sync(path)  # the link count
+            _sync(os.path.dirname(path))
+            return stamp
+
+    def children(self, folder: str) -> list[str]:
+        with self._doing("list", folder) as path, contextlib.suppress(*_ABSENT):
+            return os.listdir(path)
+        return []
+
+    def walk(self, folder: str) -> dict[str, int]:
+        sizes = {}
+        with self._doing("list", folder) as path, contextlib.suppress(*_ABSENT), os.scandir(path) as entries:
+            for entry in entries:
+                key = f"{folder}/{entry.name}" if folder else entry.name
+                if entry.is_dir(follow_symlinks=False):
+                    sizes.update(self.walk(key))
+                else:
+                    with contextlib.suppress(FileNotFoundError):
+                        sizes[key] = entry.stat().st_size
+        return sizes
+
+    def delete(self, keys: Collection[str]) -> None:
+        for key in keys:
+            with self._doing("delete", key) as path, contextlib.suppress(*_ABSENT):
+                os.unlink(path)
+        for folder in {key.rpartition("/")[0] for key in keys}:
+            with self._doing("sync", folder) as path, contextlib.suppress(*_ABSENT):
+                _sync(path)
+
+    def drop_empty(self, folder: str) -> None:
+        for path, _, _ in os.walk(os.path.join(self.url, folder), topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(path)
+
+    def _make_folders(self, key: str) -> list[str]:
+        """Create the folders that lead to `key`, and return them from the root down.
+
+        Never the root itself: if that has gone, so may its mount, and the bytes would land on some other disk.
+        """
+        folders = [self.url]
+        for name in key.split("/")[:-1]:
+            folders.append(os.path.join(folders[-1], name))
+        if not os.path.isdir(folders[-1]):
+            for folder in folders[1:]:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(folder)
+        return folders
+
+    @contextlib.contextmanager
+    def _doing(self, verb: str, key: str) -> Iterator[str]:
+        path = os.path.join(self.url, key) if key else self.url
+        try:
+            yield path
+        except OSError as error:
+            raise StoreError(f"cannot {verb} {path}: {error.strerror or error}") from error
+
+
+def _direct_if_possible(transfer: Callable[[int], T]) -> T:
+    """Bypass the page cache, unless the file system or the buffer's alignment rules that out."""
+    try:
+        return transfer(_DIRECT)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return transfer(0)
+
+
+def _write_file(path: str, data: Buffer, flags: int) -> str:
+    # A file left by an earlier attempt may be a hard link into another snapshot.
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+    descriptor = os.open(path, _CREATE | flags, 0o666)
+    try:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+        os.fsync(descriptor)
+        return _stamp(os.fstat(descriptor))
+    finally:
+        os.close(descriptor)
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"

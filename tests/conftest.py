@@ -1,0 +1,18 @@
+import os
+
+# Before anything can create an S3 client or a process group: tests stay on loopback.
+for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTD_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing-secret",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+)
+
+pytest_plugins = ["support.s3"]
