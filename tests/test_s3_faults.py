@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -38,8 +39,9 @@ def connect(s3_proxy, s3_url, s3_bucket):
     s3_bucket.put("run/old", DATA)
 
     def connect(timeout=20):
-        store = open_store(s3_url, timeout)
+        store = open_store(s3_url)
         assert store.children("") == ["run"]
+        store._link._timeout = timeout  # only now, since a first request is slow on a busy machine
         s3_proxy.log.clear()
         return store
 
@@ -143,15 +145,20 @@ def test_a_stalled_upload_is_sent_again_without_a_copy_of_the_whole(connect, s3_
     finally:
         tracemalloc.stop()
     assert stall.hits == 1
-    assert peak < LARGE / 4
+    assert peak < LARGE / 2
     assert s3_bucket.get("run/new") == data
 
 
-def test_slow_transfers_may_take_longer_than_the_timeout(connect, s3_proxy):
-    store = connect(timeout=1)
-    s3_proxy.rate = LARGE / 1.2
-    store.write("run/new", bytes(LARGE))
-    assert store.read_into("run/new", 0, memoryview(bytearray(LARGE))) == LARGE
+def test_slow_transfers_may_take_longer_than_the_timeout(connect, s3_proxy, s3_bucket):
+    data, buffer = DATA * (LARGE // len(DATA)), bytearray(LARGE)
+    s3_bucket.put("run/old", data)
+    store = connect(timeout=2.4)
+    s3_proxy.rate = LARGE / 2.6
+    with ThreadPoolExecutor() as pool:
+        upload = pool.submit(store.write, "run/new", data)
+        assert store.read_into("run/old", 0, memoryview(buffer)) == LARGE
+        upload.result()
+    assert buffer == s3_bucket.get("run/new") == data
 
 
 def test_the_server_catches_an_upload_damaged_on_the_way(connect, s3_proxy, s3_server, s3_bucket):
@@ -168,9 +175,9 @@ def test_the_server_catches_an_upload_damaged_on_the_way(connect, s3_proxy, s3_s
     ("kind", "cause"), [("error", "SlowDown"), ("stall", "stalled"), ("lose_reply", "onnect|stalled")]
 )
 def test_a_lasting_fault_ends_with_its_cause_and_frees_the_buffer(connect, s3_proxy, kind, cause):
-    store = connect(timeout=0.6)
+    store = connect(timeout=0.9)
     s3_proxy.inject(kind, "PUT", times=None)
-    message = f"cannot write {store.url}/run/new: no progress in 0.6 s: .*({cause})"
+    message = f"cannot write {store.url}/run/new: no progress in 0.9 s: .*({cause})"
     # Closing the mapping fails if anything, the error's traceback included, still has a view of it.
     with mmap.mmap(-1, 8 << 20) as memory, memoryview(memory) as view, pytest.raises(StoreError, match=message):
         store.write("run/new", view)

@@ -23,17 +23,18 @@ from ckptd.stores.s3_retry import BadReplyError, Progress, error_code
 
 T = TypeVar("T")
 
-_PIECE = 256 << 10
+_PIECE = 1 << 20
 _DELETE_BATCH = 1000
 # If the refusal is not just of copies, the write that follows will report it.
 _NOT_REUSABLE = {"AccessDenied", "InvalidObjectState", "NoSuchKey", "NotImplemented", "PreconditionFailed"}
 
 
 class S3Store(Store):
-    # One connection to S3 carries about 80 MB/s, so it takes this many to fill 10 Gbit/s.
+    # One connection to S3 carries about 80 MB/s, so it takes this many to approach 10 Gbit/s. More and smaller
+    # reads within the same memory lose more to the CPU cost of each request than they gain.
     writers = 16
-    readers = 24
-    read_size = 8 << 20
+    readers = 12
+    read_size = 16 << 20
 
     def __init__(self, url: str, timeout: float) -> None:
         self.url = url
