@@ -1,0 +1,1 @@
+"""ckptd beside other checkpointers. Run `python -m benchmarks --help` from the repository's root."""

@@ -1,0 +1,58 @@
+"""Calling a function in new processes: for a clean start, for several ranks, or without a network."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+CORES = len(os.sched_getaffinity(0))
+_Result = TypeVar("_Result")
+_LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+def launch(function: Callable[..., _Result], *arguments: Any, ranks: int = 0, offline: bool = False) -> _Result:
+    """What `function` returns in a new process, or in the first of `ranks` processes that form a gloo group."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "call").write_bytes(pickle.dumps((function, arguments)))
+        command = [*(_LOOPBACK_ONLY if offline else []), sys.executable, "-m", __name__, folder, str(ranks)]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+        environment["OMP_NUM_THREADS"] = str(max(1, CORES // (ranks or 1)))
+        processes = [
+            subprocess.Popen([*command, str(rank)], env=environment, stdout=sys.stderr) for rank in range(ranks or 1)
+        ]
+        try:
+            while None in (codes := [process.poll() for process in processes]) and not any(codes):
+                time.sleep(0.1)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+        if any(codes):
+            raise ChildProcessError(f"{function.__name__} failed: its processes ended with {codes}")
+        result: _Result = pickle.loads(Path(folder, "result").read_bytes())
+        return result
+
+
+def _serve(folder: Path, ranks: int, rank: int) -> None:
+    import torch
+    import torch.distributed as dist
+
+    torch.manual_seed(rank)
+    function, arguments = pickle.loads((folder / "call").read_bytes())
+    if ranks:
+        dist.init_process_group("gloo", init_method=(folder / "group").as_uri(), rank=rank, world_size=ranks)
+    result = function(*arguments)
+    if rank == 0:
+        (folder / "result").write_bytes(pickle.dumps(result))
+    if ranks:
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,38 @@
+"""One GPU."""
+
+import torch
+
+from benchmarks import models, peers
+from benchmarks.jobs import Job
+from benchmarks.measure import BLOCKED, Settings, compare, timed
+from benchmarks.ours import Ckptd
+from benchmarks.table import Table
+
+_COPY = "a pinned copy_"
+
+
+class _NoOverlap(Ckptd):
+    """Its blocked time is that of all its copies."""
+
+    name = 'ckptd, overlap="none"'
+    overlap = "none"
+    resumes = ()
+
+
+def gpu(settings: Settings) -> Table:
+    """GPT-2 on one GPU, beside DCP with a pinned, reused stager"""
+    if not torch.cuda.is_available():
+        return Table("GPT-2 on a GPU: skipped, since there is no CUDA device")
+
+    def make() -> Job:
+        return Job(models.GPT2(settings.quick).cuda())
+
+    table = compare("GPT-2 on a GPU", settings, [Ckptd, _NoOverlap, peers.Dcp, peers.DcpStager], make)
+    source = torch.empty(make().bytes, dtype=torch.uint8, device="cuda")
+    target = torch.empty(len(source), dtype=torch.uint8, pin_memory=True)
+    target.copy_(source)
+    for _ in range(settings.rounds):
+        table.add(_COPY, BLOCKED, timed(target.copy_, source))
+    table.beats(BLOCKED, [peers.DcpStager.name], 3)
+    table.within(BLOCKED, _COPY, 1.2, _NoOverlap.name)
+    return table
