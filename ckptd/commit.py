@@ -1,0 +1,196 @@
+"""How parts become a snapshot, through the store alone: no collective and no conditional write."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import msgspec
+
+from ckptd.errors import CkptdError, DamageError, SaveError, name_ranks, printable
+from ckptd.format import keys, limits
+from ckptd.format.boxes import Box, tiles
+from ckptd.format.metadata import Commit, Failure, Metrics, Part, Table, parse_part, parse_table, seal, unseal
+from ckptd.format.shard import digest
+from ckptd.repository import Repository
+
+
+class Header(msgspec.Struct, kw_only=True):
+    """What rank 0 says about a save."""
+
+    epoch: int | None = None
+    metrics: Metrics = {}
+    lineage: str
+    parent: str | None = None
+    best: str | None = None
+    world_size: int
+
+
+@dataclass
+class _Checked:
+    """What is known of a set of tensor tables. It holds for as long as the state keeps its structure."""
+
+    digests: list[str]
+    replicas: list[tuple[str, list[tuple[int, int]]]]
+    """For each replicated box: the tensor's name, and each holder's rank with the index of its fingerprint."""
+    kept_apart: set[str]
+
+
+class Ledger:
+    """One launch's view of its saves in the store."""
+
+    def __init__(self, repository: Repository, run: str, launch: str) -> None:
+        self.repository, self.store, self.run, self.launch = repository, repository.store, run, launch
+        self._checked: _Checked | None = None
+        self._last_count = self._unbroken_since = -1
+
+    def id(self, count: int) -> str:
+        return keys.snapshot_id(self.launch, count)
+
+    def part(self, count: int, rank: int) -> bytes | None:
+        """A part's metadata, which appears only once the whole part is durable."""
+        return self.store.read(keys.part_key(self.run, self.id(count), rank), 2 * limits.METADATA_BYTES)
+
+    def collect(self, count: int, ranks: Sequence[int]) -> dict[int, bytes]:
+        """The parts of the first few `ranks` that have one.
+
+        It looks further ahead the more it finds, so that polling costs requests in proportion to the ranks.
+        """
+        found: dict[int, bytes] = {}
+        while window := ranks[len(found) : 2 * len(found) + 1]:
+            parts = self.repository.each(lambda rank: self.part(count, rank), window)
+            found |= {rank: data for rank, data in zip(window, parts, strict=True) if data}
+            if not all(parts):
+                break
+        return found
+
+    def record_failure(self, count: int, rank: int, reason: str, *, onward: bool = False) -> None:
+        """Tell the other nodes not to wait for a save."""
+        self.store.publish(keys.failure_key(self.run, self.launch, count, rank, onward=onward), seal(Failure(reason)))
+
+    def failure(self, count: int) -> str | None:
+        folder = f"{self.run}/.failures/{self.launch}"
+        for match in filter(None, map(keys.FAILURE.fullmatch, sorted(self.store.children(folder)))):
+            first, key = int(match["count"]), f"{folder}/{match[0]}"
+            if (first == count or (match["scope"] == "from" and first < count)) and (
+                data := self.store.read(key, limits.COMMIT_BYTES)
+            ):
+                return unseal(data, Failure, self.repository.where(key)).reason
+        return None
+
+    def count_objects(self, count: int) -> int:
+        """A sign of life from the other nodes."""
+        return len(self.store.walk(f"{self.run}/{self.id(count)}"))
+
+    def superseded(self, count: int, step: int) -> Commit | None:
+        """For a save whose parts have been deleted: a stand-in for its commit, if it had one that retention took.
+
+        None if it is too early to say. It raises if the save was passed over.
+        """
+        for id in self.repository.ids(self.run):
+            if keys.order(id) > keys.order(self.id(count)) and (later := self.repository.commit(self.run, id)):
+                if keys.launch_of(id) != self.launch or later.unbroken_since > count:
+                    raise SaveError(
+                        self.failure(count) or f"it was passed over, and {self.run}@{id} has been committed"
+                    )
+                return msgspec.structs.replace(later, id=self.id(count), step=step, epoch=None, metrics={}, nan=[])
+        return None
+
+    def commit(self, count: int, header: Header, documents: Sequence[bytes]) -> Commit:
+        """Check that the ranks' parts make one whole snapshot, and commit it."""
+        id = self.id(count)
+        parts = [parse_part(data, rank, f"rank {rank}'s part") for rank, data in enumerate(documents)]
+        steps = defaultdict(list)
+        for part in parts:
+            steps[part.step].append(part.rank)
+        if len(steps) > 1:
+            saved = "; ".join(f"{name_ranks(ranks)} saved step {step}" for step, ranks in list(steps.items())[:8])
+            raise SaveError(f"the ranks disagree: {saved}. Every rank must call save at the same steps")
+        unbroken_since = self._unbroken_since if count == self._last_count + 1 else count
+        commit = Commit(
+            id=id,
+            step=parts[0].step,
+            created=datetime.now(UTC),
+            parts=[digest(data) for data in documents],
+            bytes=sum(part.stored_bytes for part in parts) + sum(map(len, documents)),
+            nan=list(dict.fromkeys(name for part in parts for name in part.nan))[:100],
+            drifted=self._drifted(parts) if len(parts) > 1 else [],
+            unbroken_since=unbroken_since,
+            **msgspec.structs.asdict(header),
+        )
+        publish(self.repository, self.run, commit)
+        self._last_count, self._unbroken_since = count, unbroken_since
+        return commit
+
+    def _drifted(self, parts: list[Part]) -> list[str]:
+        digests = [digest(memoryview(part.table)) for part in parts]
+        if not self._checked or self._checked.digests != digests:
+            tables = [parse_table(part, len(parts), f"rank {part.rank}'s part") for part in parts]
+            _check_coverage(tables)
+            holders = defaultdict(list)
+            for rank, table in enumerate(tables):
+                for index, (name, label) in enumerate(table.sampled.items()):
+                    holders[name, label].append((rank, index))
+            apart = {name for table in tables for name, tensor in table.tensors.items() if tensor.own}
+            self._checked = _Checked(digests, [(name, held) for (name, _), held in holders.items()], apart)
+        drifted = {
+            name
+            for name, held in self._checked.replicas
+            if len({parts[rank].fingerprints[8 * index : 8 * index + 8] for rank, index in held}) > 1
+        }
+        return sorted(drifted | self._checked.kept_apart)
+
+
+def _check_coverage(tables: list[Table]) -> None:
+    """Each group's pieces of a tensor must hold all of it exactly once."""
+    for group in {group for table in tables for group in table.groups if len(group) > 1}:
+        held = defaultdict(list)
+        for table in (tables[rank] for rank in group):
+            index = table.groups.index(group) if group in table.groups else None
+            for name, tensor in table.tensors.items():
+                if tensor.group == index:
+                    held[name].append(tensor)
+        for name, tensors in held.items():
+            shape, boxes = tensors[0].shape, [tensor.box(piece) for tensor in tensors for piece in tensor.pieces]
+            if len({(tensor.dtype, tensor.shape) for tensor in tensors}) > 1:
+                raise SaveError(f"{name_ranks(group)} share {printable(name)}, but disagree on its shape or dtype")
+            if not tiles(boxes, Box.whole(shape)):
+                raise SaveError(
+                    f"{name_ranks(group)} share {printable(name)}, but their pieces "
+                    f"({sum(box.size for box in boxes)} of {math.prod(shape)} elements) do not make it whole. "
+                    "Save an item whose structure differs between ranks as a ready-made state_dict"
+                )
+
+
+def publish(repository: Repository, run: str, commit: Commit) -> None:
+    """Write a commit, unless a later launch has committed.
+
+    That launch sweeps away whatever is uncommitted before its own commit. The second look makes this safe: either
+    it finds that commit and this one is withdrawn, or the sweep will find this one and leave it alone.
+    """
+    document = seal(commit, group=True)
+    if len(document) > limits.COMMIT_BYTES:
+        raise SaveError(f"the commit takes {len(document)} bytes, and the limit is {limits.COMMIT_BYTES}")
+    launch, key = keys.launch_of(commit.id), keys.commit_key(run, commit.id)
+    _check_not_superseded(repository, run, launch)
+    try:
+        repository.store.publish(key, document)
+        _check_not_superseded(repository, run, launch)
+    except CkptdError:
+        repository.store.delete([key])
+        raise
+
+
+def _check_not_superseded(repository: Repository, run: str, launch: str) -> None:
+    launches = repository.launches(run)
+    if launch not in launches:
+        raise DamageError(f"{repository.where(run)} has been deleted, replaced or unmounted since this job opened it")
+    if launches[-1] == launch:
+        return
+    for id in reversed(repository.ids(run)):
+        if keys.order(id)[:2] > keys.order(launch)[:2] and repository.is_committed(run, id):
+            raise SaveError(
+                f"a later launch has committed {run}@{id}, so this job is a duplicate or has been replaced. "
+                "Stop it, or give it a run name of its own"
+            )

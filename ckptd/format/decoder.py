@@ -1,0 +1,190 @@
+"""Values from the trees that `ckptd.format.values` writes. A tree is untrusted: it cannot import or call anything."""
+
+import dataclasses
+import enum
+import functools
+import random
+import struct
+import sys
+import types
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ckptd.errors import CkptdError, DamageError, printable
+from ckptd.format import limits, values
+from ckptd.format.values import Node
+
+MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
+"""What a tree of the wrong shape raises on its way through."""
+
+
+class Decoder:
+    """Each call takes the `live` value that stands in the same place now, if there is one. It lends its classes and
+    its generators, and decoding leaves it as it is: changes to it are collected in `updates`."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self.updates: list[Callable[[], object]] = []
+        self._classes: dict[str, type] = {}
+
+    def decode(self, node: Node, live: Any = None) -> Any:
+        try:
+            return self.value(node, live, 0)
+        except CkptdError:
+            raise
+        except MALFORMED as error:
+            raise DamageError(f"a stored value is malformed: {error!r:.200}") from error
+
+    def value(self, node: Node, live: Any, depth: int) -> Any:
+        if type(node) not in (dict, list):
+            return node
+        if depth > 3 * limits.NESTING:
+            raise ValueError("nested too deeply")
+        depth += 1
+        if type(node) is dict:
+            held = _entries(live)
+            return {key: self.value(child, held.get(key), depth) for key, child in node.items()}
+        return self.tagged(node, live, depth)
+
+    def tagged(self, node: Node, live: Any, depth: int) -> Any:
+        """The value of an array node. Subclasses try their own tags first."""
+        tag = node[0]
+        if tag in values.SEQUENCES:
+            held: Mapping[Any, Any] = dict(enumerate(live)) if isinstance(live, list | tuple | deque) else {}
+            return values.SEQUENCES[tag](self.value(child, held.get(i), depth) for i, child in enumerate(node[1:]))
+        if tag == "pairs":
+            held, names = _entries(live), [self.value(key, None, depth) for key in node[1::2]]
+            return {key: self.value(child, held.get(key), depth) for key, child in zip(names, node[2::2], strict=True)}
+        inner = self.value(node[1], live, depth)
+        if tag in values.REBUILT:
+            return values.REBUILT[tag](inner)
+        if tag in values.GENERATOR_TAGS:
+            return self._generator(tag, inner, live)
+        if tag in ("enum", "namedtuple", "dataclass"):
+            return self._instance(tag, inner, node[2], live)
+        if tag == "deque":
+            return deque(list.__iter__(inner), node[2])
+        if type(inner) is not dict:
+            raise ValueError(f"unknown tag {tag!r:.40}")
+        if tag == "OrderedDict":
+            ordered = OrderedDict(inner)
+            vars(ordered).update(self.value(node[2], None, depth) or {})
+            return ordered
+        if tag == "defaultdict":
+            return defaultdict(values.FACTORIES[node[2]], inner)
+        if tag == "Counter":
+            return Counter(inner)
+        namespace = values.NAMESPACES[tag]()
+        vars(namespace).update(inner)
+        return namespace
+
+    def in_place(self, fresh: Any, live: Any, update: Callable[[], object]) -> Any:
+        """`live`, to be updated later, if it is of the same type as `fresh`. Otherwise `fresh`."""
+        if type(live) is not type(fresh):
+            return fresh
+        self.updates.append(update)
+        return live
+
+    def _generator(self, tag: str, state: Any, live: Any) -> Any:
+        if tag == "random.Random":
+            python = random.Random()
+            python.setstate(values.unpack_random(state))
+            return self.in_place(python, live, lambda: live.setstate(python.getstate()))
+        state, seeds = state if tag == "numpy.Generator" else (state, None)
+        name = values.BIT_GENERATORS[values.BIT_GENERATORS.index(state["bit_generator"])]
+        if seeds and not 4 <= seeds["pool_size"] <= 1024:
+            raise ValueError("an impossible seed pool")
+        check_numpy_state(state)
+        bits = getattr(np.random, name)(np.random.SeedSequence(**seeds) if seeds else 0)
+        if tag == "numpy.RandomState":
+            legacy = np.random.RandomState(bits)
+            legacy.set_state(state)
+            same = type(live) is np.random.RandomState and dict(live.get_state(legacy=False))["bit_generator"] == name
+            return self.in_place(legacy, live if same else None, lambda: live.set_state(state))
+        bits.state = state
+        same = type(getattr(live, "bit_generator", None)) is type(bits)
+        # With the seed sequence too, so that `spawn` goes on as it would have.
+        update = functools.partial(live.bit_generator.__setstate__, bits.__getstate__()) if same else tuple
+        return self.in_place(np.random.Generator(bits), live if same else None, update)
+
+    def _instance(self, tag: str, inner: Any, name: str, live: Any) -> Any:
+        """An object of a class that the program has already loaded, made without running its constructor."""
+        module, _, qualified = name.partition(":")
+        for example in (live, *(live if type(live) in (list, tuple) else ())):
+            if type(example).__qualname__ == qualified:
+                self._classes[name] = type(example)
+        kind = self._classes.get(name) or _loaded_class(module, qualified)
+        if kind is not None and not hasattr(kind, "__del__"):
+            if tag == "enum" and issubclass(kind, enum.Enum):
+                members = [m for m in kind.__members__.values() if type(m.value) is type(inner) and m.value == inner]
+                if members:
+                    return members[0]
+                if issubclass(kind, enum.Flag) and type(inner) is int:
+                    return _combine(kind, inner)
+            elif tag == "namedtuple" and values.is_namedtuple(kind) and tuple(inner) == kind._fields:  # type: ignore[attr-defined]
+                return tuple.__new__(kind, inner.values())
+            elif tag == "dataclass" and dataclasses.is_dataclass(kind) and (built := _fill(kind, inner)) is not None:
+                return built
+        plain = tuple(inner.values()) if tag == "namedtuple" else inner
+        note = f"{printable(name)} is not loaded here as it was saved, so it comes back as {type(plain).__name__}"
+        if note not in self.notes:
+            self.notes.append(note)
+        return plain
+
+
+def check_numpy_state(state: dict[str, Any]) -> None:
+    # NumPy trusts a position, and would read outside its buffer.
+    if not (0 <= state["state"].get("pos", 0) <= 624 and state.get("buffer_pos", 0) >= 0):
+        raise ValueError("an impossible position")
+
+
+def _entries(live: Any) -> Mapping[Any, Any]:
+    """What a live container or record holds, by key."""
+    if live is None:
+        return {}
+    if isinstance(live, Mapping):
+        return live
+    if values.is_namedtuple(type(live)):
+        return dict(zip(live._fields, live, strict=True))
+    if dataclasses.is_dataclass(live):
+        return {field.name: getattr(live, field.name, None) for field in dataclasses.fields(live)}
+    return vars(live) if type(live) in values.NAMESPACES.values() else {}
+
+
+def _loaded_class(module: str, qualified: str) -> type | None:
+    # Through __dict__ alone, since a lazy module's __getattr__ would import.
+    found: Any = sys.modules.get("__main__" if module == "__mp_main__" else module)
+    for name in qualified.split("."):
+        if not issubclass(type(found), type | types.ModuleType):
+            return None
+        found = object.__getattribute__(found, "__dict__").get(name)
+    return found if issubclass(type(found), type) else None
+
+
+def _combine(kind: type[enum.Flag], bits: int) -> enum.Flag:
+    members = [member for member in kind.__members__.values() if member.value & bits == member.value]
+    first = next(iter(kind.__members__.values()))
+    combined = functools.reduce(enum.Flag.__or__, members, enum.Flag.__xor__(first, first))
+    if combined.value != bits:
+        raise ValueError(f"{bits} is not a combination of {kind.__name__}'s flags")
+    return combined
+
+
+def _fill(kind: type, attributes: dict[str, Any]) -> Any:
+    """A dataclass with these attributes, or None if it has no room for one of them."""
+    built: Any = object.__new__(kind)
+    for field in dataclasses.fields(kind):
+        if field.name not in attributes and field.default is dataclasses.MISSING and field.init:
+            return None
+    for name, value in attributes.items():
+        slot = getattr(kind, name, None)
+        if type(slot) is types.MemberDescriptorType:
+            slot.__set__(built, value)
+        elif kind.__dictoffset__:
+            vars(built)[name] = value
+        else:
+            return None
+    return built

@@ -1,0 +1,116 @@
+"""The names of runs, launches, snapshots and tags, and the keys that their objects have in a store."""
+
+import re
+import unicodedata
+from typing import NamedTuple
+
+from ckptd.errors import UsageError
+from ckptd.format import limits
+
+LAUNCH = re.compile(r"([0-9]{4,12})-([0-9a-f]{8})")
+ID = re.compile(LAUNCH.pattern + r"-([0-9]{6,12})")
+FAILURE = re.compile(r"(?P<scope>save|from)-(?P<count>[0-9]{1,12})\.rank-[0-9]{1,5}\.json")
+_OWN_OBJECT = re.compile(r"(rank-[0-9]{5}/([a-z0-9_]+/)?)?zarr\.json(\.[0-9a-f]{8}\.tmp)?|rank-[0-9]{5}/\w+/c\.[0-9]+")
+
+
+def is_name(name: object) -> bool:
+    """Whether `name` may name a run or a tag: it is one path segment, and neither a pattern nor an option."""
+    return (
+        isinstance(name, str)
+        and all(char in "._-+=," or unicodedata.category(char)[0] in "LMN" for char in name[: limits.NAME + 1])
+        and 0 < len(name.encode(errors="replace")) <= limits.NAME
+        and name[0] not in ".-"
+    )
+
+
+def check_run(name: str) -> str:
+    return _check_name(name, "run")
+
+
+def check_tag(name: str) -> str:
+    if re.fullmatch(r"latest|best|[0-9]+", _check_name(name, "tag")) or ID.fullmatch(name):
+        raise UsageError(f"{name!r} cannot be a tag: it would read as a step, an id, 'latest' or 'best'")
+    return name
+
+
+def _check_name(name: str, what: str) -> str:
+    if not is_name(name):
+        raise UsageError(
+            f"{name!r:.200} is not a {what} name: use up to {limits.NAME} bytes of letters, digits and ._-+=, "
+            "and do not start with '.' or '-'"
+        )
+    return name
+
+
+class Ref(NamedTuple):
+    """`RUN@selector`, where the selector is a step, 'latest', 'best', a tag or an id."""
+
+    run: str
+    selector: str | int = "latest"
+
+    @classmethod
+    def parse(cls, text: str) -> "Ref":
+        if not isinstance(text, str):
+            raise UsageError(f"a ref is a string like 'RUN@latest', not {type(text).__name__}")
+        run, at, selector = text.partition("@")
+        return cls.within(check_run(run), selector if at else "latest")
+
+    @classmethod
+    def within(cls, run: str, selector: str | int) -> "Ref":
+        if type(selector) is int or (isinstance(selector, str) and re.fullmatch(r"[0-9]{1,18}", selector)):
+            return cls(run, int(selector))
+        if not is_name(selector):
+            raise UsageError(f"{selector!r:.200} names no snapshot: give a step, 'latest', 'best', a tag or an id")
+        return cls(run, selector)
+
+
+def launch_id(number: int, suffix: str) -> str:
+    return f"{number:04d}-{suffix}"
+
+
+def snapshot_id(launch: str, count: int) -> str:
+    return f"{launch}-{count:06d}"
+
+
+def launch_of(snapshot: str) -> str:
+    return snapshot.rpartition("-")[0]
+
+
+def order(name: str) -> tuple[int, str, int]:
+    """Where a launch or snapshot stands in its run's history."""
+    number, suffix, *count = name.split("-")
+    return int(number), suffix, int(count[0]) if count else 0
+
+
+def commit_key(run: str, snapshot: str) -> str:
+    return f"{run}/{snapshot}/zarr.json"
+
+
+def part_folder(run: str, snapshot: str, rank: int) -> str:
+    return f"{run}/{snapshot}/rank-{rank:05d}"
+
+
+def part_key(run: str, snapshot: str, rank: int) -> str:
+    return f"{part_folder(run, snapshot, rank)}/zarr.json"
+
+
+def array_key(part: str, dtype: str) -> str:
+    return f"{part}/{dtype}/zarr.json"
+
+
+def shard_key(part: str, dtype: str, shard: int) -> str:
+    return f"{part}/{dtype}/c.{shard}"
+
+
+def is_snapshot_object(key: str) -> bool:
+    """Whether ckptd may have written `key`, which lies in a snapshot's folder."""
+    return bool(_OWN_OBJECT.fullmatch(key.split("/", 2)[2]))
+
+
+def failure_key(run: str, launch: str, count: int, rank: int, *, onward: bool) -> str:
+    """Where a rank records that it has no part for one save, or for any from that one on."""
+    return f"{run}/.failures/{launch}/{'from' if onward else 'save'}-{count}.rank-{rank}.json"
+
+
+def is_failure_record(key: str) -> bool:
+    return bool(FAILURE.match(key.rpartition("/")[2]))

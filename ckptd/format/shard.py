@@ -1,0 +1,101 @@
+"""A part's 1-D Zarr arrays: how each is cut into shards and chunks, and the bytes that Zarr expects around them."""
+
+import struct
+from typing import Annotated
+
+import google_crc32c
+import msgspec
+import xxhash
+
+from ckptd.format.dtypes import DTYPES
+
+PAGE = 4096
+HEADER = PAGE
+"""A shard's index, padded so that the chunks stay aligned for O_DIRECT."""
+CHUNK = 4 << 20
+SHARD = 64 << 20
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+
+
+def digest(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+class Array(msgspec.Struct):
+    """All of a part's tensors of one dtype, end to end."""
+
+    nbytes: Count
+    chunk_bytes: Annotated[int, msgspec.Meta(ge=PAGE, le=CHUNK, multiple_of=PAGE)]
+    shard_chunks: Annotated[int, msgspec.Meta(ge=1, le=64)]
+    digests: list[Digest] = []
+    """One for each chunk, padding included."""
+
+    @classmethod
+    def holding(cls, nbytes: int, largest_shard: int = SHARD) -> "Array":
+        # Equal chunks keep the padding of the last one small. Sixteen shards or more keep the writers busy, and
+        # let most of a frozen model stay unchanged.
+        chunks = -(-nbytes // min(CHUNK, largest_shard))
+        chunk_bytes = -(-nbytes // (chunks * PAGE)) * PAGE
+        wanted = min(max(chunks // 16, 2), chunks, largest_shard // min(CHUNK, largest_shard))
+        return cls(nbytes, chunk_bytes, 1 << (wanted.bit_length() - 1))
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.nbytes // self.chunk_bytes)
+
+    @property
+    def shards(self) -> int:
+        return -(-self.chunks // self.shard_chunks)
+
+    @property
+    def shard_bytes(self) -> int:
+        """How much of the array a full shard holds."""
+        return self.shard_chunks * self.chunk_bytes
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.shards * HEADER + self.chunks * self.chunk_bytes
+
+    def chunks_of(self, shard: int) -> range:
+        return range(shard * self.shard_chunks, min((shard + 1) * self.shard_chunks, self.chunks))
+
+    def object_bytes(self, shard: int) -> int:
+        return HEADER + len(self.chunks_of(shard)) * self.chunk_bytes
+
+    def place(self, chunk: int) -> tuple[int, int]:
+        """The shard that holds a chunk, and the chunk's offset in that object."""
+        shard, index = divmod(chunk, self.shard_chunks)
+        return shard, HEADER + index * self.chunk_bytes
+
+    def header(self, shard: int) -> bytes:
+        entries = [struct.pack("<QQ", self.place(chunk)[1], self.chunk_bytes) for chunk in self.chunks_of(shard)]
+        index = b"".join(entries).ljust(16 * self.shard_chunks, b"\xff")
+        return (index + struct.pack("<I", google_crc32c.value(index))).ljust(HEADER, b"\0")
+
+    def zarr_json(self, dtype: str) -> bytes:
+        size, stored_as, _ = DTYPES[dtype]
+        plain = {"name": "bytes", "configuration": {"endian": "little"}}
+        sharding = {
+            "chunk_shape": [self.chunk_bytes // size],
+            "codecs": [plain],
+            "index_codecs": [plain, {"name": "crc32c"}],
+            "index_location": "start",
+        }
+        return msgspec.json.encode(
+            {
+                "zarr_format": 3,
+                "node_type": "array",
+                "shape": [self.nbytes // size],
+                "data_type": stored_as,
+                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [self.shard_bytes // size]}},
+                "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+                "fill_value": fill_value(stored_as),
+                "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+            }
+        )
+
+
+def fill_value(zarr_type: str) -> object:
+    return False if zarr_type == "bool" else [0, 0] if zarr_type.startswith("complex") else 0

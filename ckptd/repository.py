@@ -1,0 +1,270 @@
+"""The runs and snapshots of a store. The CLI, the daemon and the client all manage them through this."""
+
+import logging
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from ckptd.errors import DamageError, NotFoundError, StoreError, UsageError, some
+from ckptd.format import keys, limits
+from ckptd.format.keys import Ref
+from ckptd.format.metadata import Commit, Metrics, load_metrics, seal, unseal
+from ckptd.format.shard import digest
+from ckptd.retention import Policy, expired, ranked, recorded_best
+from ckptd.snapshot import Snapshot
+from ckptd.stores import Store
+from ckptd.stores.local import LocalStore
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+log = logging.getLogger("ckptd")
+
+_REPORT = re.compile(rf"(?P<id>{keys.ID.pattern})\.(?P<number>[0-9]{{1,9}})-[0-9a-f]{{8}}\.json")
+
+
+@dataclass
+class History:
+    snapshots: list[Snapshot] = field(default_factory=list)
+    """Oldest first."""
+    damaged: dict[str, str] = field(default_factory=dict)
+    """What is wrong, by id, where a commit or a late metric cannot be read."""
+    uncommitted: list[str] = field(default_factory=list)
+
+
+class Repository:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def where(self, key: str) -> str:
+        return f"{self.store.url}/{key}"
+
+    def each(self, read: Callable[[T], U], inputs: Sequence[T]) -> list[U]:
+        """Make many small reads: at once, if each is a round trip."""
+        if isinstance(self.store, LocalStore) or len(inputs) < 2:
+            return [read(one) for one in inputs]
+        with ThreadPoolExecutor(self.store.readers) as pool:
+            return list(pool.map(read, inputs))
+
+    # Reading
+
+    def runs(self) -> list[str]:
+        names = sorted(filter(keys.is_name, self.store.children("")))
+        return [run for run, ids in zip(names, self.each(self.ids, names), strict=True) if ids]
+
+    def ids(self, run: str) -> list[str]:
+        """The run's snapshot folders, oldest first, committed or not."""
+        return sorted(filter(keys.ID.fullmatch, self.store.children(keys.check_run(run))), key=keys.order)
+
+    def is_committed(self, run: str, id: str) -> bool:
+        return self.store.read(keys.commit_key(run, id), 1) is not None
+
+    def commit(self, run: str, id: str) -> Commit | None:
+        key = keys.commit_key(run, id)
+        data = self.store.read(key, limits.COMMIT_BYTES)
+        if data is None:
+            return None
+        commit = unseal(data, Commit, self.where(key), group=True)
+        if commit.id != id:
+            raise DamageError(f"{self.where(key)} belongs to snapshot {commit.id}")
+        return commit
+
+    def snapshot(self, run: str, id: str) -> Snapshot | None:
+        commit = self.commit(run, id)
+        return self._annotate(History([Snapshot(run, commit)]), run).snapshots[0] if commit else None
+
+    def history(self, run: str) -> History:
+        def read(id: str) -> Commit | DamageError | None:
+            try:
+                return self.commit(run, id)
+            except DamageError as error:
+                return error
+
+        history, ids = History(), self.ids(run)
+        for id, commit in zip(ids, self.each(read, ids), strict=True):
+            if isinstance(commit, Commit):
+                history.snapshots.append(Snapshot(run, commit))
+            elif commit:
+                history.damaged[id] = str(commit)
+            else:
+                history.uncommitted.append(id)
+        return self._annotate(history, run)
+
+    def resolve(self, ref: Ref) -> Snapshot:
+        run, selector = ref
+        if isinstance(selector, int) or selector == "best":
+            return self._search(run, selector)
+        if selector == "latest":
+            candidates = self.ids(run)
+        elif keys.ID.fullmatch(selector):
+            candidates = [selector]
+        else:
+            candidates = [id for tag, id in self.tags(run) if tag == selector]
+        for id in reversed(candidates):
+            if snapshot := self.snapshot(run, id):
+                return snapshot
+        raise self._not_found(run, "snapshot" if selector == "latest" else f"tag or id {selector!r}")
+
+    def read_part(self, snapshot: Snapshot, rank: int) -> bytes:
+        """A part's metadata, exactly as it was committed."""
+        key = keys.part_key(snapshot.run, snapshot.id, rank)
+        data = self.store.read(key, 2 * limits.METADATA_BYTES)
+        if data is None or digest(data) != snapshot.commit.parts[rank]:
+            raise self.damage(snapshot, key, "is missing" if data is None else "does not match its digest")
+        return data
+
+    def damage(self, snapshot: Snapshot, key: str, fault: str) -> DamageError | NotFoundError:
+        """The error for a bad object, which is not damage if the snapshot has been deleted meanwhile."""
+        if self.is_committed(snapshot.run, snapshot.id):
+            return DamageError(f"{self.where(key)} {fault}")
+        return NotFoundError(f"{snapshot} was deleted while it was being read; tag a snapshot to keep it")
+
+    def _search(self, run: str, selector: str | int) -> Snapshot:
+        history = self.history(run)
+        if isinstance(selector, int):
+            found = [snapshot for snapshot in reversed(history.snapshots) if snapshot.step == selector]
+            wanted = f"step {selector}" + "".join(f" (latest is {s.step})" for s in history.snapshots[-1:])
+        elif best := recorded_best(history.snapshots):
+            found, wanted = ranked(history.snapshots, best), f"healthy snapshot with a value for {best!r}"
+        else:
+            found, wanted = [], "best snapshot, since no Client was given best='METRIC:min' or 'METRIC:max'"
+        if history.damaged and not found:
+            raise DamageError(f"run {run!r} has no readable {wanted}: {some(history.damaged.values(), 2)}")
+        if not found:
+            raise self._not_found(run, wanted)
+        for fault in history.damaged.values():
+            log.warning("%s@%s was chosen without regard to a damaged snapshot: %s", run, selector, fault)
+        return found[0]
+
+    def _not_found(self, run: str, wanted: str) -> NotFoundError:
+        if self.ids(run):
+            return NotFoundError(f"run {run!r} has no {wanted}; try: ckptd ls {run}")
+        return NotFoundError(f"{self.store.url} has no snapshot of a run {run!r}; try: ckptd ls")
+
+    def _annotate(self, history: History, run: str) -> History:
+        """Add the tags and late metrics, which lie beside the snapshots."""
+
+        def read(report: tuple[str, str]) -> dict[str, float]:
+            id, key = report
+            try:
+                data = self.store.read(key, limits.COMMIT_BYTES)
+                return {} if data is None else load_metrics(unseal(data, Metrics, self.where(key)))
+            except DamageError as error:
+                history.damaged[id] = str(error)
+                return {}
+
+        changes: dict[str, Snapshot] = {snapshot.id: snapshot for snapshot in history.snapshots}
+        for tag, id in self.tags(run):
+            if id in changes:
+                changes[id] = replace(changes[id], tags=(*changes[id].tags, tag))
+        reports = [report for report in self._reports(run) if report[0] in changes]
+        for (id, _), metrics in zip(reports, self.each(read, reports), strict=True):
+            changes[id] = replace(changes[id], reported=changes[id].reported | metrics)
+        history.snapshots = list(changes.values())
+        return history
+
+    # Launches
+
+    def launches(self, run: str) -> list[str]:
+        return sorted(filter(keys.LAUNCH.fullmatch, self.store.children(f"{run}/.launches")), key=keys.order)
+
+    def begin_launch(self, run: str) -> str:
+        # Snapshots count too, since one may have been copied in without its launch's marker.
+        highest = max((keys.order(name)[0] for name in self.ids(run) + self.launches(run)), default=0)
+        launch = keys.launch_id(highest + 1, secrets.token_hex(4))
+        if not keys.LAUNCH.fullmatch(launch):
+            raise StoreError(f"run {run!r} has used up its launch numbers; choose another name")
+        self.store.publish(f"{run}/.launches/{launch}", b"")
+        return launch
+
+    def await_launch(self, run: str, launch: str, patience: float) -> bool:
+        """Whether this store is the one that holds a launch's marker. NFS may hide a new one for a minute."""
+        deadline = time.monotonic() + patience
+        while self.store.read(f"{run}/.launches/{launch}", 1) is None:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.2)
+        return True
+
+    # Tags and late metrics
+
+    def tags(self, run: str) -> list[tuple[str, str]]:
+        """Each tag with its snapshot's id. Both are in the object's name, so a tag cannot be damaged."""
+        pairs = (name.partition("@")[::2] for name in self.store.children(f"{run}/.tags"))
+        found = [(tag, id) for tag, id in pairs if keys.is_name(tag) and keys.ID.fullmatch(id)]
+        return sorted(found, key=lambda pair: (keys.order(pair[1]), pair[0]))
+
+    def tag(self, snapshot: Snapshot, tag: str) -> None:
+        """Put a tag on a snapshot, and take it off any other."""
+        run, key = snapshot.run, f"{snapshot.run}/.tags/{keys.check_tag(tag)}@{snapshot.id}"
+        self.store.publish(key, b"")
+        if not self.is_committed(run, snapshot.id):
+            self.store.delete([key])
+            raise NotFoundError(f"{snapshot} was deleted before it could be tagged")
+        self._delete_tags(run, [(name, id) for name, id in self.tags(run) if name == tag and id != snapshot.id])
+
+    def untag(self, run: str, tag: str) -> None:
+        found = [pair for pair in self.tags(keys.check_run(run)) if pair[0] == tag]
+        if not found:
+            raise self._not_found(run, f"tag {tag!r}")
+        self._delete_tags(run, found)
+
+    def report(self, run: str, id: str, metrics: Metrics) -> None:
+        number = sum(reported == id for reported, _ in self._reports(run))
+        self.store.publish(f"{run}/.metrics/{id}.{number}-{secrets.token_hex(4)}.json", seal(metrics))
+
+    def _delete_tags(self, run: str, tags: Iterable[tuple[str, str]]) -> None:
+        self.store.delete([f"{run}/.tags/{tag}@{id}" for tag, id in tags])
+
+    def _reports(self, run: str) -> list[tuple[str, str]]:
+        """The id and key of each late report, in the order they were made."""
+        matches = filter(None, map(_REPORT.fullmatch, self.store.children(f"{run}/.metrics")))
+        return [(m["id"], f"{run}/.metrics/{m[0]}") for m in sorted(matches, key=lambda m: (int(m["number"]), m[0]))]
+
+    # Deleting
+
+    def remove(self, run: str, id: str) -> None:
+        """Delete a snapshot, or what there is of one. Files that ckptd did not write stay."""
+        if not keys.ID.fullmatch(id):
+            raise UsageError(f"{id!r} is not a snapshot id")
+        self.store.delete([keys.commit_key(run, id)])
+        self._delete_tags(run, [pair for pair in self.tags(run) if pair[1] == id])
+        self.store.delete([key for reported, key in self._reports(run) if reported == id])
+        self.clear(f"{run}/{id}")
+
+    def clear(self, folder: str) -> None:
+        """Delete ckptd's objects in the folder of an uncommitted snapshot, or of one of its parts."""
+        self.store.delete(list(filter(keys.is_snapshot_object, self.store.walk(folder))))
+        self.store.drop_empty(folder)
+
+    def prune(self, run: str, policy: Policy, lineage: str | None = None, *, dry_run: bool = False) -> list[Snapshot]:
+        """Apply `policy`, and return what it removes."""
+        history = self.history(run)
+        doomed = [s for s in expired(history.snapshots, policy, lineage) if s.id not in history.damaged]
+        return doomed if dry_run else list(self._remove_untagged(doomed))
+
+    def _remove_untagged(self, doomed: list[Snapshot]) -> Iterator[Snapshot]:
+        for snapshot in doomed:
+            if all(id != snapshot.id for _, id in self.tags(snapshot.run)):
+                self.remove(snapshot.run, snapshot.id)
+                yield snapshot
+
+    def sweep(self, run: str, *, dry_run: bool = False) -> list[str]:
+        """Delete the debris of saves that can no longer be committed, because a later one has been."""
+        history = self.history(run)
+        newest = keys.order(history.snapshots[-1].id) if history.snapshots else (0, "", 0)
+        # Each is looked at again, now that the later commit is known to exist: see `ckptd.commit.publish`.
+        debris = [id for id in history.uncommitted if keys.order(id) < newest and not self.is_committed(run, id)]
+        if not dry_run:
+            for id in debris:
+                self.remove(run, id)
+            for launch in filter(keys.LAUNCH.fullmatch, self.store.children(f"{run}/.failures")):
+                if keys.order(launch)[:2] < newest[:2]:
+                    folder = f"{run}/.failures/{launch}"
+                    self.store.delete([key for key in self.store.walk(folder) if keys.is_failure_record(key)])
+                    self.store.drop_empty(folder)
+        return debris
