@@ -1,0 +1,97 @@
+"""Where daemons listen, and how a store's daemons are found."""
+
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from ckptd.errors import DaemonError, UsageError
+from ckptd.format.shard import digest
+from ckptd.version import __version__
+
+PROTOCOL = 1
+
+_LONGEST_PATH = 107 - len(".slots")
+
+
+@dataclass(frozen=True)
+class Address:
+    path: str
+
+    def __post_init__(self) -> None:
+        if len(os.fsencode(self.path)) > _LONGEST_PATH:
+            raise UsageError(f"the socket path {self.path} is longer than Linux allows ({_LONGEST_PATH} bytes)")
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        path = text.removeprefix("unix://") if text.startswith("unix:///") else text.removeprefix("unix:")
+        if not path or "\0" in path or (path == text and not path.startswith(("/", "."))):
+            raise UsageError(f"{text!r} is not an address: a daemon listens only on a Unix socket, given as unix:PATH")
+        return cls(os.path.abspath(os.path.expanduser(path)))
+
+    @property
+    def grpc(self) -> str:
+        return "unix:" + quote(os.fsencode(self.path))
+
+    @property
+    def slots(self) -> str:
+        return self.path + ".slots"
+
+    def __str__(self) -> str:
+        return "unix:" + self.path
+
+
+def runtime_folder() -> Path:
+    """This user's folder of sockets, which nobody else can reach or plant anything in.
+
+    It does not follow TMPDIR or XDG_RUNTIME_DIR: those differ between a job and a shell, and vanish at logout.
+    """
+    folder = Path(os.path.abspath(os.environ.get("CKPTD_RUNTIME_DIR") or f"/tmp/ckptd-{os.geteuid()}"))
+    way_out = "set CKPTD_RUNTIME_DIR to a folder of your own"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.lstat()
+    except OSError as error:
+        raise DaemonError(f"cannot create {folder}: {error.strerror}; {way_out}") from error
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise DaemonError(f"{folder} is a link, belongs to another user, or lets others write; {way_out}")
+    return folder
+
+
+def default_address(store: str) -> Address:
+    """Where `ckptd serve` listens unless told otherwise."""
+    return Address(str(runtime_folder() / f"{_label(store)}.sock"))
+
+
+def private_address(store: str) -> Address:
+    """Where a daemon that a client starts listens. It is shared only by clients that would start the same one."""
+    settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if _shapes_daemon(name, store)]
+    identity = [__version__, Path("/proc/self/cgroup").read_text(), os.readlink("/proc/self/ns/mnt"), *settings]
+    identity += [str(os.getegid()), *map(str, os.getgroups())]
+    return Address(str(runtime_folder() / f"{_label(store)}-{_label(*identity)}.sock"))
+
+
+def signpost(store: str, address: Address) -> Path:
+    """The link by which a daemon at an address of its own choice is found."""
+    return runtime_folder() / f"{_label(store)}-{_label(address.path)}.link"
+
+
+def served_addresses(store: str) -> list[Address]:
+    """Where `ckptd serve` may be serving a store for this user."""
+    links = sorted(runtime_folder().glob(f"{_label(store)}-*.link"))
+    return [default_address(store), *(Address(os.path.realpath(link)) for link in links if link.exists())]
+
+
+def known_addresses(store: str) -> list[Address]:
+    """Those, and the daemons that clients have started."""
+    private = sorted(runtime_folder().glob(f"{_label(store)}-*.sock"))
+    return served_addresses(store) + [Address(str(path)) for path in private]
+
+
+def _shapes_daemon(name: str, store: str) -> bool:
+    return name == "CKPTD_BUDGET" or (store.startswith("s3://") and name.startswith(("AWS_", "FSSPEC_S3")))
+
+
+def _label(*texts: str) -> str:
+    return digest(os.fsencode("\0".join(texts)))[:12]

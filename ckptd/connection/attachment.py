@@ -1,0 +1,121 @@
+"""One session with one daemon: its calls, its wake-ups and its slots."""
+
+import contextlib
+import os
+import select
+import socket
+import threading
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ckptd.connection.channel import Channel
+from ckptd.connection.greeting import Greeting
+from ckptd.errors import DaemonError
+from ckptd.slots import Mapping
+from ckptd.units import format_size
+from ckptd.v1 import daemon_pb2 as pb
+
+Pin = Callable[[Mapping], Callable[[], None]]
+"""Registers a mapping with a device, and returns how to undo that."""
+
+_open: set["Attachment"] = set()
+
+
+class Attachment:
+    def __init__(self, greeting: Greeting, timeout: float) -> None:
+        if greeting.arena is None:
+            greeting.close()
+            raise DaemonError(
+                f"the daemon at {greeting.address} sent no memory; this process may be out of descriptors"
+            )
+        self._greeting, self._arena = greeting, greeting.arena
+        self.address, self.store = greeting.address, os.fsdecode(greeting.welcome.store)
+        self.largest_shard: int = greeting.welcome.largest_shard
+        self.timeout = timeout
+        self._mapping = threading.Lock()
+        self._mappings: dict[int, Mapping] = {}
+        self._unpins: dict[int, Callable[[], None]] = {}
+        greeting.connection.settimeout(None)
+        self._channel = Channel(self.address, timeout, self.is_alive)
+        _open.add(self)
+
+    def call(self, method: str, patience: float | None = None, /, **fields: Any) -> Any:
+        request = getattr(pb, f"{method}Request")(session=self._greeting.welcome.session, **fields)
+        return self._channel.call(method, request, patience)
+
+    def is_alive(self) -> bool:
+        if self not in _open:
+            return False
+        hangup = select.poll()
+        hangup.register(self._greeting.connection, select.POLLRDHUP)
+        return not hangup.poll(0)
+
+    def listen(self) -> set[bytes]:
+        """Wait for wake-ups, and return those that have come. b"" among them means that the session is over."""
+        connection, heard = self._greeting.connection, set()
+        try:
+            heard.add(connection.recv(1))
+            while b"" not in heard:
+                heard.add(connection.recv(1, socket.MSG_DONTWAIT))
+        except BlockingIOError:
+            pass
+        except OSError:
+            heard.add(b"")
+        return heard
+
+    def map(self, slot: pb.Slot, pin: Pin | None) -> Mapping:
+        with self._mapping:
+            if self not in _open:
+                raise DaemonError(f"the connection to the daemon at {self.address} is closed")
+            if slot.offset not in self._mappings:
+                try:
+                    self._mappings[slot.offset] = Mapping(self._arena, slot.offset, slot.size)
+                except OSError as error:
+                    raise DaemonError(f"cannot map a slot of {format_size(slot.size)}: {error.strerror}") from error
+            if pin and slot.offset not in self._unpins:
+                self._unpins[slot.offset] = pin(self._mappings[slot.offset])
+            return self._mappings[slot.offset]
+
+    def keep_only(self, live: Collection[int]) -> None:
+        """Unmap the slots that the daemon has freed. Newer ones than it listed may have come since."""
+        newest = max(live, default=0)
+        with self._mapping:
+            for offset in self._mappings.keys() - set(live):
+                if offset < newest:
+                    self._unmap(offset, free=True)
+
+    def end_calls(self) -> None:
+        """Make the calls in flight fail now, and all later ones."""
+        self._channel.close()
+
+    def close(self) -> None:
+        """End the session, once nothing copies to its slots any more."""
+        with self._mapping:
+            if self not in _open:
+                return
+            _open.remove(self)
+            # The daemon hands the arena on as soon as the socket closes, so the mappings go first.
+            for offset in list(self._mappings):
+                self._unmap(offset, free=False)
+        with contextlib.suppress(OSError):
+            self._greeting.connection.shutdown(socket.SHUT_RDWR)
+        self._greeting.close()
+        self._channel.close()
+
+    def _unmap(self, offset: int, *, free: bool) -> None:
+        if unpin := self._unpins.pop(offset, None):
+            unpin()
+        self._mappings.pop(offset).close(free=free)
+
+
+_inherited: list[Attachment] = []
+
+
+def _drop_in_child() -> None:
+    """A child must not hide its parent's death from the daemon, nor run the destructors of its gRPC channels."""
+    _inherited.extend(_open)
+    while _open:
+        _open.pop()._greeting.close()
+
+
+os.register_at_fork(after_in_child=_drop_in_child)

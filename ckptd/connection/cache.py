@@ -1,0 +1,73 @@
+"""The daemon's memory, as a reader's cache."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ckptd.connection.attachment import Attachment
+from ckptd.connection.greeting import greet
+from ckptd.errors import DaemonError
+from ckptd.reader import Span
+from ckptd.v1 import daemon_pb2 as pb
+
+
+class DaemonCache:
+    """Whatever goes wrong here is only a miss: the store has every chunk."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._places: dict[str, pb.Place] = {}
+        self._shared: set[str] = set()
+        self._arenas: dict[int, int | None] = {}
+        self._lock = threading.Lock()
+        self._hit_bytes = 0
+        self._broken = False
+
+    def locate(self, spans: Iterable[Span]) -> None:
+        """Say what is needed. Once the node's other ranks have too, a second call learns what to fetch together."""
+        if response := self._call("Locate", digests={digest for span in spans for digest in span.digests}):
+            self._places, self._shared = {place.digest: place for place in response.places}, set(response.shared)
+
+    @contextlib.contextmanager
+    def holding(self, span: Span) -> Iterator[None]:
+        shared = not self._shared.isdisjoint(span.digests)
+        if shared and (response := self._call("Fetch", **span._asdict())):
+            self._places |= {place.digest: place for place in response.places}
+        yield
+        if shared:
+            self._call("Release", digests=span.digests)
+
+    def read(self, digest: str, buffer: memoryview) -> bool:
+        place = self._places.get(digest)
+        if place is None or (descriptor := self._descriptor(place.arena)) is None:
+            return False
+        # Not through a mapping: setting one up costs more than the copy, and would fill in freed pages.
+        count = os.preadv(descriptor, [buffer], place.offset)
+        with self._lock:
+            self._hit_bytes += 0 if digest in self._shared else count
+        return count == len(buffer)
+
+    def close(self) -> None:
+        for descriptor in self._arenas.values():
+            if descriptor is not None:
+                os.close(descriptor)
+        self._call("Locate", cached_bytes=self._hit_bytes)
+
+    def _descriptor(self, arena: int) -> int | None:
+        with self._lock:
+            if arena not in self._arenas:
+                self._arenas[arena] = None
+                with contextlib.suppress(DaemonError):
+                    if greeting := greet(self._attachment.address, pb.Hello(arena=arena), self._attachment.timeout):
+                        greeting.connection.close()
+                        self._arenas[arena] = greeting.arena
+            return self._arenas[arena]
+
+    def _call(self, method: str, **fields: Any) -> Any:
+        try:
+            return None if self._broken else self._attachment.call(method, **fields)
+        except DaemonError:
+            self._broken = True
+            return None

@@ -1,0 +1,87 @@
+"""Finding a store's daemon, or starting one."""
+
+import fcntl
+import json
+import os
+import select
+import subprocess
+import sys
+import time
+
+from ckptd import addresses
+from ckptd.addresses import Address
+from ckptd.connection.greeting import Greeting, greet
+from ckptd.errors import DaemonError, rebuild
+from ckptd.v1 import daemon_pb2 as pb
+
+_START_PATIENCE = 60.0
+"""A client's timeout may be set shorter than Python takes to start on a busy machine."""
+
+
+def attach_at(address: Address, wish: pb.Attach, timeout: float, patience: float) -> Greeting:
+    """Attach to the daemon at `address`, giving it `patience` seconds to appear."""
+    deadline = time.monotonic() + patience
+    while not (greeting := greet(address, pb.Hello(attach=wish), timeout)):
+        if time.monotonic() > deadline:
+            raise DaemonError(f"no daemon is running at {address}; try: ckptd serve --store DIR --address {address}")
+        time.sleep(0.05)
+    return greeting
+
+
+def attach_for(store: str, wish: pb.Attach, timeout: float) -> Greeting:
+    """Attach to a daemon that serves `store`, which is started if there is none."""
+    private = addresses.private_address(store)
+    for address in (*addresses.served_addresses(store), private):
+        if greeting := greet(address, pb.Hello(attach=wish), timeout):
+            if os.fsdecode(greeting.welcome.store) == store:
+                return greeting
+            greeting.close()
+    deadline = time.monotonic() + max(timeout, _START_PATIENCE)
+    with open(private.path + ".start", "w") as turn:
+        while not (greeting := greet(private, pb.Hello(attach=wish), timeout)):
+            if time.monotonic() > deadline:
+                raise DaemonError(f"no daemon came up at {private}; see {private.path}.log")
+            try:
+                fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:  # another rank is starting it
+                time.sleep(0.02)
+                continue
+            try:
+                if greeting := greet(private, pb.Hello(attach=wish), timeout):
+                    break
+                _start(store, private, deadline)
+            finally:
+                fcntl.flock(turn, fcntl.LOCK_UN)
+    return greeting
+
+
+def _start(store: str, address: Address, deadline: float) -> None:
+    # It finds modules where this process does, but holds on to neither its folder, its group nor its output.
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    with (
+        open(address.path + ".log", "ab") as log,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "ckptd.daemon", store, address.path],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            cwd="/",
+            env=environment,
+            start_new_session=True,
+        ) as process,
+    ):
+        assert process.stdout
+        answer = select.poll()
+        answer.register(process.stdout, select.POLLIN)
+        said = (
+            os.read(process.stdout.fileno(), 65536) if answer.poll(max(deadline - time.monotonic(), 0) * 1000) else b""
+        )
+    try:
+        error = json.loads(said)
+    except ValueError:
+        raise DaemonError(f"the daemon did not start; see {address.path}.log") from None
+    if error:
+        raise rebuild(*error)

@@ -1,0 +1,1 @@
+"""The daemon: it owns the slots, writes them to the store, and commits. It never imports torch."""

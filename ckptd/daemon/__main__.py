@@ -1,0 +1,39 @@
+"""The daemon that a client starts: `python -m ckptd.daemon STORE SOCKET`.
+
+Standard output is a pipe to that client. It is closed once the daemon is ready, or gets the error that stopped it.
+"""
+
+import json
+import logging
+import logging.handlers
+import os
+import sys
+
+
+def main(store: str, socket_path: str) -> None:
+    # The client reaps this process at once, so the daemon is no child of the trainer's.
+    if os.fork():
+        os._exit(0)
+
+    from ckptd.addresses import Address
+    from ckptd.daemon.budget import choose_budget
+    from ckptd.daemon.server import Settings, serve
+    from ckptd.errors import CkptdError
+
+    def ready() -> None:
+        os.write(1, b"null")
+        os.dup2(2, 1)
+
+    handler = logging.handlers.RotatingFileHandler(socket_path + ".log", maxBytes=4 << 20, backupCount=1)
+    logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[handler])
+    try:
+        budget = choose_budget(os.environ.get("CKPTD_BUDGET"))
+        finished = serve(Settings(store, Address(socket_path), budget, private=True), ready)
+    except CkptdError as error:
+        os.write(1, json.dumps([type(error).__name__, str(error)]).encode())
+        finished = False
+    os._exit(0 if finished else 1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,37 @@
+"""How much memory the daemon may use for slots."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from ckptd.errors import UsageError
+from ckptd.units import format_size, parse_size
+
+SMALLEST = 1 << 20
+
+
+def choose_budget(setting: str | None) -> int:
+    """What was asked for, or a quarter of the memory that the daemon's cgroup may use."""
+    limit = memory_limit()
+    budget = parse_size(setting) if setting else max(limit // 4, SMALLEST)
+    if not SMALLEST <= budget <= limit:
+        raise UsageError(
+            f"the budget of {format_size(budget)} must lie between {format_size(SMALLEST)} and the "
+            f"{format_size(limit)} of memory that the daemon may use"
+        )
+    return budget
+
+
+def memory_limit(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's memory, or the lowest limit on this process's cgroup and those above it."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for line in membership.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, name = (mount / controllers, "memory.limit_in_bytes") if controllers else (mount, "memory.max")
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
+                limits.append(int((root / folder / name).read_text()))
+    return min(limits)

@@ -1,0 +1,101 @@
+"""Chunks for restores: found in the slots, or read from the store once for all the ranks that need them."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterable
+
+from ckptd.daemon.pool import Arena, Slot
+from ckptd.daemon.resources import Resources
+from ckptd.daemon.session import Session
+from ckptd.errors import CkptdError, UsageError
+from ckptd.format import keys
+from ckptd.format.shard import HEADER, SHARD
+from ckptd.v1 import daemon_pb2 as pb
+
+_ROOM_PATIENCE = 5.0
+"""Seconds that a rank waits for slower ones to make room, before it reads for itself."""
+
+
+class Fetcher:
+    def __init__(self, resources: Resources) -> None:
+        self._resources, self._pool = resources, resources.pool
+        self._changed = threading.Condition(resources.lock)
+        self._needs: dict[Session, set[str]] = {}
+        self._arenas: dict[int, Arena] = {}
+        """By user, for as long as one of theirs is restoring."""
+        self._loading: set[tuple[int, str]] = set()
+        self._pinned: set[Slot] = set()
+
+    def locate(self, session: Session, digests: Iterable[str]) -> pb.LocateResponse:
+        with self._changed:
+            needs = self._needs[session] = set(digests)
+            self.release(session, ())
+            found = self._pool.find(session.user, needs)
+            others = set().union(*(n for s, n in self._needs.items() if s is not session and s.user == session.user))
+            shared = (needs & others) - found.keys() | {d for d, (slot, _) in found.items() if slot in self._pinned}
+            return pb.LocateResponse(places=_places(found), shared=shared)
+
+    def fetch(self, session: Session, span: pb.FetchRequest) -> pb.FetchResponse:
+        run, _, rest = span.key.partition("/")
+        if not (run == session.run and keys.ID.fullmatch(rest.partition("/")[0]) and "/" in rest):
+            raise UsageError(f"{span.key!r} is not in a snapshot of run {session.run!r}")
+        if not keys.is_snapshot_object(span.key) or not 0 < span.chunk_bytes * len(span.digests) <= SHARD:
+            raise UsageError(f"{span.key!r} is not a shard, or the range is empty or too long")
+        claims = {(session.user, digest) for digest in span.digests}
+        with self._changed:
+            self._changed.wait_for(lambda: not claims & self._loading)
+            found = self._pool.find(session.user, span.digests)
+            missing = [index for index, digest in enumerate(span.digests) if digest not in found]
+            if not missing or not self._needs.get(session):
+                return pb.FetchResponse(places=_places(found))
+            self._loading |= claims
+            if session.user not in self._arenas:
+                self._arenas[session.user] = self._pool.attach(session.user, ("", 0), self._wake, inherit=False)
+            arena = self._arenas[session.user]
+        try:
+            self._load(arena, span, missing[0], missing[-1] + 1)
+        finally:
+            with self._changed:
+                self._loading -= claims
+                self.release(session, ())
+        return pb.FetchResponse(places=_places(self._pool.find(session.user, span.digests)))
+
+    def release(self, session: Session, digests: Iterable[str]) -> None:
+        with self._changed:
+            self._needs.get(session, set()).difference_update(digests)
+            self._needs = {each: needs for each, needs in self._needs.items() if needs}
+            for slot in [s for s in self._pinned if all(n.isdisjoint(s.digests) for n in self._needs.values())]:
+                self._pinned.remove(slot)
+                self._pool.give_back(slot)
+            working = {each.user for each in self._needs} | {user for user, _ in self._loading}
+            for user in self._arenas.keys() - working:
+                self._pool.detach(self._arenas.pop(user), keep=False)
+            self._wake()
+
+    def _wake(self) -> None:
+        self._changed.notify_all()
+
+    def _load(self, arena: Arena, span: pb.FetchRequest, first: int, stop: int) -> None:
+        length, deadline = (stop - first) * span.chunk_bytes, time.monotonic() + _ROOM_PATIENCE
+        if length > self._pool.budget // 2:
+            return
+        while not (slots := self._pool.take(arena, [HEADER + length])):
+            if time.monotonic() > deadline:
+                return
+            with self._changed:
+                self._changed.wait(0.1)
+        count = 0
+        try:
+            with contextlib.suppress(CkptdError):  # the client reads for itself, and meets the fault at first hand
+                buffer = slots[0].view[HEADER : HEADER + length]
+                count = self._resources.store.read_into(span.key, span.offset + first * span.chunk_bytes, buffer)
+        finally:
+            with self._changed:
+                self._resources.totals.fetched_bytes += count
+                self._pool.remember(slots[0], span.digests[first : first + count // span.chunk_bytes], span.chunk_bytes)
+                self._pinned.add(slots[0])
+
+
+def _places(found: dict[str, tuple[Slot, int]]) -> list[pb.Place]:
+    return [pb.Place(digest=digest, arena=slot.arena.id, offset=offset) for digest, (slot, offset) in found.items()]

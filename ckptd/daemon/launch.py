@@ -1,0 +1,259 @@
+"""A launch's ranks on this node, and the thread that takes its saves in order and tidies up after each."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+import msgspec
+
+from ckptd.commit import Ledger
+from ckptd.daemon.committer import Committer, Save
+from ckptd.daemon.resources import Resources, explain, log_event
+from ckptd.daemon.session import Session
+from ckptd.daemon.writer import PartWriter
+from ckptd.errors import SaveError
+from ckptd.format import keys
+from ckptd.format.metadata import Commit, Metrics
+from ckptd.retention import Policy
+from ckptd.v1 import daemon_pb2 as pb
+
+_ORPHAN_PATIENCE = 20.0
+"""Seconds that a restarted job waits for the other nodes of the launch that it replaces."""
+
+
+class Launch:
+    """The public methods are called with the lock held."""
+
+    def __init__(
+        self, resources: Resources, run: str, id: str, parts: int, timeout: float, moved_on: Callable[[], None]
+    ) -> None:
+        self._resources, self.run, self.id, self.parts, self._timeout = resources, run, id, parts, timeout
+        self._moved_on = moved_on
+        self.members: dict[int, Session] = {}
+        self.saves: dict[int, Save] = {}
+        self.outcomes: dict[int, pb.Outcome] = {}
+        self.policy = Policy()
+        self.replaced = False
+        """A later launch of the run has opened on this node."""
+        self.finished = False
+        self._changed = threading.Condition(resources.lock)
+        self._ledger = Ledger(resources.repository, run, id)
+        self._departed: dict[int, tuple[int, str]] = {}
+        """By rank: the first save that it has no part for, and why."""
+        self._chores: deque[tuple[int, Callable[[], None]]] = deque()
+        """Each waits for the saves up to a count."""
+        self._failed_writers: list[PartWriter] = []
+        self._resolved = self._steps = 0
+        self._swept = False
+        self._lineage: str | None = None
+        threading.Thread(target=self._work, name="ckptd-launch", daemon=True).start()
+
+    @property
+    def progress(self) -> int:
+        return self._steps + (self.saves[min(self.saves)].progress if self.saves else 0)
+
+    @property
+    def tidying(self) -> bool:
+        return bool(self._chores) or any(writer.jobs for writer in self._failed_writers)
+
+    def may_commit_soon(self, before: float) -> bool:
+        """Whether a save that began `before` is staged here, or a launch that has ended is still at work."""
+        return (self.tidying and not self.members) or any(
+            save.began < before
+            and all(writer.staged for writer in save.writers.values())
+            and all(member.saves >= save.count for member in self.members.values() if member.rank < self.parts)
+            for save in self.saves.values()
+        )
+
+    def status(self) -> list[pb.SaveStatus]:
+        return [
+            pb.SaveStatus(
+                run=self.run,
+                id=self._ledger.id(count),
+                step=save.step,
+                age_seconds=time.monotonic() - save.began,
+                bytes=sum(writer.part.stored_bytes for writer in save.writers.values() if writer.part),
+                durable_bytes=sum(writer.durable_bytes for writer in save.writers.values()),
+                awaited=[rank for rank in range(self.parts) if not save.is_durable(rank)],
+            )
+            for count, save in self.saves.items()
+        ]
+
+    def join(self, session: Session) -> None:
+        self.members[session.rank], session.launch = session, self.id
+        self._departed.pop(session.rank, None)
+
+    def leave(self, session: Session) -> None:
+        reason = (
+            f"rank {session.rank} {'closed its client' if session.closed else 'exited'} before it had saved its part"
+        )
+        for writer in session.writers.values():
+            writer.let_go()
+            if not writer.staged:
+                writer.fail(reason)
+        del self.members[session.rank]
+        if session.rank < self.parts:
+            self._departed[session.rank] = session.saves + 1, reason
+            if self._spans_nodes and not session.closed:
+                record = self._ledger.record_failure
+                self._chores.appendleft((0, lambda: record(session.saves + 1, session.rank, reason, onward=True)))
+        self._changed.notify_all()
+
+    def writer(self, session: Session, count: int) -> PartWriter:
+        """The session's part of a save, which begins with the first call."""
+        if count in session.writers:
+            return session.writers[count]
+        folder = keys.part_folder(self.run, self._ledger.id(count), session.rank)
+        writer = session.writers[count] = PartWriter(self._resources, folder, session.rank, self._writer_changed)
+        session.saves = max(session.saves, count)
+        if count <= self._resolved:
+            writer.fail(f"rank {session.rank} came too late")
+            self.outcomes.setdefault(count, pb.Outcome(save=count, failure=writer.failure))
+            session.wake()
+        else:
+            self.saves.setdefault(count, Save(count)).writers[session.rank] = writer
+        # Two saves back, so that one damaged file cannot take both of the newest snapshots.
+        between, earlier = session.writers.get(count - 1), session.writers.get(count - 2)
+        if earlier and between and not between.failure:
+            writer.reusable = earlier.written
+        for old, other in list(session.writers.items()):
+            if old < count - 1 and old < session.unknown_from and not other.holds_slots:
+                del session.writers[old]
+        self._changed.notify_all()
+        return writer
+
+    def acknowledge(self, session: Session, unknown_from: int) -> None:
+        session.unknown_from = unknown_from
+        known = min(
+            member.unknown_from for member in self.members.values() if member.rank < self.parts or member is session
+        )
+        for count in [count for count in self.outcomes if count < known]:
+            del self.outcomes[count]
+
+    def report(self, session: Session, snapshot: str, metrics: Metrics) -> None:
+        def write() -> None:
+            repository = self._resources.repository
+            try:
+                if not repository.is_committed(self.run, snapshot):
+                    session.notify(f"late metrics were dropped: {self.run}@{snapshot} is gone, or failed", error=False)
+                    return
+                repository.report(self.run, snapshot, metrics)
+            except Exception as error:
+                session.notify(f"the late metrics of {self.run}@{snapshot} were lost: {explain(error)}", error=True)
+            else:
+                self._prune()
+
+        self._chores.append((session.saves, write))
+        self._changed.notify_all()
+
+    @property
+    def _spans_nodes(self) -> bool:
+        return sum(rank < self.parts for rank in self.members.keys() | self._departed.keys()) < self.parts
+
+    def _writer_changed(self) -> None:
+        self._changed.notify_all()
+        if self._failed_writers:
+            self._failed_writers = [writer for writer in self._failed_writers if writer.jobs]
+            self._moved_on()
+
+    def _expected_here(self, count: int) -> set[int]:
+        for first_missing, reason in self._departed.values():
+            if count >= first_missing:
+                raise SaveError(reason)
+        began = self.saves[count].writers
+        return {r for r, m in self.members.items() if r < self.parts and r not in began and m.saves < count}
+
+    def _patience(self, only_other_nodes: bool) -> float:
+        orphaned = only_other_nodes and self.replaced and not self.members
+        return min(self._timeout, _ORPHAN_PATIENCE) if orphaned else self._timeout
+
+    def _work(self) -> None:
+        committer = Committer(self._ledger, self.parts, self._changed, self._expected_here, self._patience)
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self.saves or self._chores or not (self.members or self.tidying))
+                save = self.saves[min(self.saves)] if self.saves else None
+                chore = self._chores[0] if self._chores and not (save and save.count <= self._chores[0][0]) else None
+                if not save and not chore:
+                    self.finished = True
+                    self._moved_on()
+                    return
+            if chore:
+                self._do(chore)
+            elif save:
+                try:
+                    result: Commit | str = committer.resolve(save)
+                except Exception as error:
+                    result = explain(error)
+                self._conclude(save, result)
+
+    def _do(self, chore: tuple[int, Callable[[], None]]) -> None:
+        warning = None
+        try:
+            chore[1]()
+        except Exception as error:
+            warning = f"could not tidy run {self.run!r}: {explain(error)}"
+            log_event("tidy_failed", logging.WARNING, run=self.run, reason=warning)
+        with self._changed:
+            if warning and 0 in self.members:
+                self.members[0].notify(warning, error=False)
+            self._chores.remove(chore)
+            self._steps += 1
+            self._moved_on()
+
+    def _conclude(self, save: Save, result: Commit | str) -> None:
+        totals, leads = self._resources.totals, 0 in save.writers
+        about = {"run": self.run, "id": self._ledger.id(save.count), "step": save.step}
+        with self._changed:
+            self._resolved, self._steps = save.count, self._steps + save.progress + 1
+            del self.saves[save.count]
+            if isinstance(result, Commit):
+                self.outcomes[save.count] = pb.Outcome(save=save.count, commit=msgspec.json.encode(result))
+                totals.commits += 1
+                self._lineage = result.lineage
+                if leads and (self.policy.deletes or not self._swept):
+                    self._chores.appendleft((0, self._tidy))
+            else:
+                self.outcomes[save.count] = pb.Outcome(save=save.count, failure=result)
+                totals.failures += 1
+                for writer in save.writers.values():
+                    writer.fail(result)
+                self._failed_writers += [writer for writer in save.writers.values() if writer.jobs]
+                self._swept = False
+                self._chores.appendleft((0, lambda: self._abandon(save, result)))
+            self._moved_on()
+        seconds = round(time.monotonic() - save.began, 3)
+        if isinstance(result, Commit):
+            level = logging.WARNING if result.nan else logging.INFO
+            log_event("committed", level, **about, bytes=result.bytes, seconds=seconds, healthy=not result.nan)
+        else:
+            log_event("failed", logging.ERROR, **about, seconds=seconds, reason=result)
+
+    def _abandon(self, save: Save, reason: str) -> None:
+        """Tell the other nodes of a failure. Only rank 0's daemon knows that no commit will come, so only it
+        deletes published parts."""
+        repository, id = self._resources.repository, self._ledger.id(save.count)
+        # A daemon that died may have committed it, unknown to the client that has now given it up.
+        if repository.is_committed(self.run, id):
+            return
+        try:
+            if 0 in save.writers:
+                with self._changed:
+                    self._changed.wait_for(lambda: not any(w.jobs for w in save.writers.values()), self._timeout)
+                repository.remove(self.run, id)
+        finally:
+            if self._spans_nodes:
+                self._ledger.record_failure(save.count, min(save.writers), reason)
+
+    def _tidy(self) -> None:
+        self._prune()
+        if not self._swept:
+            self._resources.repository.sweep(self.run)
+            self._swept = True
+
+    def _prune(self) -> None:
+        if self.policy.deletes and self._lineage:
+            for snapshot in self._resources.repository.prune(self.run, self.policy, self._lineage):
+                log_event("pruned", logging.DEBUG, run=self.run, id=snapshot.id, step=snapshot.step)

@@ -1,0 +1,46 @@
+"""The daemon's status for Prometheus."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ckptd.v1 import daemon_pb2 as pb
+
+_COUNTERS = {
+    "commits": "Saves that were committed.",
+    "failures": "Saves that failed.",
+    "written_bytes": "Bytes of shards written to the store.",
+    "reused_bytes": "Bytes of unchanged shards that were linked or copied instead.",
+    "fetched_bytes": "Bytes read from the store for several ranks at once.",
+    "cached_bytes": "Bytes that restores took from the daemon's memory.",
+}
+_GAUGES = {
+    "budget_bytes": "The most memory that slots may take.",
+    "slot_bytes": "Memory in slots.",
+    "busy_bytes": "Memory in slots that are reserved or being written.",
+}
+
+
+class _StatusCollector(Collector):
+    def __init__(self, status: Callable[[], pb.StatusResponse]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        for name, text in _COUNTERS.items():
+            yield CounterMetricFamily(f"ckptd_{name}", text, getattr(status, name))
+        for name, text in _GAUGES.items():
+            yield GaugeMetricFamily(f"ckptd_{name}", text, getattr(status, name))
+        yield GaugeMetricFamily("ckptd_clients", "Open clients.", len(status.clients))
+        yield GaugeMetricFamily("ckptd_saves_in_flight", "Saves that have no outcome yet.", len(status.saves))
+        oldest = max((save.age_seconds for save in status.saves), default=0)
+        yield GaugeMetricFamily("ckptd_oldest_save_seconds", "The age of the oldest save in flight.", oldest)
+
+
+def serve_metrics(endpoint: tuple[str, int], status: Callable[[], pb.StatusResponse]) -> None:
+    registry = CollectorRegistry()
+    registry.register(_StatusCollector(status))
+    ProcessCollector(registry=registry)
+    start_http_server(endpoint[1], endpoint[0], registry)

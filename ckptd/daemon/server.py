@@ -1,0 +1,238 @@
+"""The daemon's process: its lock and sockets, its signals, and when it exits."""
+
+import contextlib
+import fcntl
+import logging
+import math
+import os
+import selectors
+import shutil
+import signal
+import socket
+import stat
+import struct
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from ckptd import addresses
+from ckptd.addresses import PROTOCOL, Address
+from ckptd.daemon.resources import Resources, log_event
+from ckptd.daemon.service import Service
+from ckptd.daemon.session import Session
+from ckptd.errors import CkptdError, DaemonError
+from ckptd.format import limits
+from ckptd.stores import open_store
+from ckptd.v1 import daemon_pb2 as pb
+from ckptd.v1 import daemon_pb2_grpc
+from ckptd.version import __version__
+
+_STORE_PATIENCE = 300.0
+_LINGER_AFTER_CLOSE = 3.0
+_LINGER_AFTER_CRASH = 300.0
+_WAIT_FOR_FIRST_CLIENT = 30.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    store: str
+    address: Address
+    budget: int
+    drain: float = 60.0
+    """Seconds from SIGTERM to exit, at most. Clients may still begin saves in the first half."""
+    group: str | None = None
+    metrics: tuple[str, int] | None = None
+    private: bool = False
+
+
+def serve(settings: Settings, ready: Callable[[], None]) -> bool:
+    """Run until told to stop. False if saves had to be left unfinished.
+
+    The caller then leaves with `os._exit`, since a writer may be stuck in the store for good.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_sole_owner(settings))
+            server = _Server(settings, stack)
+        except (OSError, LookupError, RuntimeError) as error:
+            raise DaemonError(f"cannot serve at {settings.address}: {error}") from error
+        log_event("serving", store=settings.store, address=str(settings.address), budget=settings.budget)
+        ready()
+        return server.run()
+
+
+@contextlib.contextmanager
+def _sole_owner(settings: Settings) -> Iterator[None]:
+    """Hold the address's lock. gRPC would take over the socket of a live daemon without a word."""
+    address = settings.address
+    os.makedirs(os.path.dirname(address.path), exist_ok=True)
+    with open(os.open(address.path + ".lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)) as lock:
+        try:
+            # A private daemon is started only when none answers, so the holder is on its way out.
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if settings.private else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise DaemonError(f"a daemon is already running at {address}; try: ckptd status") from None
+        _remove_sockets(address)
+        try:
+            yield
+        finally:
+            _remove_sockets(address)
+
+
+def _remove_sockets(address: Address) -> None:
+    for path in (address.slots, address.path):
+        with contextlib.suppress(FileNotFoundError):
+            if not stat.S_ISSOCK(os.lstat(path).st_mode):
+                raise DaemonError(f"{path} exists and is not a socket; choose another address")
+            os.unlink(path)
+
+
+class _Server:
+    def __init__(self, settings: Settings, stack: contextlib.ExitStack) -> None:
+        self._settings = settings
+        store = open_store(settings.store, _STORE_PATIENCE)
+        store.prepare()
+        self._resources = Resources(store, settings.budget)
+        self._alarm, self._bell = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self._service = Service(self._resources, private=settings.private, wake_server=self._wake)
+        self._health = health.HealthServicer()
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._alarm, selectors.EVENT_READ)
+        self._signals = 0
+        self._stay_until = time.monotonic() + _WAIT_FOR_FIRST_CLIENT
+        self._handle_signals()
+        if settings.metrics:
+            from ckptd.daemon.metrics import serve_metrics
+
+            serve_metrics(settings.metrics, self._service.status)
+        self._listen(stack)
+
+    def run(self) -> bool:
+        service, deadline = self._service, math.inf
+        while True:
+            now = time.monotonic()
+            if deadline == math.inf and (self._signals or service.draining):
+                deadline = now + self._settings.drain
+                self._begin_drain()
+            # A signal often reaches the trainers too, and their last save is still to come.
+            last_call = deadline - self._settings.drain / 2
+            with self._resources.lock:
+                service.refusing |= now >= last_call or (service.draining and not service.sessions)
+                if self._settings.private and not service.sessions and now >= self._stay_until:
+                    service.refusing |= not service.at_work
+                at_work = service.at_work
+            if (service.refusing and not at_work) or now >= deadline or self._signals > 1:
+                log_event("stopped", logging.ERROR if at_work else logging.INFO, unfinished=at_work)
+                return not at_work
+            next_time = min(t for t in (last_call, deadline, self._stay_until, math.inf) if t > now)
+            for key, _ in self._selector.select(None if next_time == math.inf else next_time - now):
+                self._read(key)
+
+    def _handle_signals(self) -> None:
+        def count(number: int, frame: object) -> None:
+            self._signals += 1
+
+        signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGTERM, count)
+        signal.signal(signal.SIGINT, count)
+        # Schedulers warn of preemption with these, and send them to every process of the job.
+        for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+
+    def _listen(self, stack: contextlib.ExitStack) -> None:
+        settings, address = self._settings, self._settings.address
+        options = [("grpc.max_receive_message_length", 2 * limits.METADATA_BYTES)]
+        server = grpc.server(ThreadPoolExecutor(512, "ckptd-call"), options=options)
+        daemon_pb2_grpc.add_DaemonServicer_to_server(self._service, server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        self._health.set("ckptd.v1.Daemon", health_pb2.HealthCheckResponse.SERVING)
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        umask = os.umask(0o177)
+        try:
+            server.add_insecure_port(address.grpc)
+            server.start()
+            self._listener.bind(address.slots)
+        finally:
+            os.umask(umask)
+        stack.callback(lambda: server.stop(0.5).wait(1))
+        for path in (address.path, address.slots) if settings.group else ():
+            shutil.chown(path, group=int(settings.group) if settings.group.isdigit() else settings.group)  # type: ignore[union-attr,arg-type]
+            os.chmod(path, 0o660)
+        self._listener.listen(1024)
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        if not settings.private:
+            self._put_up_signpost(stack)
+
+    def _put_up_signpost(self, stack: contextlib.ExitStack) -> None:
+        store, address = self._settings.store, self._settings.address
+        try:
+            if address != addresses.default_address(store):
+                link = addresses.signpost(store, address)
+                link.unlink(missing_ok=True)
+                link.symlink_to(address.path)
+                stack.callback(link.unlink, missing_ok=True)
+        except (CkptdError, OSError) as error:
+            log_event("not_advertised", logging.WARNING, reason=f"clients must be given the address: {error}")
+
+    def _begin_drain(self) -> None:
+        self._service.draining = True
+        self._health.enter_graceful_shutdown()
+        self._selector.unregister(self._listener)
+        self._listener.close()
+        log_event("draining", clients=len(self._service.sessions))
+
+    def _wake(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._bell.send(b"\0")
+
+    def _read(self, key: selectors.SelectorKey) -> None:
+        connection = key.fileobj
+        assert isinstance(connection, socket.socket)
+        if connection is self._alarm:
+            connection.recv(4096)
+        elif connection is self._listener:
+            with contextlib.suppress(OSError):
+                self._selector.register(connection.accept()[0], selectors.EVENT_READ)
+        elif key.data or not self._greet(connection):
+            # A session sends nothing after its hello, so this is its end.
+            self._selector.unregister(connection)
+            if key.data:
+                self._end(key.data)
+            with self._resources.lock:
+                connection.close()
+
+    def _greet(self, connection: socket.socket) -> bool:
+        """Answer a hello. True if a session has begun."""
+        pool, welcome = self._resources.pool, pb.Welcome(protocol=PROTOCOL, version=__version__)
+        try:
+            hello = pb.Hello.FromString(connection.recv(4096))
+            pid, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            with self._resources.lock:
+                if hello.protocol == PROTOCOL and hello.HasField("attach"):
+                    session = self._service.attach(connection, pid, user, hello.attach)
+                    self._selector.modify(connection, selectors.EVENT_READ, session)
+                    self._stay_until = 0
+                    welcome.session, welcome.largest_shard = session.token, pool.largest_shard
+                    welcome.store = os.fsencode(self._settings.store)
+                    with contextlib.suppress(OSError):  # it has gone already, which the selector will report
+                        socket.send_fds(connection, [welcome.SerializeToString()], [session.arena.descriptor])
+                    return True
+                arena = pool.arenas.get(hello.arena)
+                if hello.protocol == PROTOCOL and arena and arena.user == user:
+                    with open(f"/proc/self/fd/{arena.descriptor}", "rb") as readable:
+                        socket.send_fds(connection, [welcome.SerializeToString()], [readable.fileno()])
+                else:
+                    connection.send(welcome.SerializeToString())
+        except (OSError, DecodeError, CkptdError):
+            pass
+        return False
+
+    def _end(self, session: Session) -> None:
+        self._service.detach(session)
+        linger = _LINGER_AFTER_CLOSE if session.closed else _LINGER_AFTER_CRASH
+        self._stay_until = max(self._stay_until, time.monotonic() + linger)

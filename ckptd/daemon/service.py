@@ -1,0 +1,261 @@
+"""The gRPC service, and the sessions and launches that its calls act on."""
+
+import dataclasses
+import functools
+import os
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import grpc
+
+from ckptd.daemon.fetcher import Fetcher
+from ckptd.daemon.launch import Launch
+from ckptd.daemon.pool import slot_size
+from ckptd.daemon.resources import Resources
+from ckptd.daemon.session import Session
+from ckptd.daemon.writer import PartWriter
+from ckptd.errors import CkptdError, DaemonError, UsageError
+from ckptd.format import keys, limits
+from ckptd.format.metadata import Metrics, parse
+from ckptd.format.shard import HEADER
+from ckptd.retention import Policy
+from ckptd.v1 import daemon_pb2 as pb
+from ckptd.v1.daemon_pb2_grpc import DaemonServicer
+from ckptd.version import __version__
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+
+def rpc(method: Callable[["Service", Request], Response]) -> Callable[["Service", Request, Any], Response]:
+    """Send ckptd's errors to the client by name."""
+
+    @functools.wraps(method)
+    def handler(self: "Service", request: Request, context: grpc.ServicerContext) -> Response:
+        try:
+            return method(self, request)
+        except CkptdError as error:
+            context.set_trailing_metadata((("ckptd-error", type(error).__name__),))
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:1000])
+
+    return handler
+
+
+class Service(DaemonServicer):
+    def __init__(self, resources: Resources, *, private: bool, wake_server: Callable[[], None]) -> None:
+        self._resources, self._lock, self._pool = resources, resources.lock, resources.pool
+        self._private, self._wake_server = private, wake_server
+        self._fetcher = Fetcher(resources)
+        self._started = time.monotonic()
+        self.sessions: dict[str, Session] = {}
+        self._launches: dict[tuple[str, str], Launch] = {}
+        self.draining = False
+        self.refusing = False
+        """No further save may begin."""
+
+    @property
+    def at_work(self) -> bool:
+        with self._lock:
+            return any(launch.saves or launch.tidying for launch in self._launches.values())
+
+    def attach(self, connection: socket.socket, pid: int, user: int, wish: pb.Attach) -> Session:
+        session = Session(connection, pid, user, keys.check_run(wish.run), wish.rank)
+        with self._lock:
+            session.arena = self._pool.attach(user, (wish.run, wish.rank), lambda: session.wake(b"R"))
+            self.sessions[session.token] = session
+        return session
+
+    def detach(self, session: Session) -> None:
+        with self._lock:
+            del self.sessions[session.token]
+            self._fetcher.locate(session, ())
+            if session.launch:
+                self._launches[session.run, session.launch].leave(session)
+            self._pool.detach(session.arena)
+
+    @rpc
+    def Open(self, request: pb.OpenRequest) -> pb.OpenResponse:
+        session, repository = self._session(request.session), self._resources.repository
+        if not (0 < request.parts <= limits.RANKS and request.timeout > 0):
+            raise UsageError(f"a job has 1 to {limits.RANKS} ranks, and a timeout above 0")
+        policy: Policy = parse(request.policy or b"{}", Policy, "the policy")
+        with session.calling:
+            if session.launch:
+                return pb.OpenResponse(launch=session.launch, found=True)
+            if not request.launch:
+                repository.store.prepare()
+            elif not keys.LAUNCH.fullmatch(request.launch):
+                raise UsageError(f"{request.launch!r} is not a launch")
+            elif not repository.await_launch(session.run, request.launch, 0):
+                return pb.OpenResponse(launch=request.launch, found=False)
+            self._join(request.launch or repository.begin_launch(session.run), request, policy)
+        return pb.OpenResponse(launch=session.launch, found=True)
+
+    @rpc
+    def Reserve(self, request: pb.ReserveRequest) -> pb.ReserveResponse:
+        session = self._session(request.session)
+        with session.calling:
+            with self._lock:
+                if self.refusing and request.save > session.saves and not self._has_begun(session, request.save):
+                    return pb.ReserveResponse(stopping=True)
+                writer = self._writer(request.session, request.save)
+                if request.first == 0:
+                    session.arena.plan = Counter(map(slot_size, request.sizes))
+            slots = writer.reserve(session.arena, request.first, request.sizes)
+        with self._lock:
+            return pb.ReserveResponse(
+                slots=[pb.Slot(offset=slot.offset, size=slot.size) for slot in slots],
+                live=session.arena.slots,
+                failed=bool(writer.failure),
+                progress=self._resources.jobs_finished,
+            )
+
+    @rpc
+    def Stage(self, request: pb.StageRequest) -> pb.StageResponse:
+        with self._lock:
+            self._writer(request.session, request.save).stage(request)
+        return pb.StageResponse()
+
+    @rpc
+    def Abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
+        with self._lock:
+            writer = self._writer(request.session, request.save)
+            writer.let_go()
+            self._session(request.session).arena.waiting = False
+            if not writer.staged:
+                writer.fail(request.reason)
+        return pb.AbortResponse()
+
+    @rpc
+    def Poll(self, request: pb.PollRequest) -> pb.PollResponse:
+        with self._lock:
+            session, launch = self._member(request.session)
+            launch.acknowledge(session, request.unknown_from)
+            earlier = [
+                other
+                for other in self._launches.values()
+                if other.run == launch.run and other is not launch and other.may_commit_soon(session.attached)
+            ]
+            return pb.PollResponse(
+                outcomes=[o for count, o in launch.outcomes.items() if request.unknown_from <= count <= session.saves],
+                notices=session.notices[request.notices_seen :],
+                progress=sum(each.progress for each in (launch, *earlier)),
+                tidying=launch.tidying,
+                settling=bool(earlier),
+            )
+
+    @rpc
+    def Report(self, request: pb.ReportRequest) -> pb.ReportResponse:
+        if not keys.ID.fullmatch(request.snapshot):
+            raise UsageError(f"{request.snapshot!r} is not a snapshot id")
+        with self._lock:
+            session, launch = self._member(request.session)
+            if request.number > session.reports:
+                session.reports = request.number
+                launch.report(session, request.snapshot, parse(request.metrics, Metrics, "the metrics"))
+        return pb.ReportResponse()
+
+    @rpc
+    def Warm(self, request: pb.WarmRequest) -> pb.WarmResponse:
+        with self._lock:
+            arena = self._session(request.session).arena
+            arena.plan = Counter(slot_size(size) for size in request.sizes if size <= HEADER + self._pool.largest_shard)
+        more = self._pool.warm(arena)
+        with self._lock:
+            return pb.WarmResponse(
+                slots=[pb.Slot(offset=s.offset, size=s.size) for s in self._pool.idle(arena)], more=more
+            )
+
+    @rpc
+    def Locate(self, request: pb.LocateRequest) -> pb.LocateResponse:
+        with self._lock:
+            self._resources.totals.cached_bytes += request.cached_bytes
+            return self._fetcher.locate(self._session(request.session), request.digests)
+
+    @rpc
+    def Fetch(self, request: pb.FetchRequest) -> pb.FetchResponse:
+        return self._fetcher.fetch(self._session(request.session), request)
+
+    @rpc
+    def Release(self, request: pb.ReleaseRequest) -> pb.ReleaseResponse:
+        self._fetcher.release(self._session(request.session), request.digests)
+        return pb.ReleaseResponse()
+
+    @rpc
+    def Close(self, request: pb.CloseRequest) -> pb.CloseResponse:
+        self._session(request.session).closed = True
+        return pb.CloseResponse()
+
+    @rpc
+    def Status(self, request: pb.StatusRequest) -> pb.StatusResponse:
+        return self.status()
+
+    @rpc
+    def Stop(self, request: pb.StopRequest) -> pb.StopResponse:
+        self.draining = self.refusing = True
+        self._wake_server()
+        return pb.StopResponse()
+
+    def status(self) -> pb.StatusResponse:
+        with self._lock:
+            return pb.StatusResponse(
+                pid=os.getpid(),
+                version=__version__,
+                store=self._resources.store.url.encode(errors="surrogateescape").decode(errors="replace"),
+                private=self._private,
+                draining=self.draining,
+                uptime_seconds=time.monotonic() - self._started,
+                budget_bytes=self._pool.budget,
+                slot_bytes=self._pool.total,
+                busy_bytes=sum(arena.busy for arena in self._pool.arenas.values()),
+                clients=[pb.ClientStatus(run=s.run, rank=s.rank, pid=s.pid) for s in self.sessions.values()],
+                saves=[status for launch in self._launches.values() for status in launch.status()],
+                **dataclasses.asdict(self._resources.totals),
+            )
+
+    def _join(self, id: str, request: pb.OpenRequest, policy: Policy) -> None:
+        with self._lock:
+            session = self._session(request.session)
+            for other in self._launches.values():
+                other.replaced |= other.run == session.run and keys.order(other.id) < keys.order(id)
+            if (session.run, id) not in self._launches:
+                moved_on = functools.partial(self._moved_on, session.run)
+                launch = Launch(self._resources, session.run, id, request.parts, request.timeout, moved_on)
+                self._launches[session.run, id] = launch
+            launch = self._launches[session.run, id]
+            if session.rank in launch.members:
+                raise UsageError(f"rank {session.rank} of this launch is already open")
+            session.saves = request.saves
+            launch.join(session)
+            if session.rank == 0:
+                launch.policy = policy
+
+    def _moved_on(self, run: str) -> None:
+        self._launches = {key: launch for key, launch in self._launches.items() if not launch.finished}
+        for session in self.sessions.values():
+            if session.run == run:
+                session.wake()
+        self._wake_server()
+
+    def _session(self, token: str) -> Session:
+        if session := self.sessions.get(token):
+            return session
+        raise DaemonError("the daemon does not know this client: one of the two has been restarted")
+
+    def _member(self, token: str) -> tuple[Session, Launch]:
+        session = self._session(token)
+        if not session.launch:
+            raise UsageError("the session has not been opened")
+        return session, self._launches[session.run, session.launch]
+
+    def _has_begun(self, session: Session, count: int) -> bool:
+        return count in self._member(session.token)[1].saves
+
+    def _writer(self, token: str, count: int) -> PartWriter:
+        session, launch = self._member(token)
+        if session.rank >= launch.parts:
+            raise UsageError(f"rank {session.rank} has no part in this launch's snapshots")
+        return launch.writer(session, count)

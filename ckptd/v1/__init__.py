@@ -1,0 +1,1 @@
+"""The stubs that protos/generate writes."""

@@ -1,0 +1,378 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Hello(_message.Message):
+    __slots__ = ("protocol", "attach", "arena")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    ATTACH_FIELD_NUMBER: _ClassVar[int]
+    ARENA_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    attach: Attach
+    arena: int
+    def __init__(self, protocol: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., arena: _Optional[int] = ...) -> None: ...
+
+class Attach(_message.Message):
+    __slots__ = ("run", "rank")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    rank: int
+    def __init__(self, run: _Optional[str] = ..., rank: _Optional[int] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("protocol", "version", "session", "store", "largest_shard")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    LARGEST_SHARD_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    version: str
+    session: str
+    store: bytes
+    largest_shard: int
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., session: _Optional[str] = ..., store: _Optional[bytes] = ..., largest_shard: _Optional[int] = ...) -> None: ...
+
+class Slot(_message.Message):
+    __slots__ = ("offset", "size")
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    size: int
+    def __init__(self, offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class OpenRequest(_message.Message):
+    __slots__ = ("session", "launch", "parts", "timeout", "policy", "saves")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    SAVES_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    launch: str
+    parts: int
+    timeout: float
+    policy: bytes
+    saves: int
+    def __init__(self, session: _Optional[str] = ..., launch: _Optional[str] = ..., parts: _Optional[int] = ..., timeout: _Optional[float] = ..., policy: _Optional[bytes] = ..., saves: _Optional[int] = ...) -> None: ...
+
+class OpenResponse(_message.Message):
+    __slots__ = ("launch", "found")
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    launch: str
+    found: bool
+    def __init__(self, launch: _Optional[str] = ..., found: bool = ...) -> None: ...
+
+class ReserveRequest(_message.Message):
+    __slots__ = ("session", "save", "first", "sizes")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    save: int
+    first: int
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, session: _Optional[str] = ..., save: _Optional[int] = ..., first: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ReserveResponse(_message.Message):
+    __slots__ = ("slots", "live", "failed", "progress", "stopping")
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    LIVE_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    STOPPING_FIELD_NUMBER: _ClassVar[int]
+    slots: _containers.RepeatedCompositeFieldContainer[Slot]
+    live: _containers.RepeatedScalarFieldContainer[int]
+    failed: bool
+    progress: int
+    stopping: bool
+    def __init__(self, slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., live: _Optional[_Iterable[int]] = ..., failed: bool = ..., progress: _Optional[int] = ..., stopping: bool = ...) -> None: ...
+
+class StageRequest(_message.Message):
+    __slots__ = ("session", "save", "contents", "filled", "closing")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    CONTENTS_FIELD_NUMBER: _ClassVar[int]
+    FILLED_FIELD_NUMBER: _ClassVar[int]
+    CLOSING_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    save: int
+    contents: Contents
+    filled: _containers.RepeatedScalarFieldContainer[int]
+    closing: Closing
+    def __init__(self, session: _Optional[str] = ..., save: _Optional[int] = ..., contents: _Optional[_Union[Contents, _Mapping]] = ..., filled: _Optional[_Iterable[int]] = ..., closing: _Optional[_Union[Closing, _Mapping]] = ...) -> None: ...
+
+class Contents(_message.Message):
+    __slots__ = ("part", "shards", "header")
+    PART_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    part: bytes
+    shards: _containers.RepeatedCompositeFieldContainer[Shard]
+    header: bytes
+    def __init__(self, part: _Optional[bytes] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., header: _Optional[bytes] = ...) -> None: ...
+
+class Shard(_message.Message):
+    __slots__ = ("dtype", "index", "trainable_start", "trainable_stop")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    TRAINABLE_START_FIELD_NUMBER: _ClassVar[int]
+    TRAINABLE_STOP_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    index: int
+    trainable_start: int
+    trainable_stop: int
+    def __init__(self, dtype: _Optional[str] = ..., index: _Optional[int] = ..., trainable_start: _Optional[int] = ..., trainable_stop: _Optional[int] = ...) -> None: ...
+
+class Closing(_message.Message):
+    __slots__ = ("fingerprints",)
+    FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
+    fingerprints: bytes
+    def __init__(self, fingerprints: _Optional[bytes] = ...) -> None: ...
+
+class StageResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class AbortRequest(_message.Message):
+    __slots__ = ("session", "save", "reason")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    save: int
+    reason: str
+    def __init__(self, session: _Optional[str] = ..., save: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class AbortResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class PollRequest(_message.Message):
+    __slots__ = ("session", "unknown_from", "notices_seen")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    UNKNOWN_FROM_FIELD_NUMBER: _ClassVar[int]
+    NOTICES_SEEN_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    unknown_from: int
+    notices_seen: int
+    def __init__(self, session: _Optional[str] = ..., unknown_from: _Optional[int] = ..., notices_seen: _Optional[int] = ...) -> None: ...
+
+class PollResponse(_message.Message):
+    __slots__ = ("outcomes", "notices", "progress", "tidying", "settling")
+    OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    TIDYING_FIELD_NUMBER: _ClassVar[int]
+    SETTLING_FIELD_NUMBER: _ClassVar[int]
+    outcomes: _containers.RepeatedCompositeFieldContainer[Outcome]
+    notices: _containers.RepeatedCompositeFieldContainer[Notice]
+    progress: int
+    tidying: bool
+    settling: bool
+    def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., progress: _Optional[int] = ..., tidying: bool = ..., settling: bool = ...) -> None: ...
+
+class Outcome(_message.Message):
+    __slots__ = ("save", "commit", "failure")
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    save: int
+    commit: bytes
+    failure: str
+    def __init__(self, save: _Optional[int] = ..., commit: _Optional[bytes] = ..., failure: _Optional[str] = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("text", "error")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    error: bool
+    def __init__(self, text: _Optional[str] = ..., error: bool = ...) -> None: ...
+
+class ReportRequest(_message.Message):
+    __slots__ = ("session", "number", "snapshot", "metrics")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    number: int
+    snapshot: str
+    metrics: bytes
+    def __init__(self, session: _Optional[str] = ..., number: _Optional[int] = ..., snapshot: _Optional[str] = ..., metrics: _Optional[bytes] = ...) -> None: ...
+
+class ReportResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WarmRequest(_message.Message):
+    __slots__ = ("session", "sizes")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, session: _Optional[str] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class WarmResponse(_message.Message):
+    __slots__ = ("slots", "more")
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    slots: _containers.RepeatedCompositeFieldContainer[Slot]
+    more: bool
+    def __init__(self, slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., more: bool = ...) -> None: ...
+
+class LocateRequest(_message.Message):
+    __slots__ = ("session", "digests", "cached_bytes")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    digests: _containers.RepeatedScalarFieldContainer[str]
+    cached_bytes: int
+    def __init__(self, session: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ..., cached_bytes: _Optional[int] = ...) -> None: ...
+
+class LocateResponse(_message.Message):
+    __slots__ = ("places", "shared")
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    places: _containers.RepeatedCompositeFieldContainer[Place]
+    shared: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, places: _Optional[_Iterable[_Union[Place, _Mapping]]] = ..., shared: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Place(_message.Message):
+    __slots__ = ("digest", "arena", "offset")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ARENA_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    arena: int
+    offset: int
+    def __init__(self, digest: _Optional[str] = ..., arena: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class FetchRequest(_message.Message):
+    __slots__ = ("session", "key", "offset", "chunk_bytes", "digests")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    key: str
+    offset: int
+    chunk_bytes: int
+    digests: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, session: _Optional[str] = ..., key: _Optional[str] = ..., offset: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., digests: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class FetchResponse(_message.Message):
+    __slots__ = ("places",)
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    places: _containers.RepeatedCompositeFieldContainer[Place]
+    def __init__(self, places: _Optional[_Iterable[_Union[Place, _Mapping]]] = ...) -> None: ...
+
+class ReleaseRequest(_message.Message):
+    __slots__ = ("session", "digests")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    digests: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, session: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ReleaseResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CloseRequest(_message.Message):
+    __slots__ = ("session",)
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    def __init__(self, session: _Optional[str] = ...) -> None: ...
+
+class CloseResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusResponse(_message.Message):
+    __slots__ = ("pid", "version", "store", "private", "draining", "uptime_seconds", "budget_bytes", "slot_bytes", "busy_bytes", "written_bytes", "reused_bytes", "fetched_bytes", "cached_bytes", "commits", "failures", "clients", "saves")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SLOT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BUSY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REUSED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FETCHED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COMMITS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    SAVES_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    version: str
+    store: str
+    private: bool
+    draining: bool
+    uptime_seconds: float
+    budget_bytes: int
+    slot_bytes: int
+    busy_bytes: int
+    written_bytes: int
+    reused_bytes: int
+    fetched_bytes: int
+    cached_bytes: int
+    commits: int
+    failures: int
+    clients: _containers.RepeatedCompositeFieldContainer[ClientStatus]
+    saves: _containers.RepeatedCompositeFieldContainer[SaveStatus]
+    def __init__(self, pid: _Optional[int] = ..., version: _Optional[str] = ..., store: _Optional[str] = ..., private: bool = ..., draining: bool = ..., uptime_seconds: _Optional[float] = ..., budget_bytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., busy_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., reused_bytes: _Optional[int] = ..., fetched_bytes: _Optional[int] = ..., cached_bytes: _Optional[int] = ..., commits: _Optional[int] = ..., failures: _Optional[int] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[SaveStatus, _Mapping]]] = ...) -> None: ...
+
+class ClientStatus(_message.Message):
+    __slots__ = ("run", "rank", "pid")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    rank: int
+    pid: int
+    def __init__(self, run: _Optional[str] = ..., rank: _Optional[int] = ..., pid: _Optional[int] = ...) -> None: ...
+
+class SaveStatus(_message.Message):
+    __slots__ = ("run", "id", "step", "age_seconds", "bytes", "durable_bytes", "awaited")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    id: str
+    step: int
+    age_seconds: float
+    bytes: int
+    durable_bytes: int
+    awaited: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, run: _Optional[str] = ..., id: _Optional[str] = ..., step: _Optional[int] = ..., age_seconds: _Optional[float] = ..., bytes: _Optional[int] = ..., durable_bytes: _Optional[int] = ..., awaited: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class StopRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StopResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
