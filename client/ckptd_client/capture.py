@@ -1,0 +1,238 @@
+"""One save, from a walked state to a staged part: what is copied in the call, and what after it."""
+
+import logging
+import os
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ckptd.connection.attachment import Attachment
+from ckptd.errors import SaveError, some
+from ckptd.slots import Mapping
+from ckptd.threads import run_each
+from ckptd.v1 import daemon_pb2 as pb
+from ckptd_client import _torch
+from ckptd_client.copier import Copier
+from ckptd_client.devices import Streams, pinner
+from ckptd_client.gate import Gate
+from ckptd_client.link import Link
+from ckptd_client.pending import PendingSave
+from ckptd_client.plan import Move, Plan
+from ckptd_client.walk import Walked
+
+log = logging.getLogger("ckptd")
+
+_JOB_BYTES = 16 << 20
+_NOTICEABLE_WAIT = 5.0
+
+
+class Stopping(Exception):
+    """The daemon is exiting, and has not begun this save."""
+
+
+class Doomed(Exception):
+    """The save has already failed, for a reason that the daemon will give."""
+
+
+class _Job(NamedTuple):
+    shard: int
+    moves: Sequence[Move]
+
+
+class Capture:
+    def __init__(
+        self, link: Link, save: PendingSave, walked: Walked, plan: Plan, contents: pb.Contents, deferred: set[int]
+    ) -> None:
+        self._link, self._save, self._walked, self._plan = link, save, walked, plan
+        self._attachment: Attachment = link.attachment
+        self._contents: pb.Contents | None = contents
+        self._deferred = deferred
+        # Deferred parameters are held by an alias, which outlives an assignment to their `.data`.
+        watched = {leaf: walked.tensors[leaf] for leaf in deferred - walked.deferrable}
+        self._watched = [(plan.leaves[leaf].name, each, _torch.version(each)) for leaf, each in watched.items()]
+        for leaf, tensor in watched.items():
+            walked.tensors[leaf] = tensor.detach()
+        self._copier = Copier(walked.tensors, Streams(walked.devices))
+        self._slots: list[Mapping] = []
+        self._fingerprints: dict[int, bytes] = {}
+        self._gates: list[Gate] = []
+        self._jobs: deque[_Job] = deque()
+        self._jobs_left: dict[int, int] = {}
+        self._counting = threading.Lock()
+        self._filled: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._copied = threading.Event()
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        """Return once nothing that training does can change the snapshot."""
+        plan, first = self._plan, 0
+        # Never wait for a slot while holding one, and never defer bytes that have no slot yet.
+        while self._reserve(wait=len(self._slots) == first) < len(plan.shards):
+            self._copy_now(list(_jobs(first, plan.moves[first])))
+            self._stage([first])
+            first += 1
+        now, later = list[_Job](), list[_Job]()
+        for shard in range(first, len(plan.shards)):
+            moves = plan.moves[shard]
+            now += _jobs(
+                shard, [move for move in moves if move.leaf not in self._deferred] if self._deferred else moves
+            )
+            jobs = list(_jobs(shard, [move for move in moves if move.leaf in self._deferred] if self._deferred else ()))
+            later += jobs
+            self._jobs_left[shard] = len(jobs)
+        self._copy_now(now)
+        self._sample([leaf for leaf in plan.sampled if not later or leaf not in self._deferred])
+        for shard in [shard for shard, left in self._jobs_left.items() if not left]:
+            del self._jobs_left[shard]
+            self._filled.put(shard)
+        self._jobs += later
+        if later:
+            self._gates = [Gate(optimizer, self.finish_copy) for optimizer in self._walked.gated]
+        else:
+            self._end_copy()
+
+    def start(self) -> None:
+        """Go on in the background. The copy has its own thread, so that a slow daemon cannot hold up a gate."""
+        for work in (self._hand_over, self._drain) if self._jobs else (self._hand_over,):
+            thread = threading.Thread(target=work, name="ckptd-save")
+            try:
+                thread.start()
+                self._link.workers.append(thread)
+            except RuntimeError:  # the interpreter is exiting
+                self._drain()
+                work()
+
+    def finish_copy(self) -> None:
+        """Help with the deferred copy, and wait for its end."""
+        if not self._copied.is_set():
+            self._drain()
+            self._copied.wait()
+
+    def _reserve(self, *, wait: bool) -> int:
+        """Take more slots, and return how many there have been in all."""
+        began, response = time.monotonic(), pb.ReserveResponse()
+        warned = False
+
+        def answered() -> bool:
+            nonlocal response, warned
+            first = len(self._slots)
+            response = self._attachment.call(
+                "Reserve", save=self._save._count, first=first, sizes=self._plan.sizes[first:]
+            )
+            if not warned and time.monotonic() > began + _NOTICEABLE_WAIT:
+                warned = True
+                log.warning("the save of step %d waits for earlier writes to free the daemon's budget", self._save.step)
+            return bool(response.slots or response.failed or response.stopping or not wait or not self._plan.sizes)
+
+        self._link.wait_until(answered, "freeing a slot", lambda: response.progress)
+        if response.stopping or response.failed:
+            raise Stopping if response.stopping else Doomed
+        self._attachment.keep_only(response.live)
+        pin = pinner(self._walked.devices)
+        self._slots += [self._attachment.map(slot, pin) for slot in response.slots]
+        return len(self._slots)
+
+    def _copy(self, job: _Job) -> None:
+        self._copier.copy(job.moves, self._slots[job.shard])
+
+    def _copy_now(self, jobs: list[_Job]) -> None:
+        # Small tensors are copied with the GIL held, so more threads would only take turns.
+        large = sum(sum(move.nbytes for move in job.moves) >= max(_JOB_BYTES / 2, len(job.moves) << 17) for job in jobs)
+        run_each(self._copy, jobs, min(large, _copy_threads()))
+
+    def _sample(self, leaves: list[int]) -> None:
+        if leaves:
+            self._fingerprints |= self._copier.fingerprints(leaves, self._save._count)
+
+    def _drain(self) -> None:
+        while True:
+            try:
+                job = self._jobs.popleft()
+            except IndexError:
+                return
+            try:
+                self._copy(job)
+            except Exception as error:
+                self._error = error
+            except BaseException as error:  # Ctrl-C at a gate
+                self._error = error
+                raise
+            finally:
+                self._count_done(job.shard)
+
+    def _count_done(self, shard: int) -> None:
+        with self._counting:
+            self._jobs_left[shard] -= 1
+            if not self._jobs_left[shard]:
+                del self._jobs_left[shard]
+                self._filled.put(shard)
+                if not self._jobs_left:
+                    self._end_copy()
+
+    def _end_copy(self) -> None:
+        try:
+            self._sample([leaf for leaf in self._plan.sampled if leaf not in self._fingerprints])
+            if written := [name for name, tensor, version in self._watched if _torch.version(tensor) != version]:
+                raise SaveError(
+                    f"{some(written)} changed outside an optimizer step while it was being copied; "
+                    "this loop cannot use overlap='all'"
+                )
+        except Exception as error:
+            self._error = error
+        finally:
+            self._watched.clear()
+            self._copier.release()
+            while self._gates:
+                self._gates.pop().lift()
+            self._walked.gated.clear()
+            self._walked.optimizers.clear()
+            self._copied.set()
+            self._filled.put(None)
+
+    def _hand_over(self) -> None:
+        try:
+            last = False
+            while not last:
+                batch = [self._filled.get()]
+                while not self._filled.empty():
+                    batch.append(self._filled.get())
+                if self._error:
+                    raise self._error
+                last = batch[-1] is None
+                self._stage([shard for shard in batch if shard is not None], last=last)
+            self._link.staged(self._save)
+        except BaseException as error:
+            self._copied.wait()
+            self._link.abort(self._save, error, raised=False)
+
+    def _stage(self, shards: list[int], *, last: bool = False) -> None:
+        fingerprints = (self._fingerprints[leaf] for leaf in self._plan.sampled)
+        closing = pb.Closing(fingerprints=b"".join(fingerprints)) if last else None
+        self._attachment.call("Stage", save=self._save._count, contents=self._contents, filled=shards, closing=closing)
+        self._contents = None
+
+
+def _jobs(shard: int, moves: Sequence[Move]) -> Iterator[_Job]:
+    """A shard's moves, in lots that threads can share evenly."""
+    lot: list[Move] = []
+    room = _JOB_BYTES
+    for move in moves:
+        while move.nbytes > room + _JOB_BYTES // 2:
+            yield _Job(shard, [*lot, move._replace(nbytes=_JOB_BYTES)])
+            leaf, source, nbytes, target = move
+            lot, room, move = [], _JOB_BYTES, Move(leaf, source + _JOB_BYTES, nbytes - _JOB_BYTES, target + _JOB_BYTES)
+        lot.append(move)
+        room -= move.nbytes
+        if room <= 0:
+            yield _Job(shard, lot)
+            lot, room = [], _JOB_BYTES
+    if lot:
+        yield _Job(shard, lot)
+
+
+def _copy_threads() -> int:
+    """This rank's share of the node's cores. More than eight do not copy faster."""
+    return min(max(len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1), 8)

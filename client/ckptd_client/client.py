@@ -1,0 +1,274 @@
+"""The trainer's handle on a run."""
+
+import atexit
+import contextlib
+import logging
+import operator
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import msgspec
+
+from ckptd.addresses import Address
+from ckptd.commit import Header
+from ckptd.errors import CkptdError, NotFoundError, UsageError
+from ckptd.format import keys
+from ckptd.format.keys import Ref
+from ckptd.format.metadata import store_metrics
+from ckptd.retention import Policy
+from ckptd.stores import Location, store_url
+from ckptd_client.link import Link
+from ckptd_client.matching import Options
+from ckptd_client.pending import PendingSave
+from ckptd_client.ranks import Ranks
+from ckptd_client.restore import Restored
+from ckptd_client.resume import resume
+from ckptd_client.save import Saver
+from ckptd_client.stopping import SignalWatch
+
+log = logging.getLogger("ckptd")
+
+
+class Client:
+    """Saves and restores one run. Every rank opens it, after `init_process_group`, and calls it from one thread.
+
+    Args:
+        run: The run's name in the store.
+        store: A directory or an `s3://` prefix. By default `CKPTD_STORE`, else `./checkpoints`.
+        address: A daemon's `unix:PATH`. By default `CKPTD_ADDRESS`, else a daemon for the store is found or started.
+        keep_last: Keep this many of the newest snapshots. With no `keep_*`, no snapshot is ever deleted.
+        keep_best: Keep this many of the best.
+        keep_every: Keep the steps that are a multiple of this.
+        best: What is best, like `"loss:min"` or `"acc:max"`.
+        overlap: What `save` may copy after it has returned: `"none"`, `"optimizer"` state, or `"all"`, which also
+            defers parameters and is only for loops in which nothing but an optimizer step writes to them.
+        solo: Rank 0 saves alone. Every rank still opens the client and restores.
+        timeout: Seconds without progress after which any wait fails.
+    """
+
+    def __init__(
+        self,
+        run: str,
+        *,
+        store: Location = None,
+        address: str | None = None,
+        keep_last: int | None = None,
+        keep_best: int | None = None,
+        keep_every: int | None = None,
+        best: str | None = None,
+        overlap: Literal["none", "optimizer", "all"] = "optimizer",
+        solo: bool = False,
+        timeout: float = 600.0,
+    ) -> None:
+        self.run = keys.check_run(run)
+        policy = Policy(keep_last, keep_best, keep_every, best)
+        if keep_best and not best:
+            raise UsageError("keep_best needs to know what is best: pass best='loss:min', say, or best='acc:max'")
+        if overlap not in ("none", "optimizer", "all"):
+            raise UsageError(f"overlap must be 'none', 'optimizer' or 'all', not {overlap!r}")
+        if not (isinstance(timeout, int | float) and 0 < timeout < 1e8):
+            raise UsageError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+        address = address or os.environ.get("CKPTD_ADDRESS")
+        # With only an address, the store is whichever that daemon serves.
+        url = None if address and store is None and not os.environ.get("CKPTD_STORE") else store_url(store)
+        _close_abandoned()
+
+        with contextlib.ExitStack() as undo:
+            self._ranks = ranks = Ranks(timeout)
+            undo.callback(ranks.close)
+            parts = 1 if solo else ranks.size
+
+            def attach() -> tuple[str, bool]:
+                self._link = Link(
+                    run, url, Address.parse(address) if address else None, ranks.rank, parts, policy, timeout
+                )
+                undo.callback(self._link.close, clean=True)
+                return run, bool(solo)
+
+            if len(wishes := {tuple(wish) for wish in ranks.together(attach, "open the Client")}) > 1:
+                raise UsageError(f"all ranks must open the same run with the same solo, not {sorted(wishes)[:4]}")
+            link = self._link
+            launch = ranks.together(lambda: "" if ranks.rank else link.open(), "open the Client", slow=True)[0]
+            ranks.together(lambda: ranks.rank and link.open(launch), "open the Client", slow=True)
+            self._saver = Saver(link, ranks.size, overlap, solo=solo)
+            undo.pop_all()
+        self._header = Header(lineage=launch, best=best, world_size=ranks.size)
+        self._saves_here = ranks.rank < parts
+        self._ids: dict[int, str] = {}
+        self._cleanup = contextlib.ExitStack()
+        self._watch: SignalWatch | None = None
+        self._stopping = False
+        _open[link] = weakref.ref(self), _closer(link, self._saver, ranks, self._cleanup)
+
+    def save(
+        self,
+        state: Mapping[str, Any],
+        *,
+        step: int,
+        epoch: int | None = None,
+        metrics: Mapping[str, Any] | None = None,
+    ) -> PendingSave:
+        """Capture `state` and the RNG streams. The snapshot is written in the background.
+
+        `step` and `epoch` count those that are complete. If an earlier save has failed, this one is still made, and
+        then that failure is raised.
+        """
+        link = self._usable()
+        if not self._saves_here:
+            return link.elsewhere(step)
+        save = link.begin(step)
+        try:
+            save.step = _count(step, "step")
+            epoch = None if epoch is None else _count(epoch, "epoch")
+            header = msgspec.structs.replace(self._header, epoch=epoch, metrics=_metrics(metrics))
+            self._saver.save(state, save, header)
+        except BaseException as error:
+            self._saver.finish_copy()
+            link.abort(save, error, raised=True)
+            raise
+        self._ids[save.step] = keys.snapshot_id(link.launch, save._count)
+        link.raise_failures()
+        return save
+
+    def restore(
+        self,
+        state: MutableMapping[str, Any],
+        ref: str | int | None = None,
+        *,
+        exclude: str | Iterable[str] = (),
+        strict: bool = True,
+        rng: bool = True,
+    ) -> Restored | None:
+        """Resume this run: fill the objects in `state`, and replace its plain entries.
+
+        Without a `ref` this takes the newest snapshot that is whole and healthy, and returns None only if the run
+        has none at all. `exclude` takes globs such as `"model/head.*"`. With `strict=False`, missing and unexpected
+        names become notes.
+        """
+        link = self._usable()
+        self._saver.finish_copy()
+        if isinstance(ref, str):
+            ref = ref.removeprefix(f"{self.run}@")
+        named = None if ref is None else Ref.within(self.run, ref)
+        restored = resume(link, self._ranks, state, named, Options.of(exclude, strict, rng))
+        if restored:
+            commit = restored.snapshot.commit
+            self._header = msgspec.structs.replace(self._header, lineage=commit.lineage, parent=commit.id)
+            self._ids = {commit.step: commit.id}
+            link.drifted = link.drifted.union(commit.drifted)
+        if self._saves_here and not link.saves:
+            self._saver.warm(state)
+        return restored
+
+    def report(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Add metrics to the newest snapshot of a step, such as a validation score. Rank 0's count."""
+        link, stored = self._usable(), _metrics(metrics)
+        if self._ranks.rank == 0:
+            step = _count(step, "step")
+            try:
+                id = self._ids.get(step) or link.repository.resolve(Ref(self.run, step)).id
+            except NotFoundError as error:
+                raise NotFoundError(f"cannot report metrics before the step has been saved: {error}") from None
+            link.report(id, msgspec.json.encode(stored))
+
+    def should_stop(self) -> bool:
+        """Whether any rank has had SIGTERM or SIGUSR1. All ranks call it at the same points, and get the same answer.
+
+        From its first call until `close`, those signals no longer end the process.
+        """
+        self._usable()
+        if not self._watch:
+            self._watch = self._cleanup.enter_context(contextlib.closing(SignalWatch()))
+        self._stopping = self._stopping or any(self._ranks.gather(self._watch.seen, "call should_stop"))
+        return self._stopping
+
+    def wait(self) -> None:
+        """Wait for every commit, and raise if a save has failed."""
+        link = self._usable()
+        link.wait_all()
+        link.raise_failures()
+
+    def close(self) -> None:
+        """Wait as `wait` does, and let go of the daemon."""
+        _close(self._link, clean=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+            return
+        try:
+            _close(self._link, clean=False)
+        except CkptdError as failure:  # the user's own exception matters more
+            error.add_note(f"ckptd: {failure}")
+
+    def _usable(self) -> Link:
+        if self._link.process != os.getpid():
+            raise UsageError("a Client works only in the process that opened it; open another in this one")
+        if self._link not in _open:
+            raise UsageError("this Client is closed")
+        return self._link
+
+
+def _count(value: Any, what: str) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and 0 <= operator.index(value) <= 2**53:
+            return operator.index(value)
+    raise UsageError(f"{what} must be a whole number from 0 up, not {value!r:.100}")
+
+
+def _metrics(metrics: Mapping[str, Any] | None) -> Any:
+    return {} if metrics is None else store_metrics(metrics)
+
+
+_open: dict[Link, tuple[weakref.ref[Client], Callable[[bool], None]]] = {}
+"""The clients that have not been closed. Their saves go on, and are awaited at exit, even if nothing refers to them."""
+
+
+def _closer(link: Link, saver: Saver, ranks: Ranks, cleanup: contextlib.ExitStack) -> Callable[[bool], None]:
+    def close(clean: bool) -> None:
+        with cleanup:
+            try:
+                saver.close()
+                link.wait_all()
+            finally:
+                link.close(clean=clean)
+                ranks.close()
+        link.raise_failures()
+
+    return close
+
+
+def _close(link: Link, *, clean: bool) -> None:
+    if link in _open and link.process == os.getpid():
+        _open.pop(link)[1](clean)
+
+
+def _close_abandoned() -> None:
+    """Let go of clients that were dropped while open, as when a notebook cell is run again."""
+    for link, (client, _) in list(_open.items()):
+        if client() is None and link.idle and not link.has_failures:
+            _close(link, clean=True)
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    failed = False
+    for link in list(_open):
+        try:
+            _close(link, clean=not hasattr(sys, "last_value"))
+        except CkptdError as error:
+            print(f"ckptd: {error}", file=sys.stderr)
+            failed = True
+    if failed:
+        # An exit hook has no other way to keep a lost save from passing for success.
+        logging.shutdown()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)

@@ -1,0 +1,84 @@
+"""What copying from a GPU needs beyond copying from the CPU: pinned slots, and a stream beside training's."""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterator
+
+import torch
+
+from ckptd.connection.attachment import Pin
+from ckptd.slots import Mapping
+from ckptd_client import _torch
+
+log = logging.getLogger("ckptd")
+
+
+def pinner(devices: Collection[torch.device]) -> Pin | None:
+    gpus = [device for device in devices if device.type == "cuda"]
+    return functools.partial(_pin, gpus[0]) if gpus else None
+
+
+def _pin(device: torch.device, mapping: Mapping) -> Callable[[], None]:
+    pinned = []
+
+    def register() -> None:
+        with torch.cuda.device(device):
+            pinned.append(_torch.register_host_memory(mapping.address, mapping.size))
+
+    def unregister() -> None:
+        if any(pinned):
+            with torch.cuda.device(device):
+                _torch.unregister_host_memory(mapping.address)
+
+    # A failure leaves an error for the thread's next CUDA call to raise, so this thread makes no other.
+    thread = threading.Thread(target=register, name="ckptd-pin")
+    thread.start()
+    thread.join()
+    if not any(pinned):
+        _warn_unpinned()
+    return unregister
+
+
+@functools.cache
+def _warn_unpinned() -> None:
+    log.warning("CUDA would not pin the slots, so copies from the GPU will be slower")
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Streams:
+    """Made in the save call. Copies on these streams see all that training had queued by then, and nothing later
+    is held up by them."""
+
+    def __init__(self, devices: Collection[torch.device]) -> None:
+        self._streams = [_side_stream(device) for device in devices if device.type == "cuda"]
+        for stream in self._streams:
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        """Copies that are queued inside have finished on leaving, also after an error."""
+        with contextlib.ExitStack() as stack:
+            for stream in self._streams:
+                # The device first: a new thread would otherwise create a context on GPU 0.
+                stack.enter_context(torch.cuda.device(stream.device))
+                stack.enter_context(torch.cuda.stream(stream))
+                stack.callback(_finish, stream)
+            yield
+
+
+def _finish(stream: torch.cuda.Stream) -> None:
+    event = torch.cuda.Event(blocking=True)  # sleeps where a plain one would spin
+    event.record(stream)
+    event.synchronize()
+
+
+def synchronize(devices: Collection[torch.device]) -> None:
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)

@@ -1,0 +1,198 @@
+"""Turning saved trees into live values. Tensors are placed and their reads listed first, and filled later."""
+
+from collections.abc import Callable, Collection, Hashable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptd.catalog import Catalog, Held, Source
+from ckptd.errors import UnsupportedError, printable
+from ckptd.format.boxes import Box
+from ckptd.format.decoder import Decoder
+from ckptd.format.values import Node
+from ckptd.memory import prefer_huge_pages
+from ckptd.reader import Elements, Reading
+from ckptd_client import _torch, rng
+from ckptd_client.placement import Placements
+from ckptd_client.tensors import SPARSE_LAYOUTS, TORCH_DTYPES, as_bits, host_address, identity
+
+Place = Callable[[Source, Any], torch.Tensor]
+"""Gives the tensor that a stored one goes into, given the live value in its position."""
+
+
+class Filler(Decoder):
+    def __init__(self, catalog: Catalog, *, cpu_only: bool = False) -> None:
+        super().__init__()
+        self.catalog, self.reading, self._cpu_only = catalog, Reading(catalog), cpu_only
+        self.problems: list[str] = []
+        """Mismatches, gathered so that one error can list them all."""
+        self.targets: list[torch.Tensor] = []
+        self._placements = Placements()
+        self._filled: dict[Hashable, Source] = {}
+        self._new: dict[Hashable, torch.Tensor] = {}
+        self._holders: frozenset[int] = frozenset()
+        self._sharers: Collection[int] = ()
+        self._place: Place = self.as_value
+
+    def build(self, held: Held, live: Any = None, place: Place | None = None, sharers: Collection[int] = ()) -> Any:
+        """A saved value. Its tensors hold their elements only once `reading` has run."""
+        node, self._holders = self.catalog.pick(held)
+        self._place, self._sharers = place or self.as_value, sharers
+        return self.decode(node, live)
+
+    def source(self, name: str, holders: frozenset[int], live: Any, sharers: Collection[int] = ()) -> Source:
+        return self.catalog.source(name, holders, self.sharers_of(live, name) or sharers)
+
+    def sharers_of(self, live: Any, path: str) -> tuple[int, ...]:
+        """The ranks that hold a live DTensor together."""
+        return self._placements.of(live, path).group if _torch.is_dtensor(live) else ()
+
+    def fill(self, source: Source, target: torch.Tensor, path: str) -> bool:
+        """Have a stored tensor read into a live one, which keeps its dtype and device."""
+        stored = source.tensor
+        if target.shape != stored.shape:
+            self.problems.append(
+                f"{printable(path)} has shape {tuple(target.shape)}, but was saved with {stored.shape}"
+            )
+            return False
+        local, box = target, Box.whole(stored.shape)
+        if type(target) not in (torch.Tensor, nn.Parameter):
+            local = _torch.local_tensor(target).detach()
+            box = (_torch.is_dtensor(target) and self._placements.of(target, path).box) or box
+        if local.is_meta:
+            self.problems.append(f"{printable(path)} is on the meta device: call to_empty(device=...) before restoring")
+            return False
+        if type(local) not in (torch.Tensor, nn.Parameter) or local.layout is not torch.strided or local.is_quantized:
+            raise UnsupportedError(f"cannot restore into {printable(path)}: it is not a plain, dense tensor")
+        if local.data_ptr() < 1 << 32 and local.numel() and not local.untyped_storage().nbytes():
+            raise UnsupportedError(f"cannot restore into {printable(path)}: its storage has been freed")
+        earlier = self._filled.setdefault(identity(target), source)
+        if earlier is source:
+            self._read(self.reading, source, box, local)
+            self.targets.append(target)
+        elif (earlier.name, earlier.rank) != (source.name, source.rank):
+            names = f"{printable(earlier.name)} and {printable(source.name)}"
+            complaint = f"{names} are one tied tensor here, but were saved with different values; untie or exclude one"
+            self.catalog.must_match.append((complaint, [earlier, source]))
+        return True
+
+    def new(
+        self, source: Source, device: torch.device, like: Any = None, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """A tensor for a stored one, laid out `like` another of its shape. Ties come back as ties."""
+        dtype = dtype or TORCH_DTYPES[source.tensor.dtype]
+        layout = (like.device_mesh, like.placements) if _torch.is_dtensor(like) else None
+        key = source.name, source.rank, device, dtype, layout
+        if key not in self._new:
+            if not layout:  # so that metadata cannot ask for more memory than there are stored bytes
+                self.catalog.locate(source, Box.whole(source.tensor.shape))
+            if like is None:
+                tensor = torch.empty(source.tensor.shape, dtype=dtype, device=device)
+            else:
+                tensor = torch.empty_like(like, dtype=dtype, requires_grad=False)
+            local = _torch.local_tensor(tensor)
+            if local.is_cpu:
+                prefer_huge_pages(local.data_ptr(), local.nbytes)
+            self.fill(source, tensor, source.name)
+            self._new[key] = tensor
+        return self._new[key]
+
+    def can_reuse(self, source: Source, live: Any) -> bool:
+        """Whether a live tensor can take a stored one exactly, which saves the memory of a second copy."""
+        return (
+            (type(live) in (torch.Tensor, nn.Parameter) or _torch.is_dtensor(live))
+            and (live.shape, live.dtype) == (source.tensor.shape, TORCH_DTYPES[source.tensor.dtype])
+            and live.layout is torch.strided
+            and not live.is_meta
+            and 0 not in _torch.local_tensor(live).stride()
+            and self._filled.get(identity(live), source)[::2] == source[::2]
+        )
+
+    def as_value(self, source: Source, live: Any) -> torch.Tensor:
+        """Plain data is replaced, but a parameter is filled in place, since an optimizer may hold it."""
+        if isinstance(live, nn.Parameter) or (isinstance(live, torch.Tensor) and live.requires_grad and live.is_leaf):
+            self.fill(source, live, source.name)
+            return live
+        if _torch.is_dtensor(live) and live.shape == source.tensor.shape:
+            return self.new(source, live.device, live)
+        return self.new(source, self._device(source.tensor.device, live))
+
+    def as_object_state(self, source: Source, live: Any) -> torch.Tensor:
+        if self.can_reuse(source, live):
+            self.fill(source, live, source.name)
+            return live  # type: ignore[no-any-return]
+        return self.as_value(source, live)
+
+    def tagged(self, node: Node, live: Any, depth: int) -> Any:
+        tag = node[0]
+        if tag in ("tensor", "parameter"):
+            tensor = self._place(self.source(node[1], self._holders, live, self._sharers), live)
+            if tensor is live or len(node) == 2:
+                return tensor
+            return nn.Parameter(tensor, node[2]) if tag == "parameter" else tensor.requires_grad_(node[2])
+        if tag == "ndarray":
+            return self.reading.add_array(self.source(node[1], self._holders, None))
+        if tag == "sparse":
+            return self._sparse(node, live)
+        if tag == "torch.Size":
+            return torch.Size(self.value(node[1], None, depth))
+        if tag == "torch.device":
+            return torch.device(str(node[1]))
+        if tag == "torch.dtype":
+            return {str(d): d for d in vars(torch).values() if type(d) is torch.dtype}[f"torch.{node[1]}"]
+        if tag == "torch.Generator":
+            return self._torch_generator(*self.value(node[1], None, depth), live=live)
+        return super().tagged(node, live, depth)
+
+    def _device(self, saved: str, live: Any) -> torch.device:
+        if isinstance(live, torch.Tensor) and not live.is_meta:
+            return live.device
+        if saved == "cuda" and not self._cpu_only and torch.cuda.is_available():
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
+
+    def _read(self, reading: Reading, source: Source, box: Box, local: torch.Tensor) -> None:
+        dtype = TORCH_DTYPES[source.tensor.dtype]
+
+        def put(index: tuple[slice, ...], elements: Elements) -> None:
+            stored, target = torch.from_numpy(elements).view(dtype), local.detach()[index]
+            with torch.inference_mode(local.is_inference()):
+                if dtype == local.dtype and not (target.is_conj() or target.is_neg()):
+                    stored, target = as_bits(stored), as_bits(target)
+                _without_repeats(target, target).copy_(_without_repeats(stored, target))
+
+        reading.add(source, box, put, host_address(local) if dtype == local.dtype else 0)
+
+    def _sparse(self, node: Node, live: Any) -> torch.Tensor:
+        """Read at once, since torch must see the indices to check them."""
+        _, (_, *components), layout, shape, coalesced = node
+        reading, parts = Reading(self.catalog), list[Any]()
+        sources = [self.source(name, self._holders, None) for _, name in components]
+        for source in sources:
+            parts.append(torch.empty(source.tensor.shape, dtype=TORCH_DTYPES[source.tensor.dtype], device="cpu"))
+            self._read(reading, source, Box.whole(source.tensor.shape), parts[-1])
+        reading.run()
+        options = {"size": shape, "device": self._device(sources[0].tensor.device, live), "check_invariants": True}
+        if layout == "sparse_coo":
+            return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
+        return torch.sparse_compressed_tensor(*parts, layout=SPARSE_LAYOUTS[layout], **options)
+
+    def _torch_generator(self, kind: str, state: bytes, *, live: Any) -> Any:
+        device = live.device if type(live) is torch.Generator else self._device(kind, None)
+        generator = torch.Generator(device)
+        if device.type == kind:
+            rng.set_state_bytes(generator, state)
+        else:
+            self.notes.append(
+                f"a generator was saved on {printable(kind)} and is now on {device.type}: it has a new stream"
+            )
+            generator.manual_seed(rng.derive_seed(state, 0, 0))
+        return self.in_place(generator, live, lambda: live.set_state(generator.get_state()))
+
+
+def _without_repeats(tensor: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """torch refuses to write to an expanded tensor, whose repeats are one element in memory."""
+    if 0 not in target.stride():
+        return tensor
+    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())]

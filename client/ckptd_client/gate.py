@@ -1,0 +1,119 @@
+"""Copying optimizer state after `save` has returned, without letting anything change it first.
+
+A tensor is deferred only if reference counts show that `optimizer.state` is the one way to reach it. While the copy
+runs, a `Gate` stands in for that mapping, and makes its first user wait.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ckptd_client import _torch
+
+_SMALLEST = 64 << 10
+"""Bytes below which copying a tensor costs less than checking it."""
+
+
+def _references(container: Any, key: Any) -> int:
+    return sys.getrefcount(container[key])
+
+
+with torch.inference_mode(False):
+    _CONTROL = {"object": dict[str, int](), "tensor": torch.zeros(1, device="cpu")}
+_ALONE = _references(_CONTROL, "object")
+_TENSOR_ALONE = _references(_CONTROL, "tensor"), _torch.owners(_CONTROL["tensor"])  # type: ignore[arg-type]
+
+
+def sole_owned(optimizer: Optimizer) -> set[int]:
+    """The ids of the state tensors that nothing else refers to, through any view, alias or container."""
+    pass_gate(optimizer)
+    if (
+        not (_torch.is_stock(optimizer) and _torch.saves_plainly(optimizer))
+        or any(group.get("capturable") or group.get("differentiable") for group in optimizer.param_groups)
+        or _references(vars(optimizer), "state") != _ALONE
+    ):
+        return set()
+    owned, state = set[int](), optimizer.state
+    for parameter in state:
+        if not isinstance(parameter, torch.Tensor) or parameter.numel() * parameter.element_size() < _SMALLEST:
+            continue
+        if _references(state, parameter) == _ALONE and type(entry := state[parameter]) is dict:
+            owned.update(id(_torch.local_tensor(entry[key])) for key in entry if _is_alone(entry, key))
+    return owned
+
+
+def _is_alone(entry: dict[str, Any], key: str) -> bool:
+    references, tensor = _references(entry, key), entry[key]
+    if _torch.is_dtensor(tensor):
+        if references != _TENSOR_ALONE[0] or _torch.owners(tensor)[0] != _TENSOR_ALONE[1][0]:
+            return False
+        references, tensor = _torch.local_references(tensor), _torch.local_tensor(tensor)
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
+        return False
+    if (references, _torch.owners(tensor)) != _TENSOR_ALONE:
+        return False
+    # Memory that torch did not allocate, or shares with other processes, has writers that no count shows.
+    return tensor.untyped_storage().resizable() and not (tensor.is_cpu and tensor.is_shared())
+
+
+class Gate(MutableMapping[Any, Any]):
+    """Passes for `optimizer.state`. Any use of it waits for the copy, and puts the real mapping back."""
+
+    def __init__(self, optimizer: Optimizer, finish_copy: Callable[[], None]) -> None:
+        self._attributes, self._state = vars(optimizer), optimizer.state
+        self._finish_copy, self._process = finish_copy, os.getpid()
+        self._attributes["state"] = self
+
+    def lift(self) -> None:
+        """The copy is over."""
+        if self._attributes.get("state") is self:
+            self._attributes["state"] = self._state
+
+    def _real(self) -> Any:
+        if os.getpid() == self._process:  # a forked child has its own memory, and no thread to wait for
+            self._finish_copy()
+        self.lift()
+        return self._state
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._state)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real(), name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._real()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._real()[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._real()[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._real())  # type: ignore[no-any-return]
+
+    def __len__(self) -> int:
+        return len(self._real())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._real().__reduce_ex__(protocol)
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    return lambda gate, *args, **kwargs: getattr(gate._real(), name)(*args, **kwargs)
+
+
+# MutableMapping's versions of these go through __getitem__, which on a defaultdict would create entries.
+for _name in "__contains__ __eq__ __or__ __ror__ __repr__ __reversed__ get items keys pop setdefault values".split():  # noqa: SIM905
+    setattr(Gate, _name, _forward(_name))
+
+
+def pass_gate(optimizer: Optimizer) -> None:
+    """Wait for an earlier save's copy, if its gate still stands."""
+    len(optimizer.state)

@@ -1,0 +1,119 @@
+"""Matching a live module with what was saved, by name."""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptd.catalog import Held, names_in
+from ckptd.errors import printable, some
+from ckptd.format.values import tag_of
+from ckptd_client import _torch
+from ckptd_client.items import LiveItem
+from ckptd_client.matching import Match
+from ckptd_client.naming import Naming, match_ready_made, name_module
+from ckptd_client.tensors import DTYPE_NAMES
+from ckptd_client.walk import module_state
+
+
+def name_parameters(match: Match, item: LiveItem) -> tuple[Naming, dict[str, Any]]:
+    naming = name_module(item.value, item.name)
+    live = module_state(item.value)
+    # Only now: FSDP2 puts its sharded parameters back in a state_dict hook.
+    for name, parameter in naming.parameters():
+        match.parameter_keys.setdefault(id(parameter), []).append(f"{item.name}/{name}")
+        if name in naming.replicated:
+            match.sharers[id(parameter)] = naming.replicated[name].group
+    return naming, live
+
+
+def match_module(match: Match, item: LiveItem, naming: Naming, live: dict[str, Any]) -> None:
+    catalog, names = match.filler.catalog, dict(zip(naming.bare_keys(live, item.name), live, strict=True))
+    saved = _saved_entries(match, item.name, names)
+    if names and saved and names.keys().isdisjoint(saved):
+        match.problem(f"nothing in {item.name} matches: it has {some(names, 3)}, and the snapshot {some(saved, 3)}")
+        return
+    if names and not saved:
+        match.problem(f"nothing in {item.name} matches: it was saved empty, or as a {catalog.items[item.name].kind}")
+        return
+    if match.options.exclude:
+        skipped = {name for name in names | saved if match.excludes(f"{item.name}/{name}")}
+        names, saved = ({k: v for k, v in each.items() if k not in skipped} for each in (names, saved))  # type: ignore[assignment]
+    match.unmatched([f"{item.name}/{name}" for name in names if name not in saved], "not in the snapshot")
+    match.unclaimed[item.name] = [f"{item.name}/{name}" for name in saved if name not in names]
+
+    own = {id(each) for _, module in naming.modules for kind in _torch.registered(module) for each in kind.values()}
+    loaded, cast = {}, []
+    for name, key in names.items():
+        if name not in saved:
+            continue
+        value, path = live[key], f"{item.name}/{name}"
+        node, holders = catalog.pick(saved[name])
+        is_tensor = isinstance(value, torch.Tensor) and not name.endswith("_extra_state")
+        if is_tensor and id(value) in own and tag_of(node) in ("tensor", "parameter") and _is_dense(value):
+            source = match.filler.source(node[1], holders, value, match.sharers.get(id(value), ()))
+            match.filler.fill(source, value, path)
+            match.written.add(path)
+            cast += [name] if DTYPE_NAMES.get(value.dtype) != source.tensor.dtype else []
+            continue
+        # Whatever the module's hooks made up, or has no memory yet, goes through its load_state_dict.
+        lazy = is_tensor and nn.parameter.is_lazy(value)
+        loaded[key] = match.filler.build(
+            saved[name], value.detach() if is_tensor and not lazy else None if lazy else value
+        )
+        if is_tensor and not lazy:
+            _check_same_kind(match, path, value, loaded[key])
+    if cast:
+        match.note(f"cast to the dtype that {item.name} has here: {some(cast)}")
+    _note_unsaved_buffers(match, item.name, naming)
+    plain = type(item.value).load_state_dict is nn.Module.load_state_dict
+    if loaded or not plain or not all(_torch.loads_by_copying(module) for _, module in naming.modules):
+        match.changes.append((item.name, lambda: _load(item.value, live, loaded)))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided
+
+
+def _saved_entries(match: Match, item: str, names: dict[str, str]) -> dict[str, Held]:
+    catalog = match.filler.catalog
+    held, kind = catalog.item(item), catalog.items[item].kind
+    if kind == "optimizer" or any(names_in(node) is None for node, _ in held.versions):
+        return {}
+    saved = held.entries()
+    if kind == "module" or saved.keys() <= names.keys():
+        return saved
+    renamed = match_ready_made(saved, names)
+    if changed := [f"{old} -> {new}" for old, new in renamed.items() if old != new]:
+        match.note(f"dropped wrapper names from the ready-made state_dict {item}: {some(changed, 2)}")
+    return {renamed[name]: entry for name, entry in saved.items()}
+
+
+def _check_same_kind(match: Match, path: str, live: torch.Tensor, saved: Any) -> None:
+    if not isinstance(saved, torch.Tensor):
+        match.problem(f"{printable(path)} is a tensor here, but was saved as {type(saved).__name__}")
+    elif (saved.shape, saved.layout) != (live.shape, live.layout):
+        here, there = (f"{tuple(each.shape)} ({each.layout})" for each in (live, saved))
+        match.problem(f"{printable(path)} has shape {here}, but was saved with {there}")
+    elif live.is_meta:
+        match.problem(f"{printable(path)} is on the meta device: call to_empty(device=...) before restoring")
+
+
+def _note_unsaved_buffers(match: Match, item: str, naming: Naming) -> None:
+    buffers = {
+        prefix + name: _torch.registered(module)[1][name]
+        for prefix, module in naming.modules
+        for name in sorted(_torch.unsaved_buffers(module))
+    }
+    if meta := [name for name, buffer in buffers.items() if buffer.is_meta]:
+        match.problem(f"{item} has buffers on the meta device that no snapshot covers: {some(meta)}")
+    elif buffers:
+        match.note(f"the non-persistent buffers of {item} are in no snapshot, and stay as they are: {some(buffers, 3)}")
+
+
+def _load(module: nn.Module, live: dict[str, Any], loaded: dict[str, Any]) -> None:
+    """Run the module's own loading. Tensors that were filled in place are given as themselves, which copies nothing."""
+    state: Any = OrderedDict(live | loaded)
+    state._metadata = getattr(live, "_metadata", None)
+    module.load_state_dict(state)

@@ -1,0 +1,180 @@
+"""Matching a whole live state with a snapshot: which item goes where, and how the simpler kinds are restored."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import msgspec
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from ckptd.catalog import Catalog, Held, names_in
+from ckptd.errors import UsageError, printable, some
+from ckptd.format.metadata import parse
+from ckptd.format.values import GENERATOR_TAGS, TENSOR_TAGS, tag_of, tensor_nodes
+from ckptd_client import _torch, rng
+from ckptd_client.filler import Filler
+from ckptd_client.items import LiveItem, live_items
+from ckptd_client.match_module import match_module, name_parameters
+from ckptd_client.match_optimizer import match_optimizer
+from ckptd_client.matching import Match, Options
+from ckptd_client.saved_optimizer import SavedOptimizer
+
+
+def match_state(catalog: Catalog, state: MutableMapping[str, Any], options: Options, place: tuple[int, int]) -> Match:
+    """`place` is this rank and the world size."""
+    items = live_items(state)
+    match = Match(Filler(catalog), options, set(state))
+    modules = {item.name: name_parameters(match, item) for item in items if item.kind == "module"}
+    for item in items:
+        if item.kind == "value":
+            _name_loose_parameters(match, item.value, item.name, 0)
+    restored = [item for item in items if not match.excludes(item.name)]
+    # Optimizers before schedulers, whatever the order of the state.
+    for item in sorted(restored, key=lambda item: item.kind not in ("module", "optimizer")):
+        if item.kind == "scaler":
+            _match_scaler(match, item)
+        elif item.name not in catalog.items:
+            match.problem(f"the snapshot has no item {item.name!r}, only {some(catalog.items)}")
+        elif item.kind == "module":
+            match_module(match, item, *modules[item.name])
+        elif item.kind == "optimizer":
+            match_optimizer(match, item)
+        elif item.kind == "stateful":
+            _match_stateful(match, item, restored)
+        else:
+            _match_value(match, item, state, place)
+    return match
+
+
+def plain_value(filler: Filler, name: str, live: Any = None) -> Any:
+    """An item as ordinary data: a state_dict, for what was an object."""
+    catalog = filler.catalog
+    if catalog.items[name].kind == "optimizer":
+        return SavedOptimizer(catalog, name).state_dict(filler)
+    held = catalog.item(name)
+    if (
+        len(held.versions) == 1
+        or any(catalog.rank in ranks for _, ranks in held.versions)
+        or not _is_union(catalog, held)
+    ):
+        return filler.build(held, live)
+    lent = live if isinstance(live, Mapping) else {}
+    union: Any = OrderedDict((key, filler.build(entry, lent.get(key))) for key, entry in held.entries().items())
+    layers = [filler.decode(node[2]) or {} for node, _ in held.versions if tag_of(node) == "OrderedDict"]
+    union._metadata = {key: value for each in layers for key, value in each.get("_metadata", {}).items()}
+    return union
+
+
+def match_streams(match: Match, place: tuple[int, int]) -> None:
+    """The global RNG streams. They are set last, after anything that might draw from them."""
+    catalog, (rank, world_size) = match.filler.catalog, place
+    saved = [bytes(part.rng) for part in catalog.parts[: rank + 1]]
+    if len(catalog.parts) != world_size:
+        match.note(
+            f"the resume is not exact: the snapshot has the RNG streams of {len(catalog.parts)} of "
+            f"{catalog.snapshot.world_size} ranks, and there are {world_size} now; ranks without their own get new ones"
+        )
+        if rank >= len(saved) or saved[rank] in saved[:rank]:
+            match.changes.append(("the RNG", functools.partial(rng.seed_streams, rng.derive_seed(saved[0], *place))))
+            return
+    streams = match.filler.decode(parse(saved[rank], object, "the RNG state"))
+    rng.check_streams(streams)
+    if streams["cuda"] and torch.cuda.is_available():
+        torch.cuda.init()
+    gpus = rng.rank_gpus({tensor.device for tensor in match.filler.targets}, alone=world_size == 1)
+    if bool(gpus) != bool(streams["cuda"]):
+        match.note(f"the resume is not exact: the snapshot was saved with{'out' * bool(gpus)} a GPU's RNG stream")
+    match.changes.append(("the RNG", functools.partial(rng.set_streams, streams, gpus)))
+
+
+def _is_union(catalog: Catalog, held: Held) -> bool:
+    """Whether the ranks may hold different names of an item, as pipeline stages do."""
+    trees = [names_in(node) for node, _ in held.versions]
+    return catalog.items[held.path].kind == "module" or all(
+        tree is not None and all(tag_of(node) in TENSOR_TAGS for node in tree.values()) for tree in trees
+    )
+
+
+def _name_loose_parameters(match: Match, value: Any, path: str, depth: int) -> None:
+    if isinstance(value, torch.Tensor):
+        if value.requires_grad or isinstance(value, torch.nn.Parameter):
+            match.parameter_keys.setdefault(id(value), []).append(path)
+    elif isinstance(value, dict | list | tuple) and depth < 8:
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(child, torch.Tensor | dict | list | tuple):
+                _name_loose_parameters(match, child, f"{path}/{key}", depth + 1)
+
+
+def _match_scaler(match: Match, item: LiveItem) -> None:
+    catalog = match.filler.catalog
+    saved = match.filler.build(catalog.item(item.name)) if item.name in catalog.items else {}
+    if not isinstance(saved, dict) or (saved and not {"scale", "_growth_tracker"} <= saved.keys()):
+        match.problem(f"{item.name} is a GradScaler here, but what was saved is not a GradScaler's state")
+    elif saved and item.value.is_enabled():
+        match.changes.append((item.name, functools.partial(item.value.load_state_dict, saved)))
+    elif saved:
+        match.note(f"{item.name} was enabled when it was saved and is disabled here, so its scale is dropped")
+    elif item.name not in catalog.items:
+        match.note(f"{item.name} is not in the snapshot, so it stays as it is")
+    elif item.value.is_enabled():
+        match.note(f"{item.name} was disabled when it was saved, so it keeps its initial scale")
+
+
+def _match_stateful(match: Match, item: LiveItem, restored: list[LiveItem]) -> None:
+    catalog, live = match.filler.catalog, item.value
+    saved = catalog.items[item.name]
+    if not callable(getattr(live, "load_state_dict", None)):
+        raise UsageError(f"cannot restore {item.name}: {type(live).__name__} has no load_state_dict")
+    if isinstance(live, LRScheduler):
+        was = saved.type.rpartition(".")[2]
+        if saved.kind != "value" and was != type(live).__name__ and not saved.type.startswith("accelerate."):
+            match.problem(f"{item.name} is a {type(live).__name__} here, but was saved as a {printable(was)}")
+            return
+        optimizer = _torch.without_accelerate(getattr(live, "optimizer", None))
+        if not any(other.value is optimizer for other in restored):
+            match.note(f"{item.name} is restored without its optimizer, which holds the learning rate in force")
+    if saved.kind == "optimizer":
+        value = plain_value(match.filler, item.name)
+    else:
+        held = catalog.item(item.name)
+        # Its own state shows where tensors belong. It is asked only then, since asking can start a loader's workers.
+        lends = b'"dataclass"' in (raw := bytes(saved.value)) or b'"enum"' in raw or b'"namedtuple"' in raw
+        lends = lends or any(True for node, _ in held.versions for _ in tensor_nodes(node, ""))
+        value = match.filler.build(held, live.state_dict() if lends else None, match.filler.as_object_state)
+    match.changes.append((item.name, functools.partial(live.load_state_dict, value)))
+
+
+def _match_value(match: Match, item: LiveItem, state: MutableMapping[str, Any], place: tuple[int, int]) -> None:
+    filler, held = match.filler, match.filler.catalog.item(item.name)
+    if tag_of(held.versions[0][0]) in GENERATOR_TAGS and not held.replicated and len(filler.catalog.parts) != place[1]:
+        value = _generator_elsewhere(match, held, item.value, place)
+    elif match.options.exclude and filler.catalog.items[item.name].kind != "optimizer" and (kept := _kept(match, held)):
+        lent = item.value if isinstance(item.value, Mapping) else {}
+        value = {key: lent[key] for key in kept if key in lent}
+        value |= {key: filler.build(entry, lent.get(key)) for key, entry in held.entries().items() if key not in kept}
+    else:
+        value = plain_value(filler, item.name, item.value)
+    if item.replicated:
+        match.changes.append((item.name, functools.partial(setattr, state[item.name], "value", value)))
+    elif value is not item.value:
+        if not isinstance(state, MutableMapping):
+            raise UsageError(f"cannot replace {item.name} in a {type(state).__name__}; pass the state as a dict")
+        match.changes.append((item.name, functools.partial(state.__setitem__, item.name, value)))
+
+
+def _kept(match: Match, held: Held) -> set[str]:
+    """The entries of a saved dict that are excluded."""
+    return {key for node, _ in held.versions for key in names_in(node) or () if match.excludes(f"{held.path}/{key}")}
+
+
+def _generator_elsewhere(match: Match, held: Held, live: Any, place: tuple[int, int]) -> Any:
+    """At another world size, a rank keeps its own stream if it saved one that no lower rank has."""
+    own = [version for version in held.versions if min(version[1]) == place[0]]
+    generator = match.filler.build(held._replace(versions=own or held.versions[:1]), live)
+    if not own:
+        seed = rng.derive_seed(msgspec.json.encode([held.path, held.versions[0][0]]), *place)
+        match.changes.append((held.path, functools.partial(rng.reseed, generator, seed)))
+        match.note(f"{held.path} has a new stream on this rank; save it as Replicated(...) if all ranks share one")
+    return generator

@@ -1,0 +1,142 @@
+"""A client's saves, and what carries over from one to the next: names, the plan, and warm slots."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from torch.optim import Optimizer
+
+from ckptd.commit import Header
+from ckptd.errors import CkptdError, DaemonError, UnsupportedError
+from ckptd.format import limits
+from ckptd.format.metadata import Part
+from ckptd.units import format_size
+from ckptd.v1 import daemon_pb2 as pb
+from ckptd_client.capture import Capture, Doomed, Stopping
+from ckptd_client.collector import FROZEN, OPTIMIZER, TRAINABLE, Leaf
+from ckptd_client.devices import pinner
+from ckptd_client.link import Link
+from ckptd_client.pending import PendingSave
+from ckptd_client.plan import Plan
+from ckptd_client.walk import Walked, Walker
+
+_WORTH_DEFERRING = 4 << 20
+"""Bytes. Less than this is copied sooner than a thread is started."""
+
+
+class Saver:
+    def __init__(self, link: Link, world_size: int, overlap: str, *, solo: bool) -> None:
+        self._link, self._overlap = link, overlap
+        self._walker = Walker(range(world_size), solo=solo and world_size > 1, defer=overlap != "none")
+        self._plan: Plan | None = None
+        self._capture: Capture | None = None
+        self._warming = threading.Event()
+        self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+
+    def save(self, state: Mapping[str, Any], save: PendingSave, header: Header) -> None:
+        self._warming.clear()
+        self.finish_copy()
+        walked = self._walker.walk(state)
+        while True:
+            attachment = save._attachment = self._link.connected(beginning=True)
+            plan = self._plan_for(walked.leaves)
+            contents = pb.Contents(
+                part=self._describe(walked, plan, save.step), shards=plan.shards, header=msgspec.json.encode(header)
+            )
+            capture = Capture(self._link, save, walked, plan, contents, self._defer(walked))
+            try:
+                capture.run()
+            except Doomed:
+                attachment.call("Abort", save=save._count, reason="the save had already failed")
+                self._link.wait_for(save, save.done)
+                return
+            except Stopping:
+                save._attachment = None
+                with contextlib.suppress(DaemonError):
+                    self._link.wait_until(lambda: not self._link.attachment.is_alive(), "stopping")
+                if attachment.is_alive():
+                    raise DaemonError(f"the daemon at {attachment.address} takes no saves, and does not stop") from None
+                continue
+            self._capture = capture
+            capture.start()
+            return
+
+    def finish_copy(self) -> None:
+        if self._capture:
+            self._capture.finish_copy()
+            self._capture = None
+
+    def warm(self, state: Mapping[str, Any]) -> None:
+        """Have slots ready for the first save: fresh pages cost many times more to copy into than warm ones."""
+        try:
+            walked = self._walker.walk(state)
+            plan = self._plan_for(walked.leaves + _expected_state(walked))
+        except CkptdError:  # lazy modules, say, which will have values by the first save
+            return
+        self._warming.clear()
+        self._warming = warming = threading.Event()
+        warming.set()
+        attachment, pin = self._link.attachment, pinner(walked.devices)
+
+        def work() -> None:
+            with contextlib.suppress(CkptdError):
+                while warming.is_set():
+                    response = attachment.call("Warm", sizes=plan.sizes)
+                    for slot in response.slots:
+                        if warming.is_set():
+                            attachment.map(slot, pin)
+                    if not response.more:
+                        return
+
+        thread = threading.Thread(target=work, name="ckptd-warm", daemon=True)
+        thread.start()
+        self._link.workers.append(thread)
+
+    def close(self) -> None:
+        self._warming.clear()
+        self.finish_copy()
+        for hook in self._hooks.values():
+            hook.remove()
+
+    def _plan_for(self, leaves: list[Leaf]) -> Plan:
+        plan, largest, drifted = self._plan, self._link.attachment.largest_shard, self._link.drifted
+        if not plan or (plan.leaves, plan.largest_shard, plan.drifted) != (leaves, largest, drifted):
+            plan = self._plan = Plan(leaves, self._link.rank, largest, drifted)
+        return plan
+
+    def _describe(self, walked: Walked, plan: Plan, step: int) -> bytes:
+        table, rng = msgspec.Raw(plan.table), msgspec.Raw(walked.rng)
+        part = msgspec.json.encode(Part(self._link.rank, step, plan.arrays, table, walked.items, rng))
+        if len(part) > limits.METADATA_BYTES:
+            largest = max(walked.items, key=lambda name: len(walked.items[name].value))
+            raise UnsupportedError(
+                f"the state's values and names take {format_size(len(part))}, most of it in {largest}, and the limit "
+                f"is {format_size(limits.METADATA_BYTES)}; keep large data in tensors or NumPy arrays"
+            )
+        return part
+
+    def _defer(self, walked: Walked) -> set[int]:
+        deferred = walked.deferrable
+        if self._overlap == "all" and walked.optimizers:
+            frozen = {index for index, leaf in enumerate(walked.leaves) if leaf.purpose == FROZEN}
+            deferred = deferred | frozen | walked.stepped
+            for optimizer in walked.optimizers:
+                if optimizer not in self._hooks:
+                    self._hooks[optimizer] = optimizer.register_step_pre_hook(lambda *_: self.finish_copy())
+        return deferred if sum(walked.tensors[index].nbytes for index in deferred) >= _WORTH_DEFERRING else set()
+
+
+def _expected_state(walked: Walked) -> list[Leaf]:
+    """Stand-ins for the state that optimizers will have once they have taken a step."""
+    moments = [2 if "betas" in each.defaults else bool(each.defaults.get("momentum")) for each in walked.optimizers]
+    if any(leaf.purpose == OPTIMIZER for leaf in walked.leaves):
+        return []
+    return [
+        leaf._replace(name=f"#{moment}/{leaf.name}", purpose=OPTIMIZER)
+        for moment in range(max(moments, default=0))
+        for leaf in (walked.leaves[index] for index in sorted(walked.stepped))
+        if leaf.purpose == TRAINABLE
+    ]

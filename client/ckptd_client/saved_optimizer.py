@@ -1,0 +1,86 @@
+"""A saved optimizer, merged over the ranks that hold its parts. It may have been a ready-made state_dict."""
+
+from typing import Any, NamedTuple
+
+from ckptd.catalog import Catalog, Held, names_in
+from ckptd.errors import MismatchError
+from ckptd.format.values import Node, tag_of, tensor_nodes
+from ckptd_client.filler import Filler
+
+
+class Group(NamedTuple):
+    settings: Held
+    keys: list[str]
+
+
+class SavedOptimizer:
+    """Parameters go by key: `item/name`, or `#N` for those that have only a position."""
+
+    def __init__(self, catalog: Catalog, name: str) -> None:
+        held, item = catalog.item(name), catalog.items[name]
+        self.type = item.type if item.kind == "optimizer" else ""
+        if item.kind != "optimizer":
+            held = held._replace(versions=[(_from_state_dict(node, name), ranks) for node, ranks in held.versions])
+        sections = held.entries()
+        self.state = sections["state"].entries()
+        self.params = sections["params"].entries()
+        """The values of the parameters that were saved with the optimizer."""
+        self.loose, self.extra = sections["loose"], sections["extra"]
+        self.groups = _merge_groups(catalog, sections["param_groups"])
+        self.keys = [key for group in self.groups for key in group.keys]
+
+    def state_dict(self, filler: Filler) -> dict[str, Any]:
+        """As `Optimizer.state_dict` would give it."""
+        index = {key: position for position, key in enumerate(self.keys)}
+        state = {index[key]: filler.build(self.state[key]) for key in self.keys if key in self.state}
+        groups = [
+            filler.build(group.settings) | {"params": [index[key] for key in group.keys]} for group in self.groups
+        ]
+        return {"state": state | filler.build(self.loose), "param_groups": groups, **filler.build(self.extra)}
+
+
+def _merge_groups(catalog: Catalog, held: Held) -> list[Group]:
+    """Pipeline stages each have their own parameters. A parameter on several ranks needs equal settings on them."""
+    own_first = sorted(held.versions, key=lambda version: catalog.rank not in version[1])
+    lenient = held.replicated or catalog.rank in own_first[0][1]
+    groups: list[Group] = []
+    owner: dict[str, Group] = {}
+    for node, holders in own_first:
+        for index, saved in enumerate(node[1:]):
+            settings, keys = saved["settings"], list(dict.fromkeys(saved["params"][1:]))
+            for other in (owner[key].settings.versions[0] for key in keys if key in owner and not lenient):
+                if other[0] != settings:
+                    raise MismatchError(catalog.disagreement(held.path, [min(other[1]), min(holders)]))
+            keys = [key for key in keys if key not in owner]
+            same = index < len(groups) and groups[index].settings.versions[0][0] == settings
+            if same and not any(tensor_nodes(settings, "")):
+                groups[index].keys.extend(keys)
+                owner |= dict.fromkeys(keys, groups[index])
+            elif keys or holders is own_first[0][1]:
+                groups.append(Group(Held(f"{held.path}/{index}", [(settings, holders)], held.replicated), keys))
+                owner |= dict.fromkeys(keys, groups[-1])
+    return groups
+
+
+def _from_state_dict(node: Node, name: str) -> Node:
+    entries = dict(names_in(node) or {})
+    state, groups = entries.pop("state", None), entries.pop("param_groups", None)
+    while tag_of(state) in ("OrderedDict", "defaultdict"):
+        state = state[1]
+    pairs = list(zip(state[1::2], state[2::2], strict=True)) if tag_of(state) == "pairs" else None
+    if not (pairs or type(state) is dict) or tag_of(groups) != "list" or not all(map(names_in, groups[1:])):
+        raise MismatchError(f"{name} is an optimizer here, but what was saved is not an optimizer's state_dict")
+    saved, known = [], set()
+    for group in groups[1:]:
+        settings = dict(names_in(group) or {})
+        keys = [f"#{index}" for index in settings.pop("params")[1:]]
+        saved.append({"settings": settings, "params": ["list", *keys]})
+        known.update(keys)
+    pairs = pairs or list(state.items())
+    return {
+        "state": {f"#{key}": value for key, value in pairs if f"#{key}" in known},
+        "param_groups": ["list", *saved],
+        "params": {},
+        "loose": ["pairs", *(each for pair in pairs if f"#{pair[0]}" not in known for each in pair)],
+        "extra": entries,
+    }

@@ -1,0 +1,193 @@
+"""One pass over a state at the moment of a save: its values as trees, and its tensors by name."""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ckptd.errors import UnsupportedError
+from ckptd.format.metadata import Item
+from ckptd.format.values import Encoder, Node
+from ckptd_client import gate, rng
+from ckptd_client.collector import BUFFER, FROZEN, OPTIMIZER, TRAINABLE, VALUE, Collector, Leaf
+from ckptd_client.items import LiveItem, live_items
+from ckptd_client.naming import name_module
+from ckptd_client.optimizers import parameters_of, read_optimizer, state_holder
+from ckptd_client.placement import Placement, Placements, replicated_over
+
+
+@dataclass
+class Walked:
+    leaves: list[Leaf]
+    tensors: list[torch.Tensor]
+    items: dict[str, Item] = field(default_factory=dict)
+    rng: bytes = b"null"
+    devices: set[torch.device] = field(default_factory=set)
+    optimizers: list[Optimizer] = field(default_factory=list)
+    deferrable: set[int] = field(default_factory=set)
+    """The leaves that only a gate on one of `gated` leads to."""
+    gated: list[Optimizer] = field(default_factory=list)
+    stepped: set[int] = field(default_factory=set)
+    """The leaves of the optimizers' parameters."""
+
+
+class _ModuleNames(NamedTuple):
+    """What a module's state_dict keys mean. It holds for as long as they stay the same."""
+
+    module: weakref.ref[nn.Module]
+    keys: list[str]
+    entries: list[tuple[str, str, Placement | None]]
+    """Each key's bare name, path, and placement if it is a parameter."""
+    attributes: Node
+
+
+class Walker:
+    def __init__(self, ranks: Iterable[int], *, solo: bool, defer: bool) -> None:
+        self._everyone = replicated_over(list(ranks))
+        self._solo, self._defer = solo, defer
+        self._placements = Placements()
+        self._modules: dict[str, _ModuleNames] = {}
+
+    def walk(self, state: Mapping[str, Any]) -> Walked:
+        items = live_items(state)
+        collector = Collector(self._placements, solo=self._solo)
+        walked = Walked(collector.leaves, collector.tensors)
+        foreign = any(
+            item.kind == "stateful" and not type(item.value).__module__.startswith("torch.") for item in items
+        )
+        encoded = {}
+        with rng.undisturbed() if foreign else contextlib.nullcontext():
+            for item in items:
+                collector.purpose, collector.placement = VALUE, self._everyone if item.replicated else None
+                tree = msgspec.Raw(msgspec.json.encode(self._item(item, items, collector, walked)))
+                kind = type(state_holder(item.value, item.name) if item.kind == "optimizer" else item.value)
+                encoded[item.name] = Item(item.kind, tree, f"{kind.__module__}.{kind.__name__}", item.replicated)
+        walked.items = {name: encoded[name] for name in state}
+        walked.devices = {leaf.device for leaf in walked.leaves}
+        streams = rng.get_streams(rng.rank_gpus(walked.devices, alone=not self._everyone))
+        walked.rng = msgspec.json.encode(Encoder().encode(streams, "the RNG state"))
+        return walked
+
+    def _item(self, item: LiveItem, items: list[LiveItem], collector: Collector, walked: Walked) -> Node:
+        if item.kind == "module":
+            return self._module(item, collector)
+        if item.kind == "optimizer":
+            return self._optimizer(item, items, collector, walked)
+        return collector.encode(item.value if item.kind == "value" else item.value.state_dict(), item.name)
+
+    def _module(self, item: LiveItem, collector: Collector) -> Node:
+        known, naming = self._modules.get(item.name), None
+        if not known or known.module() is not item.value:
+            # Before state_dict, which under FSDP1 would start a collective.
+            known, naming = None, name_module(item.value, item.name)
+        entries = module_state(item.value)
+        if not known or known.keys != list(entries):
+            naming = naming or name_module(item.value, item.name)
+            if not all(type(key) is str and key.isprintable() for key in entries):
+                raise UnsupportedError(f"the state_dict of {item.name} has a key that is not printable text")
+            names = [(n, f"{item.name}/{n}", naming.replicated.get(n)) for n in naming.bare_keys(entries, item.name)]
+            versions = getattr(entries, "_metadata", {})
+            unusual = {naming.bare(f"{key}.")[:-1]: value for key, value in versions.items() if value != {"version": 1}}
+            attributes = collector.encode({"_metadata": unusual} if unusual else None, item.name)
+            known = self._modules[item.name] = _ModuleNames(weakref.ref(item.value), list(entries), names, attributes)
+        tree, declared, leaves = {}, collector.placement, collector.leaves
+        collector.purpose, collector.placement = VALUE, None
+        for (name, path, placement), value in zip(known.entries, entries.values(), strict=True):
+            if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+                collector.purpose = BUFFER if isinstance(value, torch.Tensor) else VALUE
+                tree[name] = collector.encode(value, path)
+                continue
+            if isinstance(value, nn.Parameter):
+                index = collector.add(value, path, TRAINABLE if value.requires_grad else FROZEN, placement or declared)
+                collector.parameter_names.setdefault(id(value), index)
+            else:
+                index = collector.add(value, path, VALUE if name.endswith("_extra_state") else BUFFER, None)
+            tree[name] = ["tensor", leaves[index].name]
+        return ["OrderedDict", tree, known.attributes]
+
+    def _optimizer(self, item: LiveItem, items: list[LiveItem], collector: Collector, walked: Walked) -> Node:
+        optimizer, declared = item.value, collector.placement
+        holder = state_holder(optimizer, item.name)
+        if self._solo and holder is not optimizer and self._everyone:
+            collector.refuse(optimizer, item.name, "it is sharded, and with solo=True only rank 0 saves")
+        # Before this walk takes references of its own.
+        alone = gate.sole_owned(holder) if self._defer else set()
+        owned, settings, loose, extra = read_optimizer(optimizer, item.name)
+        keys, unnamed = self._parameter_keys(item, items, collector)
+        first, state = len(collector.leaves), {}
+        collector.purpose = OPTIMIZER
+        for parameter in parameters_of(optimizer):
+            key, index = keys[id(parameter)]
+            walked.stepped.add(index)
+            if id(parameter) in owned and key not in state:
+                shared = (collector.leaves[index].placement or declared) if holder is optimizer else None
+                state[key] = self._parameter_state(owned[id(parameter)], f"{item.name}/state/{key}", shared, collector)
+        deferrable = {index for index in range(first, len(collector.leaves)) if id(collector.tensors[index]) in alone}
+        walked.optimizers.append(optimizer)
+        walked.deferrable |= deferrable
+        walked.gated += [holder] if deferrable else []
+        collector.purpose, collector.placement = VALUE, None
+        groups = [
+            {
+                "settings": collector.encode(each, f"{item.name}/param_groups/{index}"),
+                "params": ["list", *(keys[id(parameter)][0] for parameter in group["params"])],
+            }
+            for index, (each, group) in enumerate(zip(settings, optimizer.param_groups, strict=True))
+        ]
+        return {
+            "state": state,
+            "param_groups": ["list", *groups],
+            "params": unnamed,
+            "loose": collector.encode(loose, f"{item.name}/state"),
+            "extra": collector.encode(extra, item.name),
+        }
+
+    def _parameter_state(self, state: Any, path: str, shared: Placement | None, collector: Collector) -> Node:
+        if not shared or not shared.box or type(state) is not dict or not all(type(key) is str for key in state):
+            collector.placement = None if shared and shared.box else shared
+            return collector.encode(state, path)
+        # Beside a DTensor, a plain counter is the same on the whole mesh, but any other plain tensor is a rank's own.
+        tree, everywhere = {}, Placement(shared.group, shared.group)
+        for key, value in state.items():
+            collector.placement = everywhere if getattr(value, "ndim", None) == 0 else None
+            tree[key] = collector.encode(value, f"{path}/{key}")
+        return tree
+
+    def _parameter_keys(
+        self, item: LiveItem, items: list[LiveItem], collector: Collector
+    ) -> tuple[dict[int, tuple[str, int]], dict[str, Node]]:
+        """Each parameter's key and leaf, by `id`, and the values of those that no item holds.
+
+        Those are numbered in order, and saved with the optimizer: nothing else would keep what they have learned.
+        """
+        keys: dict[int, tuple[str, int]] = {}
+        unnamed: dict[str, Node] = {}
+        hidden: dict[int, str] | None = None
+        for parameter in parameters_of(item.value):
+            if id(parameter) in keys:
+                continue
+            if (index := collector.parameter_names.get(id(parameter))) is not None:
+                keys[id(parameter)] = collector.leaves[index].name, index
+                continue
+            if hidden is None:  # a module may show a parameter in its state_dict in some other form, or not at all
+                modules = [(each.name, name_module(each.value, each.name)) for each in items if each.kind == "module"]
+                hidden = {id(p): f"{name}/{key}" for name, naming in modules[::-1] for key, p in naming.parameters()}
+            key = hidden.get(id(parameter), f"#{len(unnamed)}")
+            purpose = TRAINABLE if parameter.requires_grad else FROZEN
+            index = collector.add(parameter, f"{item.name}/params/{key}", purpose, collector.placement)
+            keys[id(parameter)], unnamed[key] = (key, index), ["tensor", collector.leaves[index].name]
+        return keys, unnamed
+
+
+def module_state(module: nn.Module) -> dict[str, Any]:
+    """A module's state_dict, with the parameters themselves in it where it allows that."""
+    try:
+        return module.state_dict(keep_vars=True)
+    except TypeError:  # an override that takes no arguments
+        return module.state_dict()

@@ -1,0 +1,104 @@
+"""Real daemons for tests. Each test has its own folder of sockets, and leaves no daemon behind."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from ckptd.addresses import Address
+from ckptd.connection import control
+from support.jobs import eventually
+
+
+def listener_pid(path):
+    """The process that listens at a Unix socket, even a stopped one. None if there is none."""
+    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(FileNotFoundError, ConnectionError):
+        probe.connect(str(path))
+        return struct.unpack("iII", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+    return None
+
+
+@pytest.fixture(autouse=True)
+def runtime_dir(monkeypatch):
+    # Not under tmp_path, which is too long for a socket.
+    folder = Path(tempfile.mkdtemp(prefix="ckptd-test-", dir="/tmp"))
+    monkeypatch.setenv("CKPTD_RUNTIME_DIR", str(folder))
+    yield folder
+    for pid in filter(None, map(listener_pid, folder.glob("*.sock"))):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    for log in folder.glob("*.log"):
+        print(f"--- {log.name}\n{log.read_text()[-5000:]}")
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return str(tmp_path / "store")
+
+
+def daemon_of(store):
+    """The status of the one daemon that serves a store."""
+    (address,) = control.running(store)
+    return control.status(address)
+
+
+def stop_daemons(store):
+    """Stop a store's daemons, so that the next restore reads from the store and not from their memory."""
+    for address in control.running(store):
+        control.stop(address, 30)
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+class Served:
+    """A `ckptd serve` process."""
+
+    def __init__(self, store, path, options):
+        self.address, self._log = f"unix:{path}", Path(f"{path}.log")
+        command = [sys.executable, "-m", "ckptd", "serve", "--store", str(store), "--address", self.address, *options]
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+        eventually(lambda: self.process.poll() is not None or listener_pid(path) == self.process.pid)
+        eventually(lambda: self.process.poll() is not None or Path(f"{path}.slots").exists())
+        assert self.process.poll() is None, self.log()
+
+    def status(self):
+        return control.status(Address.parse(self.address))
+
+    def log(self):
+        return self._log.read_text()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def serve(runtime_dir):
+    """`serve(store, "--budget", "8MiB")` starts a daemon at an address of its own, or at that of `name`."""
+    started = []
+
+    def start(store, *options, name=None):
+        started.append(Served(store, runtime_dir / f"{name or len(started)}.sock", options))
+        return started[-1]
+
+    yield start
+    for daemon in started:
+        daemon.kill()
