@@ -12,7 +12,7 @@ from benchmarks import models, peers
 from benchmarks.contender import barrier
 from benchmarks.jobs import Job
 from benchmarks.measure import BLOCKED, DURABLE, Digests, Settings, describe, names, opened, time_resumes, time_saves
-from benchmarks.ours import Ckptd, stored
+from benchmarks.ours import Ckptd, stop_all, stored
 from benchmarks.processes import launch
 from benchmarks.table import Table
 
@@ -31,6 +31,7 @@ def ddp(settings: Settings) -> Table:
         root = settings.root / str(ranks)
         root.mkdir()
         table.merge(launch(_save_replicas, dataclasses.replace(settings, root=root), ranks=ranks))
+        stop_all(root)
     table.within("stored (MB)", "ckptd on 1", 1.01, "ckptd on 2")
     share = table.median("ckptd on 2", "largest part (MB)") / table.median("ckptd on 2", "stored (MB)")
     table.at_most("the larger rank's share", 100 * share, 51, "%")

@@ -83,7 +83,7 @@ def bfloat16(settings: Settings) -> Table:
 
 def huge(settings: Settings) -> Table:
     """one tensor of 4 GB"""
-    kinds = [Ckptd, *_PLAIN, peers.DcpStager, peers.TorchSnapshot]
+    kinds = [Ckptd, *_PLAIN, peers.DcpAsync, peers.TorchSnapshot]  # A reused stager would hold 4 GB more.
     elements = 10**6 if settings.quick else 10**9
     table = compare("One tensor", settings, kinds, lambda: Job(models.flat(1, elements), adam=False), share=True)
     return _hold_to_gpt2_targets(table, kinds)

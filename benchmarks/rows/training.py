@@ -50,7 +50,14 @@ def _first_save(settings: Settings, kind: type[Contender], step: int) -> dict[st
 
 def loop(settings: Settings) -> Table:
     """training time lost per save in a real loop, with a core to spare and without"""
-    kinds = [Ckptd, CkptdOverlapAll, peers.DcpStager, peers.DcpProcess, peers.TorchSnapshot, peers.TorchCheckpointing]
+
+    class Bounded(Ckptd):
+        budget = 3 << 30  # Two daemons at their default, and the peers' buffers, would not fit in memory.
+
+    class BoundedAll(CkptdOverlapAll, Bounded):
+        pass
+
+    kinds = [Bounded, BoundedAll, peers.DcpStager, peers.DcpProcess, peers.TorchSnapshot, peers.TorchCheckpointing]
     with opened(settings, kinds, lambda: Job(models.GPT2(settings.quick))) as contenders:
         table = Table(describe(f"GPT-2 in training, {_TOKENS} tokens a step", contenders[0].job))
         step = 0

@@ -50,6 +50,9 @@ class Client:
         timeout: Seconds without progress after which any wait fails.
     """
 
+    _saves_rng = True
+    """False for an import, whose process has nothing to do with the training that it stores."""
+
     def __init__(
         self,
         run: str,
@@ -125,7 +128,7 @@ class Client:
             save.step = _count(step, "step")
             epoch = None if epoch is None else _count(epoch, "epoch")
             header = msgspec.structs.replace(self._header, epoch=epoch, metrics=_metrics(metrics))
-            self._saver.save(state, save, header)
+            self._saver.save(state, save, header, rng=self._saves_rng)
         except BaseException as error:
             self._saver.finish_copy()
             link.abort(save, error, raised=True)

@@ -71,6 +71,9 @@ def match_streams(match: Match, place: tuple[int, int]) -> None:
     """The global RNG streams. They are set last, after anything that might draw from them."""
     catalog, (rank, world_size) = match.filler.catalog, place
     saved = [bytes(part.rng) for part in catalog.parts[: rank + 1]]
+    if saved[0] == b"null":
+        match.note("the resume is not exact: the snapshot has no RNG streams, so they stay as they are")
+        return
     if len(catalog.parts) != world_size:
         match.note(
             f"the resume is not exact: the snapshot has the RNG streams of {len(catalog.parts)} of "

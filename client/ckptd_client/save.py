@@ -36,10 +36,12 @@ class Saver:
         self._warming = threading.Event()
         self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 
-    def save(self, state: Mapping[str, Any], save: PendingSave, header: Header) -> None:
+    def save(self, state: Mapping[str, Any], save: PendingSave, header: Header, *, rng: bool) -> None:
         self._warming.clear()
         self.finish_copy()
         walked = self._walker.walk(state)
+        if not rng:
+            walked.rng = b"null"
         while True:
             attachment = save._attachment = self._link.connected(beginning=True)
             plan = self._plan_for(walked.leaves)
