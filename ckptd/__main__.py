@@ -1,0 +1,7 @@
+"""`python -m ckptd` is `ckptd`."""
+
+import sys
+
+from ckptd.cli import main
+
+sys.exit(main())

@@ -1,0 +1,184 @@
+"""`serve`, `status` and `stop`."""
+
+import logging
+import os
+import re
+import socket
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ckptd.cli.options import Json, Quiet, Store
+from ckptd.cli.output import complain, print_json, say
+from ckptd.errors import DaemonError, UsageError
+from ckptd.units import parse_duration
+
+if TYPE_CHECKING:
+    from ckptd.addresses import Address
+
+Where = Annotated[
+    str | None,
+    typer.Option("--address", metavar="unix:PATH", help="One daemon. Default: CKPTD_ADDRESS, else the store's."),
+]
+
+
+def serve(
+    store: Store = None,
+    address: Annotated[
+        str | None,
+        typer.Option(
+            "--address",
+            envvar="CKPTD_ADDRESS",
+            metavar="unix:PATH",
+            help="Where to listen. Default: where this user's clients look for the store's daemon.",
+        ),
+    ] = None,
+    budget: Annotated[
+        str | None,
+        typer.Option(
+            "--budget",
+            envvar="CKPTD_BUDGET",
+            metavar="SIZE",
+            help="The most memory for saves, like 8GiB. Default: a quarter of the memory limit.",
+        ),
+    ] = None,
+    drain: Annotated[
+        str,
+        typer.Option(
+            "--drain", envvar="CKPTD_DRAIN", metavar="TIME", help="The longest time from SIGTERM to exit, like 2m."
+        ),
+    ] = "60s",
+    group: Annotated[
+        str | None,
+        typer.Option("--group", envvar="CKPTD_GROUP", metavar="GROUP", help="Let this Unix group connect too."),
+    ] = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(
+            "--metrics",
+            envvar="CKPTD_METRICS",
+            metavar="[HOST:]PORT",
+            help="Serve Prometheus metrics, on 127.0.0.1 unless a host is given.",
+        ),
+    ] = None,
+) -> None:
+    """Run a daemon for a store, in the foreground.
+
+    A client starts one by itself, so this is for a daemon that should outlive the job or serve several.
+
+    \b
+    Example:
+      ckptd serve --store /data/checkpoints --budget 16GiB --metrics 9464
+    """
+    from ckptd.addresses import Address, default_address
+    from ckptd.daemon import server
+    from ckptd.daemon.budget import choose_budget
+    from ckptd.stores import store_url
+
+    url = store_url(store)
+    settings = server.Settings(
+        url,
+        default_address(url) if address is None else Address.parse(address),
+        choose_budget(budget),
+        drain=parse_duration(drain),
+        group=group,
+        metrics=None if metrics is None else _endpoint(metrics),
+    )
+    logging.basicConfig(level=logging.INFO, format="%(message)s", force=True)
+    os._exit(0 if server.serve(settings, _notify_ready) else 1)
+
+
+def status(store: Store = None, address: Where = None, as_json: Json = False) -> None:
+    """Show the daemons of a store: clients, saves in flight and memory.
+
+    Exits with 5 if there is none.
+
+    \b
+    Example:
+      ckptd status --store checkpoints
+    """
+    found = _describe(store, address)
+    if as_json:
+        print_json(found)
+    else:
+        for daemon in found:
+            say(f"{daemon['address']} pid {daemon['pid']}")
+
+
+def stop(
+    store: Store = None,
+    address: Where = None,
+    timeout: Annotated[str, typer.Option("--timeout", metavar="TIME", help="How long to wait for each.")] = "5m",
+    quiet: Quiet = False,
+) -> None:
+    """Stop the daemons of a store, once their saves are committed.
+
+    \b
+    Example:
+      ckptd stop --store checkpoints
+    """
+    from ckptd.connection import control
+
+    patience = parse_duration(timeout)
+    found, nobody = _find(store, address)
+    if not found and not quiet:
+        complain(nobody)
+    for one in found:
+        control.stop(one, patience)
+        if not quiet:
+            say(f"stopped the daemon at {one}")
+
+
+def _find(store: str | None, address: str | None) -> "tuple[list[Address], str]":
+    """The running daemons that were asked for, and what to say if there are none."""
+    from ckptd.addresses import Address
+    from ckptd.connection import control
+    from ckptd.stores import store_url
+
+    if address is None and store is None:
+        address = os.environ.get("CKPTD_ADDRESS") or None
+    if address is not None:
+        one = Address.parse(address)
+        return [one] if control.is_running(one) else [], f"no daemon is running at {one}"
+    url = store_url(store)
+    return control.running(url), f"no daemon of this user is serving {url} on this node"
+
+
+def _describe(store: str | None, address: str | None) -> list[dict[str, Any]]:
+    from ckptd.connection import control
+
+    found, nobody = _find(store, address)
+    if not found:
+        raise DaemonError(f"{nobody}; a client starts one by itself, or try: ckptd serve")
+    return [{"address": str(one), **_fields(control.status(one))} for one in found]
+
+
+def _fields(message: Any) -> Any:
+    """A protobuf message as plain data. Its own JSON form turns byte counts into strings."""
+    if isinstance(message, str | int | float):
+        return message
+    if not hasattr(message, "ListFields"):
+        return [_fields(one) for one in message]
+    return {
+        field.name: _fields(getattr(message, field.name))
+        if not field.has_presence or message.HasField(field.name)
+        else None
+        for field in message.DESCRIPTOR.fields
+    }
+
+
+def _endpoint(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[(.+)\]:|([^:]*):)?([0-9]{1,5})", text)
+    if not match or not 0 < int(match[3]) < 65536:
+        raise UsageError(f"{text!r} is not a place for metrics; write it like 9464, 0.0.0.0:9464 or [::1]:9464")
+    return match[1] or match[2] or "127.0.0.1", int(match[3])
+
+
+def _notify_ready() -> None:
+    """Tell systemd, if it is waiting to hear."""
+    if path := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            try:
+                manager.sendto(b"READY=1", re.sub("^@", "\0", path))
+            except OSError as error:
+                raise DaemonError(f"cannot report readiness to NOTIFY_SOCKET={path}: {error}") from error
