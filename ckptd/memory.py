@@ -5,13 +5,19 @@ import functools
 import mmap
 import sys
 
-_ARGUMENTS = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
-_memmove_holding_gil = ctypes.PYFUNCTYPE(None, *_ARGUMENTS)(ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0)
+_START = mmap.PAGESIZE
+_ALL = memoryview((ctypes.c_char * (sys.maxsize - _START)).from_address(_START)).cast("B")
+"""The address space. A slice of it costs a tenth of a new ctypes object."""
+
+HUGE_PAGE = 2 << 20
 
 
 def move(target: int, source: int, nbytes: int) -> None:
-    # Getting the GIL back from another thread costs more than a small copy does.
-    (ctypes.memmove if nbytes > 256 << 10 else _memmove_holding_gil)(target, source, nbytes)
+    if nbytes > 256 << 10:
+        ctypes.memmove(target, source, nbytes)
+    else:  # getting the GIL back from another thread would cost more than this copy
+        target, source = target - _START, source - _START
+        _ALL[target : target + nbytes] = _ALL[source : source + nbytes]
 
 
 def address_of(buffer: memoryview) -> int:
@@ -20,7 +26,7 @@ def address_of(buffer: memoryview) -> int:
 
 def view_of(address: int, nbytes: int) -> memoryview:
     """Memory that the caller keeps alive for as long as it uses the view."""
-    return memoryview((ctypes.c_char * nbytes).from_address(address)).cast("B")
+    return _ALL[address - _START : address - _START + nbytes]
 
 
 def advise(address: int, nbytes: int, advice: int) -> None:
@@ -30,7 +36,7 @@ def advise(address: int, nbytes: int, advice: int) -> None:
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
     """For fresh memory that is about to be filled: a fault for each 4 KiB would cost more than the copy."""
-    if nbytes >= 2 << 20 and sys.platform == "linux":
+    if nbytes >= HUGE_PAGE and sys.platform == "linux":
         advise(address - address % mmap.PAGESIZE, nbytes, mmap.MADV_HUGEPAGE)
 
 

@@ -16,7 +16,8 @@ from ckptd.format import keys
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.shard import CHUNK, digest
-from ckptd.memory import address_of, move
+from ckptd.memory import address_of, move, view_of
+from ckptd.spans import Span
 from ckptd.threads import run_each
 
 Elements = np.ndarray[Any, Any]
@@ -25,23 +26,16 @@ Put = Callable[[tuple[slice, ...], Elements], object]
 
 SPAN_CHUNKS = 4
 """Chunks are fetched in aligned groups, so that the ranks of a node ask for the same ranges."""
-
-
-class Span(NamedTuple):
-    """Consecutive chunks of one shard."""
-
-    key: str
-    offset: int
-    chunk_bytes: int
-    digests: Sequence[str]
+_DIRECT_MOVES = 64
+"""A cached chunk that goes to no more places than this is read straight into them."""
 
 
 class Cache(Protocol):
     def holding(self, span: Span) -> contextlib.AbstractContextManager[object]:
         """Bring a span into the cache for a while, if that is worth it."""
 
-    def read(self, digest: str, buffer: memoryview) -> bool:
-        """Fill `buffer` with what may be that chunk, or return False."""
+    def read(self, digest: str, buffers: list[memoryview]) -> bool:
+        """Fill `buffers`, one after another, with what may be that chunk, or return False."""
 
 
 class _Move(NamedTuple):
@@ -118,7 +112,10 @@ class Reading:
             array = self._catalog.parts[rank].arrays[dtype]
             shard, offset = array.place(first)
             key = keys.shard_key(keys.part_folder(snapshot.run, snapshot.id, rank), dtype, shard)
-            spans.append((Span(key, offset, array.chunk_bytes, array.digests[first : first + len(chunks)]), chunks))
+            which = slice(first, first + len(chunks))
+            spans.append(
+                (Span(key, offset, array.chunk_bytes, array.digests[which], (array.lengths or [])[which]), chunks)
+            )
         return spans
 
     def run(self, cache: Cache | None = None, progress: Callable[[int], object] | None = None) -> None:
@@ -146,10 +143,9 @@ class Reading:
                 missed = [i for i in missed if not self._read_cached(chunks[i], span.digests[i], buffer[:step], cache)]
         while missed:
             batch = [index for index in missed if index < missed[0] + len(buffer) // step]
-            missed, length = missed[len(batch) :], (batch[-1] + 1 - batch[0]) * step
-            count = self._catalog.repository.store.read_into(span.key, span.offset + batch[0] * step, buffer[:length])
-            if count < length:
-                raise self._damage(span, "is missing or cut short")
+            missed, wanted = missed[len(batch) :], span.cut(batch[0], batch[-1] + 1)
+            if wanted.fetch(self._catalog.repository.store, buffer) < len(wanted.digests):
+                raise self._damage(span, f"is missing{', garbled' * bool(span.lengths)} or cut short")
             for index in batch:
                 data = buffer[(index - batch[0]) * step :][:step]
                 if digest(data) != span.digests[index]:
@@ -157,9 +153,17 @@ class Reading:
                 self._deliver(chunks[index], data)
 
     def _read_cached(self, chunk: _Chunk, expected: str, buffer: memoryview, cache: Cache) -> bool:
-        if not (cache.read(expected, buffer) and digest(buffer) == expected):
+        """What is hashed is the copy, since the cache may change under it. After a miss, the store's overwrites it."""
+        places = _places(self._uses[chunk], buffer)
+        if not cache.read(expected, places or [buffer]):
             return False
-        self._deliver(chunk, buffer)
+        hashed = xxhash.xxh3_128()
+        for place in places or [buffer]:
+            hashed.update(place)
+        if hashed.hexdigest() != expected:
+            return False
+        if not places:
+            self._deliver(chunk, buffer)
         return True
 
     def _deliver(self, chunk: _Chunk, data: memoryview) -> None:
@@ -175,6 +179,18 @@ class Reading:
 
     def _damage(self, span: Span, fault: str) -> Exception:
         return self._catalog.repository.damage(self._catalog.snapshot, span.key, fault)
+
+
+def _places(uses: list[_Move | _Scatter], spare: memoryview) -> list[memoryview] | None:
+    """Where a chunk's bytes go, in order, with `spare` for those that go nowhere. None if it is not that simple."""
+    moves = sorted(use for use in uses[:_DIRECT_MOVES] if isinstance(use, _Move))
+    places, done = [], 0
+    for offset, nbytes, address in moves:
+        if offset < done:
+            return None
+        places += [spare[done:offset], view_of(address, nbytes)]
+        done = offset + nbytes
+    return [place for place in (*places, spare[done:]) if place] if len(moves) == len(uses) else None
 
 
 def _boxes_between(located: Located, start: int, stop: int, chunk_start: int) -> list[tuple[int, Box, Box]]:

@@ -4,29 +4,35 @@ import ctypes
 import mmap
 import os
 
-from ckptd.memory import advise, view_of
+from ckptd.memory import HUGE_PAGE, advise, view_of
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
-_MADV_POPULATE_WRITE = 23
+_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
 
 
 class Mapping:
     """A range of an arena in this process. Python's own mmap would keep a descriptor for each."""
 
-    def __init__(self, descriptor: int, offset: int, size: int) -> None:
+    def __init__(self, descriptor: int, offset: int, size: int, *, allocate: bool = False) -> None:
+        """With `allocate`, the range is new, and is backed with pages here."""
         self.size = size
-        self.address: int = _libc.mmap(
-            None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, offset
-        )
-        if self.address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        # Huge pages need an address that is aligned as the offset is.
+        self._reserved = _map(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        self.address = self._reserved + -self._reserved % HUGE_PAGE
         self.view = view_of(self.address, size)
-        # A forked child must neither keep the memory alive nor be able to write to it.
-        advise(self.address, size, mmap.MADV_DONTFORK)
+        try:
+            _map(self.address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor, offset)
+            # A forked child must neither keep the memory alive nor be able to write to it.
+            advise(self.address, size, mmap.MADV_DONTFORK)
+            if allocate:
+                self._allocate(descriptor, offset)
+        except OSError:
+            self.close(free=allocate)
+            raise
         advise(self.address, size, _MADV_POPULATE_WRITE)
 
     def close(self, *, free: bool = False) -> None:
@@ -34,4 +40,19 @@ class Mapping:
         if free:
             advise(self.address, self.size, mmap.MADV_REMOVE)
         self.view.release()
-        _libc.munmap(self.address, self.size)
+        _libc.munmap(self._reserved, self.size + HUGE_PAGE)
+
+    def _allocate(self, descriptor: int, offset: int) -> None:
+        # A client maps huge pages hundreds of times faster. Most systems give none for shared memory, but Linux 6.1
+        # and later collapse a range into them on request, once each has a small page in it.
+        for start in range(0, self.size, HUGE_PAGE):
+            os.posix_fallocate(descriptor, offset + start, 1)
+        advise(self.address, self.size, _MADV_COLLAPSE)
+        os.posix_fallocate(descriptor, offset, self.size)
+
+
+def _map(*arguments: int) -> int:
+    address: int = _libc.mmap(*arguments)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address

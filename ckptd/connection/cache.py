@@ -9,7 +9,7 @@ from typing import Any
 from ckptd.connection.attachment import Attachment
 from ckptd.connection.greeting import greet
 from ckptd.errors import DaemonError
-from ckptd.reader import Span
+from ckptd.spans import Span
 from ckptd.v1 import daemon_pb2 as pb
 
 
@@ -39,15 +39,15 @@ class DaemonCache:
         if shared:
             self._call("Release", digests=span.digests)
 
-    def read(self, digest: str, buffer: memoryview) -> bool:
+    def read(self, digest: str, buffers: list[memoryview]) -> bool:
         place = self._places.get(digest)
         if place is None or (descriptor := self._descriptor(place.arena)) is None:
             return False
-        # Not through a mapping: setting one up costs more than the copy, and would fill in freed pages.
-        count = os.preadv(descriptor, [buffer], place.offset)
+        # Not through a mapping, which is no faster and would fill in pages that the daemon has freed.
+        count = os.preadv(descriptor, buffers, place.offset)
         with self._lock:
             self._hit_bytes += 0 if digest in self._shared else count
-        return count == len(buffer)
+        return count == sum(map(len, buffers))
 
     def close(self) -> None:
         for descriptor in self._arenas.values():

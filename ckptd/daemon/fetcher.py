@@ -11,6 +11,7 @@ from ckptd.daemon.session import Session
 from ckptd.errors import CkptdError, UsageError
 from ckptd.format import keys
 from ckptd.format.shard import HEADER, SHARD
+from ckptd.spans import Span
 from ckptd.v1 import daemon_pb2 as pb
 
 _ROOM_PATIENCE = 5.0
@@ -42,6 +43,8 @@ class Fetcher:
             raise UsageError(f"{span.key!r} is not in a snapshot of run {session.run!r}")
         if not keys.is_snapshot_object(span.key) or not 0 < span.chunk_bytes * len(span.digests) <= SHARD:
             raise UsageError(f"{span.key!r} is not a shard, or the range is empty or too long")
+        if span.lengths and (len(span.lengths) != len(span.digests) or sum(span.lengths) > 2 * SHARD):
+            raise UsageError(f"the lengths of the chunks of {span.key!r} are impossible")
         claims = {(session.user, digest) for digest in span.digests}
         with self._changed:
             self._changed.wait_for(lambda: not claims & self._loading)
@@ -54,7 +57,8 @@ class Fetcher:
                 self._arenas[session.user] = self._pool.attach(session.user, ("", 0), self._wake, inherit=False)
             arena = self._arenas[session.user]
         try:
-            self._load(arena, span, missing[0], missing[-1] + 1)
+            whole = Span(span.key, span.offset, span.chunk_bytes, list(span.digests), list(span.lengths))
+            self._load(arena, whole.cut(missing[0], missing[-1] + 1))
         finally:
             with self._changed:
                 self._loading -= claims
@@ -76,8 +80,8 @@ class Fetcher:
     def _wake(self) -> None:
         self._changed.notify_all()
 
-    def _load(self, arena: Arena, span: pb.FetchRequest, first: int, stop: int) -> None:
-        length, deadline = (stop - first) * span.chunk_bytes, time.monotonic() + _ROOM_PATIENCE
+    def _load(self, arena: Arena, span: Span) -> None:
+        length, deadline = len(span.digests) * span.chunk_bytes, time.monotonic() + _ROOM_PATIENCE
         if length > self._pool.budget // 2:
             return
         while not (slots := self._pool.take(arena, [HEADER + length])):
@@ -88,12 +92,11 @@ class Fetcher:
         count = 0
         try:
             with contextlib.suppress(CkptdError):  # the client reads for itself, and meets the fault at first hand
-                buffer = slots[0].view[HEADER : HEADER + length]
-                count = self._resources.store.read_into(span.key, span.offset + first * span.chunk_bytes, buffer)
+                count = span.fetch(self._resources.store, slots[0].view[HEADER:])
         finally:
             with self._changed:
-                self._resources.totals.fetched_bytes += count
-                self._pool.remember(slots[0], span.digests[first : first + count // span.chunk_bytes], span.chunk_bytes)
+                self._resources.totals.fetched_bytes += span.stored_bytes(count)
+                self._pool.remember(slots[0], span.digests[:count], span.chunk_bytes)
                 self._pinned.add(slots[0])
 
 

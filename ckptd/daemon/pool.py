@@ -14,10 +14,9 @@ from dataclasses import dataclass, field
 
 from ckptd.errors import DaemonError
 from ckptd.format.shard import HEADER, PAGE, SHARD
+from ckptd.memory import HUGE_PAGE
 from ckptd.slots import Mapping
 from ckptd.units import format_size
-
-_ALIGNMENT = 2 << 20
 
 
 @dataclass(eq=False)
@@ -182,7 +181,7 @@ class Pool:
 
     def _add(self, arena: Arena, size: int) -> Slot:
         slot = arena.slots[arena.top] = Slot(arena, arena.top, size)
-        arena.top += -(-size // _ALIGNMENT) * _ALIGNMENT
+        arena.top += -(-size // HUGE_PAGE) * HUGE_PAGE
         arena.total += size
         arena.busy += size
         return slot
@@ -193,8 +192,7 @@ class Pool:
         for slot in slots:
             try:
                 if not slot.mapping:
-                    os.posix_fallocate(slot.arena.descriptor, slot.offset, slot.size)
-                    slot.mapping = Mapping(slot.arena.descriptor, slot.offset, slot.size)
+                    slot.mapping = Mapping(slot.arena.descriptor, slot.offset, slot.size, allocate=True)
             except OSError as error:
                 for each in slots:
                     self.give_back(each)

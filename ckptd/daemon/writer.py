@@ -7,18 +7,20 @@ from typing import NamedTuple
 from ckptd.daemon.pool import Arena, Slot
 from ckptd.daemon.resources import Resources, explain
 from ckptd.errors import UsageError
-from ckptd.format import keys
+from ckptd.format import compression, keys
 from ckptd.format.dtypes import DTYPES, has_nan
 from ckptd.format.metadata import Part, Table, parse, seal
-from ckptd.format.shard import HEADER, digest
+from ckptd.format.shard import HEADER, Array, digest
 from ckptd.v1 import daemon_pb2 as pb
 
 
 class Written(NamedTuple):
     key: str
     stamp: str
-    content: tuple[bytes, list[str]]
-    """The shard's header and its chunks' digests."""
+    content: tuple[int, list[str]]
+    """How many chunks the shard has room for, and their digests."""
+    lengths: list[int]
+    """The chunks' stored lengths, if they are compressed."""
 
 
 class PartWriter:
@@ -78,6 +80,7 @@ class PartWriter:
             self._shards, self.header = list(request.contents.shards), request.contents.header
             for array in self.part.arrays.values():
                 array.digests = [""] * array.chunks
+                array.lengths = None if array.lengths is None else [array.chunk_bytes] * array.chunks
         for number in request.filled:
             if number in self._unfilled:
                 self._unfilled.remove(number)
@@ -144,29 +147,40 @@ class PartWriter:
         assert self.part
         shard, slot, store = self._shards[number], self._slots[number], self._resources.store
         array = self.part.arrays[shard.dtype]
-        chunks, step = array.chunks_of(shard.index), array.chunk_bytes
-        whole = slot.view[: array.object_bytes(shard.index)]
-        data, header = whole[HEADER:], array.header(shard.index)
-        used = min(len(data), array.nbytes - chunks.start * step)
-        whole[:HEADER], data[used:] = header, bytes(len(data) - used)
-        digests = []
-        for start in range(0, len(data), step):
-            digests.append(digest(data[start : start + step]))
-            low, high = max(start, shard.trainable_start), min(start + step, shard.trainable_stop)
-            if low < high and len(self._nan) < 100 and has_nan(data[low:high], shard.dtype):
-                self._name_nan(shard, data, low, high)
-        array.digests[chunks.start : chunks.stop] = digests
-        self._resources.pool.remember(slot, digests, step)
+        chunks, whole = array.chunks_of(shard.index), slot.view[: array.slot_bytes(shard.index)]
+        digests = array.digests[chunks.start : chunks.stop] = self._inspect(shard, array, whole[HEADER:])
+        self._resources.pool.remember(slot, digests, array.chunk_bytes)
 
-        key, content = keys.shard_key(self._folder, shard.dtype, shard.index), (header, digests)
+        key, content = keys.shard_key(self._folder, shard.dtype, shard.index), (array.shard_chunks, digests)
         earlier = self.reusable.get((shard.dtype, shard.index))
         reused = store.reuse(earlier.key, earlier.stamp, key) if earlier and earlier.content == content else None
-        stamp = reused or store.write(key, whole)
+        packed = []
+        if array.lengths and not reused:
+            for start in range(HEADER, len(whole), array.chunk_bytes):
+                packed.append(compression.compress(whole[start : start + array.chunk_bytes], DTYPES[shard.dtype].size))
+        lengths = earlier.lengths if earlier and reused else [len(chunk) for chunk in packed]
+        if array.lengths:
+            array.lengths[chunks.start : chunks.stop] = lengths
+        whole[:HEADER] = array.header(shard.index)
+        stamp = reused or store.write(key, b"".join([whole[:HEADER], *packed]) if packed else whole)
         with self._resources.lock:
-            self.written[shard.dtype, shard.index] = Written(key, stamp, content)
-            self.durable_bytes += len(whole)
-            self._resources.totals.reused_bytes += len(whole) if reused else 0
-            self._resources.totals.written_bytes += 0 if reused else len(whole)
+            self.written[shard.dtype, shard.index] = Written(key, stamp, content, lengths)
+            self.durable_bytes += array.object_bytes(shard.index)
+            self._resources.totals.reused_bytes += array.object_bytes(shard.index) if reused else 0
+            self._resources.totals.written_bytes += 0 if reused else array.object_bytes(shard.index)
+
+    def _inspect(self, shard: pb.Shard, array: Array, data: memoryview) -> list[str]:
+        """Pad a shard's last chunk, note any NaN, and return the digests."""
+        used = min(len(data), array.nbytes - shard.index * array.shard_bytes)
+        data[used:] = bytes(len(data) - used)
+        digests = []
+        for start in range(0, len(data), array.chunk_bytes):
+            stop = start + array.chunk_bytes
+            digests.append(digest(data[start:stop]))
+            low, high = max(start, shard.trainable_start), min(stop, shard.trainable_stop)
+            if low < high and len(self._nan) < 100 and has_nan(data[low:high], shard.dtype):
+                self._name_nan(shard, data, low, high)
+        return digests
 
     def _name_nan(self, shard: pb.Shard, data: memoryview, low: int, high: int) -> None:
         """Find the parameters that the NaN between two offsets of a shard belongs to."""

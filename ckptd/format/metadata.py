@@ -153,7 +153,8 @@ def parse_part(data: bytes, rank: int, where: str) -> Part:
     if part.rank != rank:
         raise DamageError(f"{where} belongs to rank {part.rank}")
     for dtype, array in part.arrays.items():
-        if dtype not in DTYPES or array.nbytes % DTYPES[dtype].size or len(array.digests) != array.chunks:
+        counts = {len(array.digests), array.chunks, array.chunks if array.lengths is None else len(array.lengths)}
+        if dtype not in DTYPES or array.nbytes % DTYPES[dtype].size or len(counts) > 1:
             raise DamageError(f"{where} describes an impossible array {dtype!r:.40}")
     return part
 

@@ -7,6 +7,7 @@ import google_crc32c
 import msgspec
 import xxhash
 
+from ckptd.format import compression
 from ckptd.format.dtypes import DTYPES
 
 PAGE = 4096
@@ -23,23 +24,25 @@ def digest(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-class Array(msgspec.Struct):
+class Array(msgspec.Struct, omit_defaults=True):
     """All of a part's tensors of one dtype, end to end."""
 
     nbytes: Count
     chunk_bytes: Annotated[int, msgspec.Meta(ge=PAGE, le=CHUNK, multiple_of=PAGE)]
     shard_chunks: Annotated[int, msgspec.Meta(ge=1, le=64)]
     digests: list[Digest] = []
-    """One for each chunk, padding included."""
+    """One for each chunk: of its elements and padding, before any compression."""
+    lengths: list[Annotated[int, msgspec.Meta(ge=16, le=CHUNK + 16)]] | None = None
+    """If the chunks are compressed, the stored length of each."""
 
     @classmethod
-    def holding(cls, nbytes: int, largest_shard: int = SHARD) -> "Array":
+    def holding(cls, nbytes: int, largest_shard: int = SHARD, *, compress: bool = False) -> "Array":
         # Equal chunks keep the padding of the last one small. Sixteen shards or more keep the writers busy, and
         # let most of a frozen model stay unchanged.
         chunks = -(-nbytes // min(CHUNK, largest_shard))
         chunk_bytes = -(-nbytes // (chunks * PAGE)) * PAGE
         wanted = min(max(chunks // 16, 2), chunks, largest_shard // min(CHUNK, largest_shard))
-        return cls(nbytes, chunk_bytes, 1 << (wanted.bit_length() - 1))
+        return cls(nbytes, chunk_bytes, 1 << (wanted.bit_length() - 1), lengths=[] if compress else None)
 
     @property
     def chunks(self) -> int:
@@ -56,21 +59,34 @@ class Array(msgspec.Struct):
 
     @property
     def stored_bytes(self) -> int:
-        return self.shards * HEADER + self.chunks * self.chunk_bytes
+        return self.shards * HEADER + self._length_of(range(self.chunks))
 
     def chunks_of(self, shard: int) -> range:
         return range(shard * self.shard_chunks, min((shard + 1) * self.shard_chunks, self.chunks))
 
     def object_bytes(self, shard: int) -> int:
+        return HEADER + self._length_of(self.chunks_of(shard))
+
+    def slot_bytes(self, shard: int) -> int:
+        """A shard's size before any compression."""
         return HEADER + len(self.chunks_of(shard)) * self.chunk_bytes
+
+    def stored_length(self, chunk: int) -> int:
+        return self._length_of(range(chunk, chunk + 1))
+
+    def unpack(self, chunk: int, stored: memoryview) -> memoryview | None:
+        """A chunk's elements, or None if `stored` is not that chunk."""
+        data = memoryview(bytearray(self.chunk_bytes)) if self.lengths else stored
+        whole = not self.lengths or compression.decompress(stored, data)
+        return data if whole and digest(data) == self.digests[chunk] else None
 
     def place(self, chunk: int) -> tuple[int, int]:
         """The shard that holds a chunk, and the chunk's offset in that object."""
         shard, index = divmod(chunk, self.shard_chunks)
-        return shard, HEADER + index * self.chunk_bytes
+        return shard, HEADER + self._length_of(range(chunk - index, chunk))
 
     def header(self, shard: int) -> bytes:
-        entries = [struct.pack("<QQ", self.place(chunk)[1], self.chunk_bytes) for chunk in self.chunks_of(shard)]
+        entries = [struct.pack("<QQ", self.place(c)[1], self.stored_length(c)) for c in self.chunks_of(shard)]
         index = b"".join(entries).ljust(16 * self.shard_chunks, b"\xff")
         return (index + struct.pack("<I", google_crc32c.value(index))).ljust(HEADER, b"\0")
 
@@ -79,7 +95,7 @@ class Array(msgspec.Struct):
         plain = {"name": "bytes", "configuration": {"endian": "little"}}
         sharding = {
             "chunk_shape": [self.chunk_bytes // size],
-            "codecs": [plain],
+            "codecs": [plain, compression.codec(size)] if self.lengths else [plain],
             "index_codecs": [plain, {"name": "crc32c"}],
             "index_location": "start",
         }
@@ -95,6 +111,9 @@ class Array(msgspec.Struct):
                 "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
             }
         )
+
+    def _length_of(self, chunks: range) -> int:
+        return sum(self.lengths[chunks.start : chunks.stop]) if self.lengths else len(chunks) * self.chunk_bytes
 
 
 def fill_value(zarr_type: str) -> object:

@@ -47,6 +47,7 @@ class Client:
         overlap: What `save` may copy after it has returned: `"none"`, `"optimizer"` state, or `"all"`, which also
             defers parameters and is only for loops in which nothing but an optimizer step writes to them.
         solo: Rank 0 saves alone. Every rank still opens the client and restores.
+        compress: Compress the shards without loss. It costs the daemon CPU time, and pays only on a slow link.
         timeout: Seconds without progress after which any wait fails.
     """
 
@@ -65,6 +66,7 @@ class Client:
         best: str | None = None,
         overlap: Literal["none", "optimizer", "all"] = "optimizer",
         solo: bool = False,
+        compress: bool = False,
         timeout: float = 600.0,
     ) -> None:
         self.run = keys.check_run(run)
@@ -97,7 +99,7 @@ class Client:
             link = self._link
             launch = ranks.together(lambda: "" if ranks.rank else link.open(), "open the Client", slow=True)[0]
             ranks.together(lambda: ranks.rank and link.open(launch), "open the Client", slow=True)
-            self._saver = Saver(link, ranks.size, overlap, solo=solo)
+            self._saver = Saver(link, ranks.size, overlap, solo=solo, compress=bool(compress))
             undo.pop_all()
         self._header = Header(lineage=launch, best=best, world_size=ranks.size)
         self._saves_here = ranks.rank < parts

@@ -29,7 +29,9 @@ class Move(NamedTuple):
 
 
 class Plan:
-    def __init__(self, leaves: list[Leaf], rank: int, largest_shard: int, drifted: Collection[str]) -> None:
+    def __init__(
+        self, leaves: list[Leaf], rank: int, largest_shard: int, drifted: Collection[str], *, compress: bool
+    ) -> None:
         self.leaves, self.largest_shard, self.drifted = leaves, largest_shard, drifted
         self.sampled = [i for i, leaf in enumerate(leaves) if leaf.placement and len(leaf.placement.replicas) > 1]
         """The leaves that have a fingerprint."""
@@ -72,7 +74,10 @@ class Plan:
             )
         labels = {leaves[i].name: str(leaves[i].placement.replicas[0]) for i in self.sampled}  # type: ignore[union-attr]
         self.table = msgspec.json.encode(Table(list(groups), tensors, labels))
-        self.arrays = {dtype: Array.holding(n * DTYPES[dtype].size, largest_shard) for dtype, n in lengths.items()}
+        self.arrays = {
+            dtype: Array.holding(n * DTYPES[dtype].size, largest_shard, compress=compress)
+            for dtype, n in lengths.items()
+        }
         shards = [
             (pb.Shard(dtype=dtype, index=index, **_overlap(trainable.get(dtype, (0, 0)), array, index)), moves)
             for dtype, array in self.arrays.items()
@@ -82,7 +87,7 @@ class Plan:
         shards.sort(key=lambda shard: leaves[shard[1][-1].leaf].purpose)
         self.shards = [shard for shard, _ in shards]
         self.moves = [moves for _, moves in shards]
-        self.sizes = [self.arrays[shard.dtype].object_bytes(shard.index) for shard in self.shards]
+        self.sizes = [self.arrays[shard.dtype].slot_bytes(shard.index) for shard in self.shards]
 
 
 def _local_box(leaf: Leaf) -> Box:

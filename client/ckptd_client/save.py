@@ -28,8 +28,8 @@ _WORTH_DEFERRING = 4 << 20
 
 
 class Saver:
-    def __init__(self, link: Link, world_size: int, overlap: str, *, solo: bool) -> None:
-        self._link, self._overlap = link, overlap
+    def __init__(self, link: Link, world_size: int, overlap: str, *, solo: bool, compress: bool) -> None:
+        self._link, self._overlap, self._compress = link, overlap, compress
         self._walker = Walker(range(world_size), solo=solo and world_size > 1, defer=overlap != "none")
         self._plan: Plan | None = None
         self._capture: Capture | None = None
@@ -106,7 +106,7 @@ class Saver:
     def _plan_for(self, leaves: list[Leaf]) -> Plan:
         plan, largest, drifted = self._plan, self._link.attachment.largest_shard, self._link.drifted
         if not plan or (plan.leaves, plan.largest_shard, plan.drifted) != (leaves, largest, drifted):
-            plan = self._plan = Plan(leaves, self._link.rank, largest, drifted)
+            plan = self._plan = Plan(leaves, self._link.rank, largest, drifted, compress=self._compress)
         return plan
 
     def _describe(self, walked: Walked, plan: Plan, step: int) -> bytes:

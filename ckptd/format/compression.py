@@ -1,0 +1,36 @@
+"""Optional lossless compression of chunks, as Zarr's core blosc codec with a byte shuffle and zstd."""
+
+import functools
+import struct
+from typing import Any
+
+_LEVEL = 1
+"""Higher levels save under 1% more of a model's bytes, at a third of the speed or less."""
+
+
+def codec(element_size: int) -> dict[str, object]:
+    settings = {"cname": "zstd", "clevel": _LEVEL, "shuffle": "shuffle", "typesize": element_size, "blocksize": 0}
+    return {"name": "blosc", "configuration": settings}
+
+
+def compress(chunk: memoryview, element_size: int) -> bytes:
+    return bytes(_blosc().compress(chunk, b"zstd", _LEVEL, _blosc().SHUFFLE, 0, element_size))
+
+
+def decompress(stored: bytes | memoryview, chunk: memoryview) -> bool:
+    """Fill `chunk`, or return False if `stored` is not a compressed chunk of that size."""
+    # blosc believes the two lengths in its header.
+    if len(stored) < 16 or struct.unpack_from("<4xI4xI", stored) != (len(chunk), len(stored)):
+        return False
+    try:
+        _blosc().decompress(stored, chunk)
+    except RuntimeError:
+        return False
+    return True
+
+
+@functools.cache
+def _blosc() -> Any:
+    from numcodecs import blosc  # slow to import, and seldom needed
+
+    return blosc
