@@ -16,7 +16,7 @@ from support.states import assert_same, frozen_copy, seed_all
 STEPS, STOP, OVERFLOW = 10, 6, 1
 
 
-def training(rank, store, seed, stop=None, save_every_step=False):
+def training(rank, store, seed, stop=None, save_every_step=False, source=None):
     seed_all(seed + rank)
     net = nn.Sequential(nn.Linear(8, 1024), nn.BatchNorm1d(1024), nn.Dropout(0.5), nn.Linear(1024, 1024))
     model = DistributedDataParallel(net) if torch.distributed.is_initialized() else net
@@ -29,6 +29,7 @@ def training(rank, store, seed, stop=None, save_every_step=False):
     with Client("run", store=store) as client:
         resumed = client.restore(state)
         assert resumed is None or (resumed.step, resumed.epoch, resumed.notes) == (STOP, 1, [])
+        assert source is None or (daemon_of(store).cached_bytes > 0) == (source == "memory")
         for step in range(resumed.step if resumed else 0, STEPS):
             batch = torch.randn(4, 8, generator=noise) * random.random() + np.random.standard_normal()
             loss = model(batch).square().mean() * (float("inf") if step == OVERFLOW else 1)
@@ -55,10 +56,9 @@ def test_resumed_run_equals_uninterrupted_one(tmp_path, store, world_size, sourc
     assert not any(run_ranks(training, world_size, store, 0, STOP))
     if source == "disk":
         stop_daemons(store)
-    resumed = run_ranks(training, world_size, store, 1234)
+    resumed = run_ranks(training, world_size, store, 1234, None, False, source)
 
     assert_same(resumed, straight)
-    assert (daemon_of(store).cached_bytes > 0) == (source == "memory")
 
 
 @pytest.mark.parametrize("world_size", [None, 2])

@@ -4,17 +4,17 @@ import functools
 import struct
 from typing import Any
 
-_LEVEL = 1
-"""Higher levels save under 1% more of a model's bytes, at a third of the speed or less."""
+# On real weights and Adam state, higher levels and blosc's own, smaller blocks were both slower and larger.
+_LEVEL, _BLOCK = 1, 1 << 20
 
 
 def codec(element_size: int) -> dict[str, object]:
-    settings = {"cname": "zstd", "clevel": _LEVEL, "shuffle": "shuffle", "typesize": element_size, "blocksize": 0}
+    settings = {"cname": "zstd", "clevel": _LEVEL, "shuffle": "shuffle", "typesize": element_size, "blocksize": _BLOCK}
     return {"name": "blosc", "configuration": settings}
 
 
 def compress(chunk: memoryview, element_size: int) -> bytes:
-    return bytes(_blosc().compress(chunk, b"zstd", _LEVEL, _blosc().SHUFFLE, 0, element_size))
+    return bytes(_blosc().compress(chunk, b"zstd", _LEVEL, _blosc().SHUFFLE, _BLOCK, element_size))
 
 
 def decompress(stored: bytes | memoryview, chunk: memoryview) -> bool:
