@@ -1,5 +1,7 @@
 """The parts of ckptd that need no torch: the format, the stores, the daemon and the CLI."""
 
+from typing import TYPE_CHECKING
+
 from ckptd.errors import (
     CkptdError,
     DaemonError,
@@ -14,6 +16,9 @@ from ckptd.errors import (
 )
 from ckptd.version import __version__
 
+if TYPE_CHECKING:
+    from ckptd.view import open_zarr
+
 __all__ = [
     "CkptdError",
     "DaemonError",
@@ -26,4 +31,13 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "__version__",
+    "open_zarr",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name != "open_zarr":
+        raise AttributeError(f"module 'ckptd' has no attribute {name!r}")
+    from ckptd.view import open_zarr  # zarr is slow to import, and nothing else here needs it
+
+    return open_zarr
