@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import logging
 import math
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
@@ -13,8 +14,12 @@ from ckptd.errors import CkptdError, DamageError
 from ckptd.format import limits
 from ckptd.format.decoder import MALFORMED, Decoder
 from ckptd.format.dtypes import DTYPES
+from ckptd.format.floats import WIDER, widen
 from ckptd.format.shard import digest
 from ckptd.format.values import GENERATOR_TAGS, NAMESPACES, REBUILT, SEQUENCES, TENSOR_TAGS, Node, tag_of
+from ckptd.reader import Reading
+
+log = logging.getLogger("ckptd")
 
 Path = tuple[str, ...]
 
@@ -35,8 +40,7 @@ class Value(NamedTuple):
     def text(self, room: int) -> str:
         """Much as Python would write it, in at most `room` characters."""
         with _blaming("a stored value"):
-            text = _text(msgspec.json.decode(self.tree), room)
-        return text if len(text) <= room else text[: room - 3] + "..."
+            return _cut(_text(msgspec.json.decode(self.tree), room), room)
 
     def plain(self) -> object:
         """The value itself if it is a JSON scalar or a sequence of them, and otherwise None."""
@@ -92,6 +96,40 @@ def describe(content: Source | Value | Branch, room: int = 80) -> str:
     if isinstance(content, Source):
         return f"{content.tensor.dtype} {list(content.tensor.shape)}"
     return content.type if isinstance(content, Branch) else content.text(room)
+
+
+def contrast(old: Source | Value | Branch, new: Source | Value | Branch, room: int) -> tuple[str, str]:
+    """Both descriptions. Those of long values begin shortly before the first place where they differ."""
+    texts = [describe(content, 1 << 20) for content in (old, new)]
+    common = next((i for i, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), min(map(len, texts)))
+    if common > room // 2 and max(map(len, texts)) > room:
+        texts = ["..." + text[common - room // 4 :] for text in texts]
+    return _cut(texts[0], room), _cut(texts[1], room)
+
+
+def small_tensors(catalog: Catalog, found: Sequence[Entry]) -> dict[tuple[str, int], str]:
+    """By name and rank, the elements of tensors that stand for numbers, such as a loss or a counter.
+
+    Each may cost the read of a whole chunk, so an item that has many is passed over.
+    """
+    by_item: dict[str, list[Source]] = {}
+    for path, versions in found:
+        for _, content in versions:
+            if isinstance(content, Source) and content.tensor.shape in ((), (1,)) and is_numeric(content):
+                by_item.setdefault(path[0], []).append(content)
+    reading = Reading(catalog)
+    read = [(source, reading.add_array(source)) for few in by_item.values() if len(few) <= 16 for source in few]
+    try:
+        reading.run()
+    except DamageError as error:
+        log.warning("%s, so no tensor's value is shown", error)
+        return {}
+    return {(source.name, source.rank): str(widen(array, source.tensor.dtype).flat[0]) for source, array in read}
+
+
+def is_numeric(source: Source) -> bool:
+    """False for a type whose values only torch knows."""
+    return source.tensor.dtype in WIDER or DTYPES[source.tensor.dtype].zarr == source.tensor.dtype
 
 
 def unused(name: str, taken: Container[str]) -> str:
@@ -157,6 +195,8 @@ def _open(node: Node) -> tuple[str, list[tuple[str, Node]]] | None:
     if tag in SEQUENCES and any(map(_is_container, node[1:])):
         return str(tag), [(str(index), child) for index, child in enumerate(node[1:])]
     if tag in (*_RECORDS, "deque", "sparse") and (inner := _open(node[1])):
+        if tag == "deque":
+            return f"deque(maxlen={node[2]})", inner[1]
         if tag == "sparse":
             return f"{node[2]} {node[3]}", inner[1]
         return node[2].rpartition(":")[2] if tag in ("namedtuple", "dataclass") else str(tag), inner[1]
@@ -171,6 +211,10 @@ def _is_container(node: Node) -> bool:
     return type(node) is dict or tag_of(node) in (*TENSOR_TAGS, *SEQUENCES, *_RECORDS, "pairs", "deque", "sparse")
 
 
+def _cut(text: str, room: int) -> str:
+    return text if len(text) <= room else text[: room - 3] + "..."
+
+
 def _text(node: Node, room: int) -> str:
     tag = tag_of(node)
     if tag is None:
@@ -178,8 +222,10 @@ def _text(node: Node, room: int) -> str:
     if tag in _BRACKETS:
         members = ", ".join(_text(child, room) for child in node[1 : room + 1])
         return _BRACKETS[tag][0] + members + _BRACKETS[tag][1] if members or tag in ("list", "tuple") else f"{tag}()"
+    if tag == "deque":
+        return f"deque({_text(node[1], room)}, maxlen={node[2]})"
     if tag in GENERATOR_TAGS:
         return f"<{tag} {digest(msgspec.json.encode(node))[:8]}>"
-    if tag in REBUILT and not (tag == "int" and len(node[1]) > room):  # Python refuses to print a huge integer
+    if tag in REBUILT and not (tag == "int" and len(node[1]) > 1000):  # Python refuses to print a huge integer
         return " ".join(line.strip() for line in repr(Decoder().decode(node)).splitlines())
     return f"{node[2].rpartition(':')[2] if tag == 'enum' else tag}({_text(node[1], room)})"

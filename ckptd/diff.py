@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckptd.catalog import Catalog, Source
-from ckptd.contents import Branch, Entry, Value, Version, bytes_of, entries, selects
+from ckptd.contents import Branch, Entry, Value, Version, bytes_of, entries, is_numeric, selects
 from ckptd.errors import NotFoundError
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
-from ckptd.format.floats import WIDER, widen
+from ckptd.format.floats import widen
 from ckptd.reader import Elements, Reading
 from ckptd.threads import run_each
 
@@ -36,7 +36,6 @@ class Gap(NamedTuple):
 class Distance:
     elements: int
     numeric: bool
-    """False for a type whose values only torch knows."""
     differing: int = 0
     largest: float = 0.0
     squares: float = 0.0
@@ -86,7 +85,7 @@ def compare(
         for change in _pairs(sides[0].get(path), sides[1].get(path)):
             a, b = change.old, change.new
             if isinstance(a, Source) and isinstance(b, Source) and a.tensor.shape == b.tensor.shape:
-                distance = Distance(math.prod(a.tensor.shape), _is_numeric(a) and _is_numeric(b))
+                distance = Distance(math.prod(a.tensor.shape), is_numeric(a) and is_numeric(b))
                 if distance.elements and _storage(old, a) != _storage(new, b):
                     distance = measured.setdefault((a.name, a.rank, b.name, b.rank), (a, b, distance))[2]
                 change = change._replace(distance=distance)
@@ -125,10 +124,6 @@ def _pairs(old: Entry | None, new: Entry | None) -> Iterator[Change]:
 
 def _content(versions: list[Version], index: int | None) -> Source | Value | Branch | None:
     return None if index is None else versions[index].content
-
-
-def _is_numeric(source: Source) -> bool:
-    return source.tensor.dtype in WIDER or DTYPES[source.tensor.dtype].zarr == source.tensor.dtype
 
 
 def _storage(catalog: Catalog, source: Source) -> list[object]:

@@ -1,17 +1,31 @@
 """The list of commands, and how errors become messages and exit codes."""
 
+import contextlib
+import io
+import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated
 
 import typer
 
-from ckptd.cli import daemons
+from ckptd.cli import checking, daemons, listing, managing, moving, show
 from ckptd.cli.output import Code, complain
 from ckptd.errors import CkptdError, DaemonError, DamageError, NotFoundError, UsageError
 from ckptd.version import __version__
 
 COMMANDS: dict[str, Callable[..., None]] = {
+    "ls": listing.ls,
+    "show": show.show,
+    "diff": checking.diff,
+    "verify": checking.verify,
+    "tag": managing.tag,
+    "untag": managing.untag,
+    "rm": managing.rm,
+    "prune": managing.prune,
+    "cp": moving.cp,
+    "import": moving.import_,
+    "export": moving.export,
     "serve": daemons.serve,
     "status": daemons.status,
     "stop": daemons.stop,
@@ -41,8 +55,25 @@ def _top(
     """
 
 
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(record.getMessage().removeprefix("ckptd: "))
+
+
+@contextlib.contextmanager
+def _warnings_shown() -> Iterator[None]:
+    """Print what the library logs, unless a command such as `serve` sets up logging of its own."""
+    usual, logging.lastResort = logging.lastResort, _Warnings(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.lastResort = usual
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app = typer.Typer(
         callback=_top,
         no_args_is_help=True,
@@ -53,7 +84,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, command in COMMANDS.items():
         app.command(name)(command)
     try:
-        return int(typer.main.get_command(app).main(arguments, "ckptd", standalone_mode=False) or 0)
+        with _warnings_shown():
+            return int(typer.main.get_command(app).main(arguments, "ckptd", standalone_mode=False) or 0)
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         if not (sys.argv[1:] if arguments is None else arguments):
@@ -68,3 +100,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except CkptdError as error:
         complain(str(error))
         return next((code for kind, code in _CODES.items() if isinstance(error, kind)), Code.FAILURE)
+    except OSError as error:  # such as a full disk under stdout
+        complain(str(error))
+        return Code.FAILURE

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ckptd.cli import status_report
 from ckptd.cli.options import Json, Quiet, Store
 from ckptd.cli.output import complain, print_json, say
 from ckptd.errors import DaemonError, UsageError
@@ -88,7 +89,13 @@ def serve(
     os._exit(0 if server.serve(settings, _notify_ready) else 1)
 
 
-def status(store: Store = None, address: Where = None, as_json: Json = False) -> None:
+def status(
+    store: Store = None,
+    address: Where = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Go on, with throughput, until Ctrl-C.")] = False,
+    interval: Annotated[str, typer.Option("--interval", metavar="TIME", help="How often --watch looks.")] = "1s",
+    as_json: Json = False,
+) -> None:
     """Show the daemons of a store: clients, saves in flight and memory.
 
     Exits with 5 if there is none.
@@ -97,12 +104,15 @@ def status(store: Store = None, address: Where = None, as_json: Json = False) ->
     Example:
       ckptd status --store checkpoints
     """
-    found = _describe(store, address)
-    if as_json:
-        print_json(found)
+    pause = parse_duration(interval)
+    if not 0.01 <= pause <= 86400:
+        raise UsageError(f"an interval of {interval} is not between 10ms and 1d")
+    if watch:
+        status_report.watch(lambda: _describe(store, address), pause, as_json)
+    elif as_json:
+        print_json(_describe(store, address))
     else:
-        for daemon in found:
-            say(f"{daemon['address']} pid {daemon['pid']}")
+        print(*status_report.lines(_describe(store, address)), sep="\n")
 
 
 def stop(
@@ -148,9 +158,16 @@ def _describe(store: str | None, address: str | None) -> list[dict[str, Any]]:
     from ckptd.connection import control
 
     found, nobody = _find(store, address)
-    if not found:
+    described = []
+    for one in found:
+        try:
+            described.append({"address": str(one), **_fields(control.status(one))})
+        except DaemonError:
+            if control.is_running(one):  # one that a client started may exit at any moment
+                raise
+    if not described:
         raise DaemonError(f"{nobody}; a client starts one by itself, or try: ckptd serve")
-    return [{"address": str(one), **_fields(control.status(one))} for one in found]
+    return described
 
 
 def _fields(message: Any) -> Any:

@@ -1,10 +1,23 @@
 """What commands print. Results go to stdout, all else to stderr, and no text from a store can steer a terminal."""
 
+import contextlib
 import enum
 import json
+import math
+import os
 import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+import typer
 
 from ckptd.errors import printable
+
+if TYPE_CHECKING:
+    from ckptd.snapshot import Snapshot
+
+_WIDEST = 80
 
 
 class Code(enum.IntEnum):
@@ -17,13 +30,144 @@ class Code(enum.IntEnum):
     INTERRUPTED = 130
 
 
-def say(text: str) -> None:
-    print(printable(text))
+class Styled(str):
+    """Text that is already safe to print, and knows its width."""
+
+    width: int
+
+
+def styled(text: str, **style: Any) -> Styled:
+    if isinstance(text, Styled):
+        return text
+    plain = text if text.isprintable() else printable(text)
+    coloured = style and plain and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    result = Styled(typer.style(plain, **style) if coloured else plain)
+    if plain.isascii():
+        result.width = len(plain)
+    else:
+        from rich.cells import cell_len
+
+        result.width = cell_len(plain)
+    return result
+
+
+def say(*pieces: str) -> None:
+    print("".join(map(styled, pieces)), flush=True)
 
 
 def complain(text: str) -> None:
-    print(f"ckptd: {printable(text)}", file=sys.stderr)
+    print(f"ckptd: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def table(rows: Iterable[Sequence[str]], align: str, header: Sequence[str] = ()) -> list[str]:
+    """Lines in columns, each aligned by its '<' or '>'. A column with nothing under its header is left out.
+
+    rich's tables take a second for a thousand rows, and cut cells to fit the terminal.
+    """
+    cells = [list(map(styled, row)) for row in rows]
+    used = [column for column in range(len(align)) if any(row[column] for row in cells)]
+    cells = [[styled(title, bold=True) for title in header], *cells] if header and cells else cells
+    widths = dict.fromkeys(used, 0)
+    for row in cells:
+        for column in used:
+            if align[column] == ">" or any(row[column + 1 :]):  # text that ends its line widens no column
+                widths[column] = min(max(widths[column], row[column].width), _WIDEST)
+
+    def padded(cell: Styled, column: int) -> str:
+        gap = " " * (widths[column] - cell.width)
+        return cell + gap if align[column] == "<" else gap + cell
+
+    return ["  ".join(padded(row[column], column) for column in used).rstrip() for row in cells]
+
+
+def print_table(rows: Iterable[Sequence[str]], align: str, header: Sequence[str] = ()) -> None:
+    print("".join(f"{line}\n" for line in table(rows, align, header)), end="", flush=True)
 
 
 def print_json(result: object) -> None:
     print(json.dumps(result, allow_nan=False), flush=True)
+
+
+def json_number(number: float) -> float | str:
+    """JSON has no NaN or infinity, so they are spelled as in a snapshot's metadata."""
+    return number if math.isfinite(number) else json.dumps(number)
+
+
+def snapshot_json(snapshot: "Snapshot") -> dict[str, object]:
+    return {
+        "run": snapshot.run,
+        "id": snapshot.id,
+        "step": snapshot.step,
+        "epoch": snapshot.epoch,
+        "created": snapshot.created.isoformat(),
+        "bytes": snapshot.bytes,
+        "metrics": {name: json_number(value) for name, value in snapshot.metrics.items()},
+        "healthy": snapshot.healthy,
+        "tags": snapshot.tags,
+        "world_size": snapshot.world_size,
+        "lineage": snapshot.lineage,
+        "parent": snapshot.commit.parent,
+        "notes": snapshot.notes,
+    }
+
+
+def number(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.5g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"
+
+
+def age(snapshot: "Snapshot") -> str:
+    return duration((datetime.now(UTC) - snapshot.created).total_seconds())
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    """'rank 2', or 'ranks 0-3, 8'."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1][1:] = [rank]
+        else:
+            runs.append([rank])
+    listed = ", ".join("-".join(map(str, run)) for run in runs[:6]) + ", ..." * (len(runs) > 6)
+    return f"rank{'s' * (len(ranks) > 1)} {listed}"
+
+
+@contextlib.contextmanager
+def progress_bar(verb: str, quiet: bool, total: int | None = None) -> Iterator[Callable[..., None]]:
+    """A bar on stderr, if that is a terminal. Call it with more bytes, or with those done so far and their total."""
+    if quiet or not sys.stderr.isatty():
+        yield lambda *_: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.TextColumn(verb),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+    )
+    task = bar.add_task(verb, total=total)
+
+    def update(nbytes: int, total: int | None = None) -> None:
+        if total is None:
+            bar.advance(task, nbytes)
+        else:
+            bar.update(task, completed=nbytes, total=total)
+
+    with bar:
+        yield update

@@ -1,0 +1,205 @@
+"""`verify` and `diff`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ckptd.cli.options import (
+    Json,
+    OneRef,
+    Paths,
+    Quiet,
+    Store,
+    complete_ref,
+    find_history,
+    find_snapshot,
+    open_repository,
+    pick_id,
+)
+from ckptd.cli.output import (
+    Code,
+    complain,
+    counted,
+    json_number,
+    number,
+    print_json,
+    print_table,
+    progress_bar,
+    rank_list,
+    say,
+    snapshot_json,
+    styled,
+)
+from ckptd.cli.show import content_json
+from ckptd.errors import DamageError, NotFoundError, some
+from ckptd.units import format_size
+
+if TYPE_CHECKING:
+    from ckptd.diff import Change
+    from ckptd.repository import Repository
+    from ckptd.snapshot import Snapshot
+    from ckptd.verify import Damage
+
+
+def verify(
+    refs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RUN|REF]...",
+            help="RUN for all its snapshots, or RUN@... for one. Default: the whole store.",
+            autocompletion=complete_ref,
+        ),
+    ] = None,
+    store: Store = None,
+    structure: Annotated[
+        bool, typer.Option("--structure", help="Check only metadata and object lengths, not the tensors' bytes.")
+    ] = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Check every byte of a snapshot, a run or the store.
+
+    Exits with 4 if anything is damaged.
+
+    \b
+    Example:
+      ckptd verify gpt2@latest
+    """
+    from ckptd import verify as checks
+
+    repository = open_repository(store)
+    snapshots, unreadable = _gather(repository, refs or repository.runs())
+    if not snapshots and not unreadable:
+        raise NotFoundError(f"there is no committed snapshot to verify in {repository.store.url}; try: ckptd ls")
+    results, total = [], sum(snapshot.bytes for snapshot in snapshots)
+
+    def report(run: str, id: str, snapshot: "Snapshot | None", found: "list[Damage]") -> None:
+        found = found + [checks.Damage(fault) for fault in filter(None, [unreadable.pop((run, id), None)])]
+        facts = {"step": snapshot.step if snapshot else None, "bytes": snapshot.bytes if snapshot else None}
+        results.append({"run": run, "id": id, **facts, "ok": not found, "damage": [one._asdict() for one in found]})
+        if as_json or (quiet and not found):
+            return
+        about = f"  step {snapshot.step}" + "  (unhealthy: it holds NaN)" * (not snapshot.healthy) if snapshot else ""
+        say(styled("damaged", fg="red") if found else styled("ok     ", fg="green"), f"  {run}@{id}{about}")
+        for damage in found:
+            say(f"  {damage.fault}")
+            if damage.tensors:
+                say(f"    tensors: {some(damage.tensors, 16)}")
+
+    with progress_bar("verifying", quiet, total) as advance:
+        for verdict in checks.verify(repository, snapshots, structure=structure, progress=advance):
+            if verdict.deleted:
+                complain(f"{verdict.snapshot} was deleted while it was being checked")
+            else:
+                report(verdict.snapshot.run, verdict.snapshot.id, verdict.snapshot, verdict.damage)
+    for run, id in list(unreadable):
+        report(run, id, None, [])
+    if as_json:
+        print_json(results)
+    if damaged := [f"{result['run']}@{result['id']}" for result in results if not result["ok"]]:
+        raise DamageError(
+            f"{len(damaged)} of {counted(len(results), 'snapshot')} damaged; "
+            f"mend from a copy with ckptd cp --recheck, or try: ckptd rm {damaged[0]}"
+        )
+    if not results:
+        raise NotFoundError("nothing was left to verify; tag a snapshot to keep it")
+    if not as_json and not quiet:
+        checked = "the structure of " * structure + counted(len(results), "snapshot")
+        say(f"checked {checked}{f', {format_size(total)}' * (not structure)}: no damage")
+
+
+def _gather(repository: "Repository", refs: list[str]) -> "tuple[list[Snapshot], dict[tuple[str, str], str]]":
+    """The snapshots that were named, and by run and id what is wrong with their commits and late metrics."""
+    from ckptd.format.keys import Ref
+
+    snapshots, unreadable = {}, {}
+    for ref in refs:
+        run = Ref.parse(ref).run
+        history = find_history(repository, run)
+        ids = [pick_id(repository, ref)] if "@" in ref else [*(s.id for s in history.snapshots), *history.damaged]
+        by_id = {snapshot.id: snapshot for snapshot in history.snapshots}
+        for id in ids:
+            if id in history.damaged:
+                unreadable[run, id] = history.damaged[id]
+            if id in by_id or id not in history.damaged:
+                snapshots[run, id] = by_id.get(id) or find_snapshot(repository, f"{run}@{id}")
+    return list(snapshots.values()), unreadable
+
+
+def diff(
+    ref: OneRef,
+    other: Annotated[
+        str,
+        typer.Argument(
+            metavar="OTHER", help="Another REF. For the same run, @STEP or @TAG will do.", autocompletion=complete_ref
+        ),
+    ],
+    store: Store = None,
+    other_store: Annotated[
+        str | None, typer.Option("--other-store", metavar="STORE", help="Where OTHER is. Default: the same store.")
+    ] = None,
+    paths: Paths = None,
+    exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 6 if the items differ.")] = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Show which tensors and values differ between two snapshots, and by how much.
+
+    \b
+    Example:
+      ckptd diff gpt2@800 @900 --path model
+    """
+    from ckptd.catalog import Catalog
+    from ckptd.diff import compare
+
+    here = open_repository(store)
+    there = here if other_store is None else open_repository(other_store)
+    old = find_snapshot(here, ref)
+    new = find_snapshot(there, old.run * other.startswith("@") + other)
+    with progress_bar("comparing", quiet) as update:
+        result = compare(Catalog(here, old), Catalog(there, new), paths or (), update)
+    if as_json:
+        same = {"same_tensors": result.same_tensors, "same_values": result.same_values}
+        sides = {"old": snapshot_json(old), "new": snapshot_json(new)}
+        print_json(
+            {**sides, "changes": [*map(_change_json, result.changes)], **same, "rng_differs": result.rng_differs}
+        )
+    elif not quiet:
+        say(styled(f"{old} (step {old.step}) -> {new} (step {new.step})", bold=True))
+        print_table(map(_change_row, result.changes), "<<<<")
+        same_text = f"{counted(result.same_tensors, 'tensor')} and {counted(result.same_values, 'value')} are the same"
+        summary = counted(len(result.changes), "difference") if result.changes else "no differences"
+        say(f"{summary}; {same_text}" + "; the RNG streams differ" * result.rng_differs)
+    if exit_code and result.changes:
+        raise typer.Exit(Code.DIFFERENT)
+
+
+def _change_json(change: "Change") -> dict[str, object]:
+    distance = change.distance
+    numeric = distance if distance and distance.numeric else None
+    return {
+        "name": change.name,
+        "ranks": change.ranks,
+        "old": change.old and content_json(change.old),
+        "new": change.new and content_json(change.new),
+        "elements": distance and distance.elements,
+        "differing": distance and distance.differing,
+        "max_abs": numeric and json_number(numeric.largest),
+        "relative": numeric and json_number(numeric.relative),
+    }
+
+
+def _change_row(change: "Change") -> list[str]:
+    from ckptd.contents import contrast, describe
+
+    name, ranks, old, new, distance = change
+    if old and new:
+        before, after = contrast(old, new, 60)
+        mark, text = styled("~", fg="yellow"), before if before == after and distance else f"{before} -> {after}"
+    else:
+        mark = styled("-", fg="red") if old else styled("+", fg="green")
+        text = "".join(describe(content) for content in (old, new) if content)
+    how = f"{distance.differing:,} of {distance.elements:,} differ" if distance else ""
+    if distance and distance.numeric and distance.differing:
+        how += f", max {number(distance.largest)}, relative {distance.relative:.3g}"
+    return [mark, name + (f" ({rank_list(ranks)})" if ranks else ""), text, how]

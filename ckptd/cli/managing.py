@@ -1,0 +1,245 @@
+"""`tag`, `untag`, `rm` and `prune`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ckptd.cli.options import (
+    DryRun,
+    Json,
+    OneRef,
+    Quiet,
+    Store,
+    complete_ref,
+    find_history,
+    find_snapshot,
+    open_repository,
+    pick_id,
+)
+from ckptd.cli.output import complain, counted, print_json, say, table
+from ckptd.errors import CkptdError, NotFoundError, UsageError, printable, some
+from ckptd.units import format_size
+
+if TYPE_CHECKING:
+    from ckptd.snapshot import Snapshot
+
+Doomed = dict[str, Any]
+"""A snapshot to delete, as JSON. One that is damaged or uncommitted has no step or size."""
+
+
+def tag(
+    ref: OneRef,
+    name: Annotated[str, typer.Argument(metavar="TAG", help="A name for it, unique in its run.")],
+    store: Store = None,
+    force: Annotated[bool, typer.Option("--force", "-f", help="Move the tag from another snapshot.")] = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Name a snapshot, and keep it from being pruned.
+
+    \b
+    Example:
+      ckptd tag gpt2@best release
+    """
+    from ckptd.format.keys import check_tag
+
+    check_tag(name)
+    repository = open_repository(store)
+    snapshot = find_snapshot(repository, ref)
+    holder = next((id for tag, id in repository.tags(snapshot.run) if tag == name and id != snapshot.id), None)
+    if holder and not force:
+        raise CkptdError(f"the tag {name!r} is on {snapshot.run}@{holder}; to move it, add --force")
+    if not dry_run:
+        repository.tag(snapshot, name)
+    if as_json:
+        print_json({"run": snapshot.run, "id": snapshot.id, "tag": name, "moved_from": holder, "dry_run": dry_run})
+    elif not quiet:
+        moved = f", instead of {holder}" if holder else ""
+        say(f"{'would tag' if dry_run else 'tagged'} {snapshot} (step {snapshot.step}) as {name}{moved}")
+
+
+def untag(
+    ref: Annotated[str, typer.Argument(metavar="RUN@TAG", help="Or RUN and TAG apart.", autocompletion=complete_ref)],
+    name: Annotated[str | None, typer.Argument(metavar="[TAG]", hidden=True)] = None,
+    store: Store = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Remove a tag. The snapshot stays, until it is pruned.
+
+    \b
+    Example:
+      ckptd untag gpt2@release
+    """
+    from ckptd.format.keys import Ref, check_tag
+
+    run = Ref.parse(ref).run
+    if name is None and "@" not in ref:
+        raise UsageError(f"say which tag to remove, as in: ckptd untag {run}@TAG")
+    wanted = check_tag(ref.partition("@")[2] if name is None else name)
+    repository = open_repository(store)
+    id = pick_id(repository, f"{run}@{wanted}")
+    if name is not None and "@" in ref and pick_id(repository, ref) != id:
+        raise NotFoundError(f"the tag {wanted!r} is not on {ref}, but on {run}@{id}")
+    if not dry_run:
+        repository.untag(run, wanted)
+    if as_json:
+        print_json({"run": run, "id": id, "tag": wanted, "dry_run": dry_run})
+    elif not quiet:
+        say(f"{'would remove' if dry_run else 'removed'} the tag {wanted} from {run}@{id}")
+
+
+def rm(
+    refs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="REF...", help="RUN@STEP, RUN@TAG and so on; RUN with --all.", autocompletion=complete_ref
+        ),
+    ],
+    store: Store = None,
+    everything: Annotated[bool, typer.Option("--all", help="Delete every snapshot of each RUN.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", "-f", help="Also delete what is tagged, or may still be being written.")
+    ] = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Delete snapshots, after asking.
+
+    \b
+    Example:
+      ckptd rm gpt2@100 gpt2@200
+    """
+    from ckptd.format.keys import Ref
+
+    if wrong := [ref for ref in refs if ("@" in ref) == everything]:
+        run = Ref.parse(wrong[0]).run
+        raise UsageError(f"name one snapshot, as in: ckptd rm {run}@latest; or the whole run: ckptd rm {run} --all")
+    repository = open_repository(store)
+    histories = {run: find_history(repository, run) for run in dict.fromkeys(Ref.parse(ref).run for ref in refs)}
+    doomed: dict[tuple[str, str], Doomed] = {}
+    for ref in refs:
+        run = Ref.parse(ref).run
+        history = histories[run]
+        snapshots = {snapshot.id: snapshot for snapshot in history.snapshots}
+        for id in repository.ids(run) if everything else [pick_id(repository, ref)]:
+            state = "committed" if id in snapshots else "damaged" if id in history.damaged else "uncommitted"
+            doomed[run, id] = _doomed(run, id, state, snapshots.get(id))
+
+    def check() -> None:
+        for run in () if force else histories:
+            if tags := [f"{run}@{name}" for name, id in repository.tags(run) if (run, id) in doomed]:
+                raise CkptdError(f"{some(tags)} would be lost; to delete a tagged snapshot, add --force")
+            unsettled = [id for (of, id), one in doomed.items() if of == run and one["state"] == "uncommitted"]
+            if busy := unsettled and set(unsettled).difference(repository.sweep(run, dry_run=True)):
+                raise CkptdError(f"{run}@{min(busy)} may still be being written; if it is not, add --force")
+
+    check()
+    if not dry_run:
+        if not yes:
+            _confirm(list(doomed.values()), repository.store.url)
+            check()  # it may have been tagged while the question stood
+        for run, id in doomed:
+            repository.remove(run, id)
+    _report(list(doomed.values()), dry_run, as_json, quiet, listed=not (yes or dry_run))
+
+
+def prune(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", autocompletion=complete_ref)],
+    store: Store = None,
+    keep_last: Annotated[int | None, typer.Option(metavar="N", help="Keep the newest N.")] = None,
+    keep_best: Annotated[int | None, typer.Option(metavar="N", help="Keep the best N.")] = None,
+    keep_every: Annotated[int | None, typer.Option(metavar="N", help="Keep the steps that are multiples of N.")] = None,
+    best: Annotated[
+        str | None, typer.Option(metavar="METRIC:min|max", help="What is best. Default: what the run has recorded.")
+    ] = None,
+    debris: Annotated[bool, typer.Option("--debris", help="With no policy: only sweep up interrupted saves.")] = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Delete the snapshots that a policy does not keep, and the debris of interrupted saves.
+
+    The latest, the best, the newest healthy and all tagged snapshots always stay. Each lineage, which is a fresh
+    start with all that resumed from it, is pruned by itself.
+
+    \b
+    Example:
+      ckptd prune gpt2 --keep-last 3 --keep-every 1000 --dry-run
+    """
+    from ckptd.retention import Policy, ranked, recorded_best
+
+    policy = Policy(keep_last, keep_best, keep_every, best)
+    if not policy.deletes and not debris:
+        raise UsageError("say what to keep, with --keep-last, --keep-best or --keep-every; or sweep with --debris")
+    repository = open_repository(store)
+    for run in runs:
+        snapshots = find_history(repository, run).snapshots
+        rule = best or (keep_best and recorded_best(snapshots))
+        if keep_best and not rule:
+            raise UsageError(f"run {run!r} has not recorded what is best; add --best, like loss:min or acc:max")
+        # Otherwise a slip in the metric's name would delete the very snapshots that were to be kept.
+        if rule and not ranked(snapshots, rule):
+            raise NotFoundError(f"run {run!r} has no healthy snapshot with a value for {rule!r}; try: ckptd ls {run}")
+        if policy.deletes and not quiet and (lineages := len({snapshot.lineage for snapshot in snapshots})) > 1:
+            complain(f"run {run!r} has {lineages} lineages, and the policy applies to each")
+    doomed: list[Doomed] = []
+    for run in dict.fromkeys(runs):
+        doomed += [_doomed(run, s.id, "committed", s) for s in repository.prune(run, policy, dry_run=dry_run)]
+        doomed += [_doomed(run, id, "uncommitted", None) for id in repository.sweep(run, dry_run=dry_run)]
+    _report(doomed, dry_run, as_json, quiet)
+
+
+def _doomed(run: str, id: str, state: str, snapshot: "Snapshot | None") -> Doomed:
+    facts = {"step": snapshot and snapshot.step, "bytes": snapshot and snapshot.bytes}
+    return {"run": run, "id": id, "state": state, **facts, "tags": snapshot.tags if snapshot else ()}
+
+
+def _lines(doomed: list[Doomed]) -> list[str]:
+    rows = [
+        [
+            f"{one['run']}@{one['id']}",
+            f"step {one['step']}" if one["state"] == "committed" else one["state"],
+            format_size(one["bytes"]) if one["state"] == "committed" else "",
+            " ".join(one["tags"]),
+        ]
+        for one in doomed
+    ]
+    return table(rows, "<<><")
+
+
+def _summary(doomed: list[Doomed]) -> str:
+    unfinished = sum(one["state"] == "uncommitted" for one in doomed)
+    size = format_size(sum(one["bytes"] or 0 for one in doomed))
+    pieces = [f"{counted(len(doomed) - unfinished, 'snapshot')} ({size})"] * (len(doomed) > unfinished)
+    return " and ".join(pieces + [counted(unfinished, "unfinished save")] * bool(unfinished)) or "nothing"
+
+
+def _confirm(doomed: list[Doomed], url: str) -> None:
+    print(
+        *_lines(doomed), printable(f"Delete {_summary(doomed)} from {url}? [y/N] "), sep="\n", end="", file=sys.stderr
+    )
+    sys.stderr.flush()
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not (answer and sys.stdin.isatty()):
+        print(file=sys.stderr)
+    if not answer:
+        raise UsageError("nobody answered, so nothing was deleted; to delete without asking, add --yes")
+    if answer.strip().lower() not in ("y", "yes"):
+        raise CkptdError("nothing was deleted")
+
+
+def _report(doomed: list[Doomed], dry_run: bool, as_json: bool, quiet: bool, listed: bool = False) -> None:
+    if as_json:
+        print_json({"removed": doomed, "dry_run": dry_run})
+    elif not quiet:
+        print(
+            *([] if listed else _lines(doomed)),
+            f"{'would delete' if dry_run else 'deleted'} {_summary(doomed)}",
+            sep="\n",
+        )

@@ -1,0 +1,186 @@
+"""`cp`, `import` and `export`. Only the last two load torch."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ckptd.cli.options import DryRun, Json, OneRef, Quiet, Store, find_history, find_snapshot, open_repository
+from ckptd.cli.output import complain, counted, print_json, progress_bar, say, snapshot_json
+from ckptd.errors import DamageError, NotFoundError, UsageError, some
+from ckptd.units import format_size, parse_size
+
+if TYPE_CHECKING:
+    from ckptd.copy import Copied
+
+
+def cp(
+    ref: OneRef,
+    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="The target run. Default: the same name.")] = None,
+    store: Store = None,
+    to: Annotated[
+        str | None, typer.Option("--to", metavar="STORE", help="The target store. Default: the same store.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Copy every snapshot of the run.")] = False,
+    recheck: Annotated[
+        bool, typer.Option("--recheck", help="Read every byte of copies that exist already, and mend them.")
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", "-f", help="Take over the target run from any job that is training in it.")
+    ] = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Copy snapshots to another store or run.
+
+    Every byte is verified, and the commit is written last. After an interruption, the same command goes on.
+
+    \b
+    Example:
+      ckptd cp gpt2@best --to s3://bucket/archive
+    """
+    from ckptd.copy import Copier
+    from ckptd.repository import Repository
+    from ckptd.stores import open_store
+
+    if run is not None and "/" in run:
+        raise UsageError(f"{run!r} is not a run name; for another store, try: ckptd cp {ref} --to {run}")
+    if everything and "@" in ref:
+        raise UsageError(f"--all takes a run, as in: ckptd cp {ref.partition('@')[0]} --all")
+    source = open_repository(store)
+    target = source if to is None else Repository(open_store(to))
+    history = find_history(source, ref) if everything else None
+    snapshots = history.snapshots if history and history.snapshots else [find_snapshot(source, ref)]
+    run = snapshots[0].run if run is None else run
+    copier = Copier(source, snapshots, target, run, force=force)
+    damage = list(history.damaged.values()) if history else []
+    for fault in damage:
+        complain(fault)
+    done = []
+    with progress_bar("copying", quiet or dry_run, sum(snapshot.bytes for snapshot in snapshots)) as advance:
+        for copied in copier.plan if dry_run else copier.run(recheck=recheck, progress=advance):
+            if copied.error and not everything:
+                raise copied.error
+            if copied.error:
+                complain(f"{copied.source} was not copied: {copied.error}")
+                damage += [str(copied.error)] * isinstance(copied.error, DamageError)
+                continue
+            done.append(copied)
+            if not as_json and not quiet:
+                say(_describe_copy(copied, run, dry_run))
+            for note in copied.notes:
+                complain(note)
+    if as_json:
+        print_json({"store": target.store.url, "run": run, "copies": [*map(_copy_json, done)], "dry_run": dry_run})
+    elif done and not dry_run and not quiet:
+        written = format_size(sum(copied.written_bytes for copied in done))
+        say(f"wrote {written} to {target.store.url}; the latest of {run} there is {find_snapshot(target, run).id}")
+    if damage:
+        raise DamageError(f"the source is damaged in {counted(len(damage), 'place')}; try: ckptd verify {ref}")
+    if not done:
+        raise NotFoundError("every snapshot was deleted before it could be copied; tag a snapshot to keep it")
+
+
+def _describe_copy(copied: "Copied", run: str, dry_run: bool) -> str:
+    if copied.existed:
+        verb = "mended" if copied.written_bytes else "already there"
+    else:
+        verb = "would copy" if dry_run else "copied"
+    source = copied.source
+    renamed = f" -> {run}@{copied.id}" * ((run, copied.id) != (source.run, source.id))
+    return f"{verb}: {source}{renamed} (step {source.step}, {format_size(source.bytes)})"
+
+
+def _copy_json(copied: "Copied") -> dict[str, object]:
+    facts = {"existed": copied.existed, "written_bytes": copied.written_bytes, "notes": copied.notes}
+    return {"source": str(copied.source), "id": copied.id, "step": copied.source.step, **facts}
+
+
+def import_(
+    path: Annotated[
+        str, typer.Argument(metavar="FILE", help="A .pt, .pth, .ckpt or safetensors file, an index, or a folder.")
+    ],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The run that gets the snapshot.")],
+    store: Store = None,
+    item: Annotated[str | None, typer.Option(metavar="NAME", help="Store all of the file as one item.")] = None,
+    step: Annotated[int | None, typer.Option(metavar="N", help="Default: the file's, else 0.")] = None,
+    epoch: Annotated[int | None, typer.Option(metavar="N", help="Default: the file's.")] = None,
+    keep_names: Annotated[bool, typer.Option("--keep-names", help="Leave the file's names as they are.")] = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Make a snapshot of a PyTorch, Lightning, safetensors or DCP checkpoint.
+
+    No code from the file is run.
+
+    \b
+    Example:
+      ckptd import old/epoch-9.pt gpt2
+    """
+    from ckptd_client.importing import import_checkpoint
+
+    with progress_bar("importing", quiet) as update:
+        snapshot, notes = import_checkpoint(
+            path, run, store=store, item=item, step=step, epoch=epoch, keep_names=keep_names, progress=update
+        )
+    for note in notes:
+        complain(note)
+    if as_json:
+        print_json(snapshot_json(snapshot) | {"notes": [*dict.fromkeys([*snapshot.notes, *notes])]})
+    elif not quiet:
+        say(f"imported {path} as {snapshot} (step {snapshot.step}, {format_size(snapshot.bytes)})")
+
+
+def export(
+    ref: OneRef,
+    target: Annotated[str, typer.Argument(metavar="FILE", help="NAME.pt, NAME.safetensors or NAME.zarr.")],
+    store: Store = None,
+    format: Annotated[
+        str | None, typer.Option("--format", metavar="pt|safetensors|zarr", help="Default: by the suffix.")
+    ] = None,
+    items: Annotated[
+        list[str] | None, typer.Option("--item", metavar="NAME", help="Only this item. Repeatable.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option("--dtype", metavar="DTYPE", help="Cast floating-point tensors, as to bfloat16.")
+    ] = None,
+    rank: Annotated[int | None, typer.Option(metavar="N", help="Whose values to take, where ranks differ.")] = None,
+    max_shard_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Split safetensors into files of this size, with an index.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", "-f", help="Replace what is at FILE.")] = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Write a snapshot as a .pt file, safetensors or a plain Zarr group.
+
+    \b
+    Example:
+      ckptd export gpt2@best model.safetensors --item model --dtype bfloat16
+    """
+    from ckptd.export import export as write
+
+    limit = {} if max_shard_size is None else {"max_shard_bytes": parse_size(max_shard_size)}
+    with progress_bar("exporting", quiet) as update:
+        done = write(
+            ref,
+            target,
+            store=store,
+            format=format,
+            items=items or (),
+            dtype=dtype,
+            rank=rank,
+            force=force,
+            progress=update,
+            **limit,
+        )
+    for note in done.notes:
+        complain(note)
+    if as_json:
+        paths = [str(path) for path in done.paths]
+        print_json({"paths": paths, "bytes": done.bytes, "left_out": done.left_out, "notes": done.notes})
+        return
+    if done.left_out:
+        complain(f"left out: {some(done.left_out, 32)}")
+    if not quiet:
+        say(f"wrote {some(done.paths, 4)} ({format_size(done.bytes)})")

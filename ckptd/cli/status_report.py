@@ -1,0 +1,94 @@
+"""What `status` prints, once or again and again."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ckptd.cli.output import complain, duration, print_json, rank_list, styled, table
+from ckptd.errors import DaemonError, some
+from ckptd.units import format_size
+
+Daemon = dict[str, Any]
+
+
+def lines(daemons: list[Daemon]) -> list[str]:
+    return [line for daemon in daemons for line in ("", *_lines(daemon))][1:]
+
+
+def watch(describe: Callable[[], list[Daemon]], pause: float, as_json: bool) -> None:
+    """Daemons come and go with their jobs, so that there is none is no reason to stop."""
+    before: dict[object, Daemon] = {}
+    with _screen(as_json) as draw:
+        while True:
+            try:
+                daemons, trouble = describe(), ""
+            except DaemonError as error:
+                daemons, trouble = [], str(error)
+            for daemon in daemons:
+                last = before.get((daemon["address"], daemon["pid"]), daemon)
+                if (seconds := daemon["uptime_seconds"] - last["uptime_seconds"]) > 0:
+                    daemon["written_bytes_per_second"] = round(
+                        (daemon["written_bytes"] - last["written_bytes"]) / seconds
+                    )
+            before = {(daemon["address"], daemon["pid"]): daemon for daemon in daemons}
+            draw(daemons, trouble)
+            time.sleep(pause)
+
+
+@contextlib.contextmanager
+def _screen(as_json: bool) -> Iterator[Callable[[list[Daemon], str], None]]:
+    """Redraws in place on a terminal, and otherwise prints one report after another."""
+
+    def append(daemons: list[Daemon], trouble: str) -> None:
+        if trouble:
+            complain(trouble)
+        if as_json:
+            print_json(daemons)
+        elif daemons:
+            print(*lines(daemons), "", sep="\n", flush=True)
+
+    if as_json or not sys.stdout.isatty():
+        yield append
+        return
+    from rich.live import Live
+    from rich.text import Text
+
+    def redraw(daemons: list[Daemon], trouble: str) -> None:
+        live.update(Text.from_ansi("\n".join(lines(daemons)) or styled(trouble)), refresh=True)
+
+    with Live(auto_refresh=False) as live:
+        yield redraw
+
+
+def _lines(daemon: Daemon) -> list[str]:
+    size = {name.removesuffix("_bytes"): format_size(daemon[name]) for name in daemon if "_bytes" in name}
+    about = f"pid {daemon['pid']}, version {daemon['version']}, up {duration(daemon['uptime_seconds'])}"
+    rate = size.get("written_bytes_per_second")
+    by_run: dict[str, list[dict[str, Any]]] = {}
+    for client in daemon["clients"]:
+        by_run.setdefault(client["run"], []).append(client)
+    facts = [
+        ("store", daemon["store"]),
+        ("daemon", about + ", started by a client" * daemon["private"] + ", draining" * daemon["draining"]),
+        ("memory", f"{size['busy']} busy, {size['slot']} allocated, {size['budget']} budget"),
+        ("written", f"{size['written']}, and {size['reused']} unchanged" + f"; now {rate}/s" * bool(rate)),
+        ("saves", f"{daemon['commits']:,} committed, {daemon['failures']:,} failed, {len(daemon['saves'])} in flight"),
+        *(("saving", _save(save)) for save in daemon["saves"]),
+        *(("client", _clients(run, clients)) for run, clients in by_run.items()),
+    ]
+    return [styled(daemon["address"], bold=True), *table([(styled(k, dim=True), v) for k, v in facts], "<<")]
+
+
+def _save(save: dict[str, Any]) -> str:
+    step = "" if save["step"] is None else f" step {save['step']},"
+    durable = f"{format_size(save['durable_bytes'])} of {format_size(save['bytes'])} durable"
+    awaited = f", awaiting {rank_list(sorted(save['awaited']))}" if save["awaited"] else ""
+    return f"{save['run']}@{save['id']}{step} {durable} after {duration(save['age_seconds'])}{awaited}"
+
+
+def _clients(run: str, clients: list[dict[str, Any]]) -> str:
+    pids = sorted(client["pid"] for client in clients)
+    ranks = rank_list(sorted({client["rank"] for client in clients}))
+    return f"{run}, {ranks}, pid{'s' * (len(pids) > 1)} {some(pids)}"
