@@ -1,6 +1,7 @@
 """Where daemons listen, and how a store's daemons are found."""
 
 import os
+import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,10 @@ from ckptd.version import __version__
 
 PROTOCOL = 1
 
+PRIVATE_FILE = re.compile(r"(?P<socket>[0-9a-f]{12}-[0-9a-f]{12}\.sock)(\.(slots|lock|start|log|log\.1))?")
+
 _LONGEST_PATH = 107 - len(".slots")
+_SLURM_TASK = re.compile(r"(/step_\w+(?:/user)?)/task_\w+$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -20,15 +24,22 @@ class Address:
     path: str
 
     def __post_init__(self) -> None:
-        if len(os.fsencode(self.path)) > _LONGEST_PATH:
-            raise UsageError(f"the socket path {self.path} is longer than Linux allows ({_LONGEST_PATH} bytes)")
+        try:
+            length = len(os.fsencode(self.path))
+        except UnicodeError:
+            raise UsageError(f"{self.path!r} is not a path") from None
+        if length > _LONGEST_PATH:
+            raise UsageError(
+                f"the socket path {self.path!r:.300} is longer than Linux allows ({_LONGEST_PATH} bytes); "
+                "choose a shorter address or CKPTD_RUNTIME_DIR"
+            )
 
     @classmethod
     def parse(cls, text: str) -> "Address":
         path = text.removeprefix("unix://") if text.startswith("unix:///") else text.removeprefix("unix:")
-        if not path or "\0" in path or (path == text and not path.startswith(("/", "."))):
+        if not path or "\0" in path or (path == text and not path.startswith(("/", ".", "~/"))):
             raise UsageError(f"{text!r} is not an address: a daemon listens only on a Unix socket, given as unix:PATH")
-        return cls(os.path.abspath(os.path.expanduser(path)))
+        return cls(os.path.abspath(os.path.expanduser(path) if path.startswith("~/") else path))
 
     @property
     def grpc(self) -> str:
@@ -37,6 +48,10 @@ class Address:
     @property
     def slots(self) -> str:
         return self.path + ".slots"
+
+    @property
+    def lock(self) -> str:
+        return self.path + ".lock"
 
     def __str__(self) -> str:
         return "unix:" + self.path
@@ -67,9 +82,15 @@ def default_address(store: str) -> Address:
 def private_address(store: str) -> Address:
     """Where a daemon that a client starts listens. It is shared only by clients that would start the same one."""
     settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if _shapes_daemon(name, store)]
-    identity = [__version__, Path("/proc/self/cgroup").read_text(), os.readlink("/proc/self/ns/mnt"), *settings]
+    cgroup = job_cgroup(os.fsdecode(Path("/proc/self/cgroup").read_bytes()))
+    identity = [__version__, cgroup, os.readlink("/proc/self/ns/mnt"), *settings]
     identity += [str(os.getegid()), *map(str, os.getgroups())]
     return Address(str(runtime_folder() / f"{_label(store)}-{_label(*identity)}.sock"))
+
+
+def job_cgroup(membership: str) -> str:
+    """Slurm gives each task a cgroup. A step's tasks share one memory limit, so they must share one budget too."""
+    return _SLURM_TASK.sub(r"\1", membership)
 
 
 def signpost(store: str, address: Address) -> Path:
@@ -90,7 +111,9 @@ def known_addresses(store: str) -> list[Address]:
 
 
 def _shapes_daemon(name: str, store: str) -> bool:
-    return name == "CKPTD_BUDGET" or (store.startswith("s3://") and name.startswith(("AWS_", "FSSPEC_S3")))
+    return name in ("CKPTD_BUDGET", "CKPTD_DRAIN") or (
+        store.startswith("s3://") and name.startswith(("AWS_", "FSSPEC_S3"))
+    )
 
 
 def _label(*texts: str) -> str:

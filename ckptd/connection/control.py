@@ -40,19 +40,28 @@ def status(address: Address) -> pb.StatusResponse:
 
 def stop(address: Address, timeout: float) -> None:
     """Have a daemon finish its saves, and wait until it has gone."""
+    socket_id, lock_id = _identity(address.path), _identity(address.lock)
     with contextlib.closing(Channel(address, _ANSWER_PATIENCE)) as channel:
         try:
-            daemon = channel.call("Status", pb.StatusRequest())
-            identity = os.stat(address.path)
             channel.call("Stop", pb.StopRequest())
-        except (DaemonError, FileNotFoundError):
-            if is_running(address):
+        except DaemonError:
+            if not is_running(address):
+                return
+            if _identity(address.path) == socket_id:
                 raise
-            return
     deadline = time.monotonic() + timeout
-    # By the socket's identity, since a client may start the next daemon at the same address at once.
-    with contextlib.suppress(FileNotFoundError):
-        while os.stat(address.path).st_ctime_ns == identity.st_ctime_ns:
-            if time.monotonic() > deadline:
-                raise DaemonError(f"the daemon at {address} (pid {daemon.pid}) is still draining; try: ckptd status")
-            time.sleep(0.01)
+    # By the files' identity, since a client may start the next daemon at the same address at once.
+    while lock_id and _identity(address.lock) == lock_id:
+        if not is_running(address) and _identity(address.path) == socket_id:
+            raise DaemonError(f"the daemon at {address} ended before it had finished its saves; see its log")
+        if time.monotonic() > deadline:
+            raise DaemonError(f"the daemon at {address} is still draining; try: ckptd status")
+        time.sleep(0.02)
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ino, found.st_ctime_ns

@@ -3,6 +3,7 @@
 Standard output is a pipe to that client. It is closed once the daemon is ready, or gets the error that stopped it.
 """
 
+import contextlib
 import json
 import logging
 import logging.handlers
@@ -17,20 +18,25 @@ def main(store: str, socket_path: str) -> None:
 
     from ckptd.addresses import Address
     from ckptd.daemon.budget import choose_budget
-    from ckptd.daemon.server import Settings, serve
+    from ckptd.daemon.claim import remove_leftovers
+    from ckptd.daemon.server import DRAIN, Settings, serve
     from ckptd.errors import CkptdError
+    from ckptd.units import parse_duration
 
-    def ready() -> None:
-        os.write(1, b"null")
+    def answer(error: list[str] | None) -> None:
+        with contextlib.suppress(BrokenPipeError):  # that client has died, and other ranks may still want a daemon
+            os.write(1, json.dumps(error).encode())
         os.dup2(2, 1)
 
     handler = logging.handlers.RotatingFileHandler(socket_path + ".log", maxBytes=4 << 20, backupCount=1)
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[handler])
     try:
         budget = choose_budget(os.environ.get("CKPTD_BUDGET"))
-        finished = serve(Settings(store, Address(socket_path), budget, private=True), ready)
+        drain = parse_duration(os.environ.get("CKPTD_DRAIN") or str(DRAIN))
+        remove_leftovers()
+        finished = serve(Settings(store, Address(socket_path), budget, drain, private=True), lambda: answer(None))
     except CkptdError as error:
-        os.write(1, json.dumps([type(error).__name__, str(error)]).encode())
+        answer([type(error).__name__, str(error)])
         finished = False
     os._exit(0 if finished else 1)
 

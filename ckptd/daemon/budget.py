@@ -1,6 +1,7 @@
 """How much memory the daemon may use for slots."""
 
 import contextlib
+import itertools
 import os
 from pathlib import Path
 
@@ -25,13 +26,14 @@ def choose_budget(setting: str | None) -> int:
 def memory_limit(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> int:
     """The machine's memory, or the lowest limit on this process's cgroup and those above it."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for line in membership.read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
+    for line in membership.read_bytes().splitlines():
+        _, controllers, path = os.fsdecode(line).split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        root, name = (mount / controllers, "memory.limit_in_bytes") if controllers else (mount, "memory.max")
+        # Above memory.high the kernel throttles the group, and it cannot reclaim slots.
+        names = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
         group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
+        for folder, name in itertools.product((group, *group.parents), names):
             with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
-                limits.append(int((root / folder / name).read_text()))
+                limits.append(int((mount / controllers / folder / name).read_text()))
     return min(limits)

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ckptd.errors import DaemonError
 from ckptd.v1 import daemon_pb2 as pb
 
 _COUNTERS = {
@@ -43,4 +44,7 @@ def serve_metrics(endpoint: tuple[str, int], status: Callable[[], pb.StatusRespo
     registry = CollectorRegistry()
     registry.register(_StatusCollector(status))
     ProcessCollector(registry=registry)
-    start_http_server(endpoint[1], endpoint[0], registry)
+    try:
+        start_http_server(endpoint[1], endpoint[0], registry)
+    except (OSError, UnicodeError) as error:
+        raise DaemonError(f"cannot serve metrics on port {endpoint[1]} of {endpoint[0]!r}: {error}") from error

@@ -1,20 +1,20 @@
-"""The daemon's process: its lock and sockets, its signals, and when it exits."""
+"""The daemon's process: its sockets, its signals, and when it exits."""
 
+import atexit
 import contextlib
-import fcntl
 import logging
 import math
 import os
+import resource
 import selectors
-import shutil
 import signal
 import socket
-import stat
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -22,6 +22,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from ckptd import addresses
 from ckptd.addresses import PROTOCOL, Address
+from ckptd.daemon import claim
 from ckptd.daemon.resources import Resources, log_event
 from ckptd.daemon.service import Service
 from ckptd.daemon.session import Session
@@ -32,10 +33,14 @@ from ckptd.v1 import daemon_pb2 as pb
 from ckptd.v1 import daemon_pb2_grpc
 from ckptd.version import __version__
 
+DRAIN = 60.0
+
 _STORE_PATIENCE = 300.0
 _LINGER_AFTER_CLOSE = 3.0
 _LINGER_AFTER_CRASH = 300.0
 _WAIT_FOR_FIRST_CLIENT = 30.0
+_LONGEST_SLEEP = 86400.0
+"""epoll refuses a timeout of more than 24 days."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Settings:
     store: str
     address: Address
     budget: int
-    drain: float = 60.0
+    drain: float = DRAIN
     """Seconds from SIGTERM to exit, at most. Clients may still begin saves in the first half."""
     group: str | None = None
     metrics: tuple[str, int] | None = None
@@ -55,45 +60,30 @@ def serve(settings: Settings, ready: Callable[[], None]) -> bool:
 
     The caller then leaves with `os._exit`, since a writer may be stuck in the store for good.
     """
+    # Each client takes three descriptors, and services often start with room for only 1,024.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    group = claim.group_id(settings.group) if settings.group else None
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(_sole_owner(settings))
-            server = _Server(settings, stack)
-        except (OSError, LookupError, RuntimeError) as error:
+            claim.prepare_folder(settings.address, group)
+            # A private daemon is started only when none answers, so the lock's holder is on its way out.
+            stack.enter_context(claim.sole_owner(settings.address, wait=settings.private))
+            server = _Server(settings, group, stack)
+        except (OSError, RuntimeError) as error:
             raise DaemonError(f"cannot serve at {settings.address}: {error}") from error
-        log_event("serving", store=settings.store, address=str(settings.address), budget=settings.budget)
+        about = {"store": settings.store, "address": str(settings.address), "budget": settings.budget}
+        log_event("serving", logging.INFO, **about, pid=os.getpid(), version=__version__)
         ready()
-        return server.run()
-
-
-@contextlib.contextmanager
-def _sole_owner(settings: Settings) -> Iterator[None]:
-    """Hold the address's lock. gRPC would take over the socket of a live daemon without a word."""
-    address = settings.address
-    os.makedirs(os.path.dirname(address.path), exist_ok=True)
-    with open(os.open(address.path + ".lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)) as lock:
-        try:
-            # A private daemon is started only when none answers, so the holder is on its way out.
-            fcntl.flock(lock, fcntl.LOCK_EX | (0 if settings.private else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise DaemonError(f"a daemon is already running at {address}; try: ckptd status") from None
-        _remove_sockets(address)
-        try:
-            yield
-        finally:
-            _remove_sockets(address)
-
-
-def _remove_sockets(address: Address) -> None:
-    for path in (address.slots, address.path):
-        with contextlib.suppress(FileNotFoundError):
-            if not stat.S_ISSOCK(os.lstat(path).st_mode):
-                raise DaemonError(f"{path} exists and is not a socket; choose another address")
-            os.unlink(path)
+        finished = server.run()
+        if not finished:
+            # Its sockets stay behind as a killed daemon's do, which tells `ckptd stop` that saves were lost.
+            atexit.register(stack.pop_all().close)
+        return finished
 
 
 class _Server:
-    def __init__(self, settings: Settings, stack: contextlib.ExitStack) -> None:
+    def __init__(self, settings: Settings, group: int | None, stack: contextlib.ExitStack) -> None:
         self._settings = settings
         store = open_store(settings.store, _STORE_PATIENCE)
         store.prepare()
@@ -104,13 +94,14 @@ class _Server:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._alarm, selectors.EVENT_READ)
         self._signals = 0
-        self._stay_until = time.monotonic() + _WAIT_FOR_FIRST_CLIENT
+        self._lingering = {"": time.monotonic() + _WAIT_FOR_FIRST_CLIENT}
+        """Until when a private daemon waits for each run to come back."""
         self._handle_signals()
         if settings.metrics:
             from ckptd.daemon.metrics import serve_metrics
 
             serve_metrics(settings.metrics, self._service.status)
-        self._listen(stack)
+        self._listen(group, stack)
 
     def run(self) -> bool:
         service, deadline = self._service, math.inf
@@ -121,16 +112,19 @@ class _Server:
                 self._begin_drain()
             # A signal often reaches the trainers too, and their last save is still to come.
             last_call = deadline - self._settings.drain / 2
+            self._lingering = {run: until for run, until in self._lingering.items() if until > now}
             with self._resources.lock:
                 service.refusing |= now >= last_call or (service.draining and not service.sessions)
-                if self._settings.private and not service.sessions and now >= self._stay_until:
+                if self._settings.private and not service.sessions and not self._lingering:
                     service.refusing |= not service.at_work
                 at_work = service.at_work
             if (service.refusing and not at_work) or now >= deadline or self._signals > 1:
                 log_event("stopped", logging.ERROR if at_work else logging.INFO, unfinished=at_work)
                 return not at_work
-            next_time = min(t for t in (last_call, deadline, self._stay_until, math.inf) if t > now)
-            for key, _ in self._selector.select(None if next_time == math.inf else next_time - now):
+            next_time = min(
+                t for t in (last_call, deadline, *self._lingering.values(), now + _LONGEST_SLEEP) if t > now
+            )
+            for key, _ in self._selector.select(next_time - now):
                 self._read(key)
 
     def _handle_signals(self) -> None:
@@ -143,8 +137,9 @@ class _Server:
         # Schedulers warn of preemption with these, and send them to every process of the job.
         for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a private daemon inherits the trainer's mask
 
-    def _listen(self, stack: contextlib.ExitStack) -> None:
+    def _listen(self, group: int | None, stack: contextlib.ExitStack) -> None:
         settings, address = self._settings, self._settings.address
         options = [("grpc.max_receive_message_length", 2 * limits.METADATA_BYTES)]
         server = grpc.server(ThreadPoolExecutor(512, "ckptd-call"), options=options)
@@ -160,9 +155,11 @@ class _Server:
         finally:
             os.umask(umask)
         stack.callback(lambda: server.stop(0.5).wait(1))
-        for path in (address.path, address.slots) if settings.group else ():
-            shutil.chown(path, group=int(settings.group) if settings.group.isdigit() else settings.group)  # type: ignore[union-attr,arg-type]
-            os.chmod(path, 0o660)
+        stack.callback(Path(address.path).unlink, missing_ok=True)  # first, since a dead socket means a crash
+        if group is not None:
+            for path in (address.path, address.slots):
+                os.chown(path, -1, group)
+                os.chmod(path, 0o660)
         self._listener.listen(1024)
         self._selector.register(self._listener, selectors.EVENT_READ)
         if not settings.private:
@@ -196,8 +193,11 @@ class _Server:
         if connection is self._alarm:
             connection.recv(4096)
         elif connection is self._listener:
-            with contextlib.suppress(OSError):
+            try:
                 self._selector.register(connection.accept()[0], selectors.EVENT_READ)
+            except OSError as error:  # out of descriptors, so the client stays in the queue
+                log_event("client_refused", logging.WARNING, reason=str(error))
+                time.sleep(1)
         elif key.data or not self._greet(connection):
             # A session sends nothing after its hello, so this is its end.
             self._selector.unregister(connection)
@@ -216,7 +216,8 @@ class _Server:
                 if hello.protocol == PROTOCOL and hello.HasField("attach"):
                     session = self._service.attach(connection, pid, user, hello.attach)
                     self._selector.modify(connection, selectors.EVENT_READ, session)
-                    self._stay_until = 0
+                    for run in ("", session.run):
+                        self._lingering.pop(run, None)
                     welcome.session, welcome.largest_shard = session.token, pool.largest_shard
                     welcome.store = os.fsencode(self._settings.store)
                     with contextlib.suppress(OSError):  # it has gone already, which the selector will report
@@ -228,11 +229,13 @@ class _Server:
                         socket.send_fds(connection, [welcome.SerializeToString()], [readable.fileno()])
                 else:
                     connection.send(welcome.SerializeToString())
-        except (OSError, DecodeError, CkptdError):
+        except (ConnectionError, DecodeError):
             pass
+        except (OSError, CkptdError) as error:
+            log_event("client_refused", logging.WARNING, reason=str(error))
         return False
 
     def _end(self, session: Session) -> None:
         self._service.detach(session)
         linger = _LINGER_AFTER_CLOSE if session.closed else _LINGER_AFTER_CRASH
-        self._stay_until = max(self._stay_until, time.monotonic() + linger)
+        self._lingering[session.run] = max(self._lingering.get(session.run, 0), time.monotonic() + linger)
