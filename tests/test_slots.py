@@ -162,7 +162,7 @@ def test_slots_are_warm_before_the_first_save(store):
     state = trained(width=1024, steps=0)
     with Client("run", store=store) as client:
         assert client.restore(state) is None
-        eventually(lambda: daemon_of(store).slot_bytes > 12 << 20)
+        eventually(lambda: (status := daemon_of(store)).slot_bytes > 12 << 20 and not status.busy_bytes)
         warm = daemon_of(store).slot_bytes
         train(state["model"], state["optimizer"])
         client.save(state, step=1).wait()

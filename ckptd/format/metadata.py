@@ -22,7 +22,7 @@ VERSION = 1
 
 Dimensions = Annotated[tuple[Count, ...], Meta(max_length=limits.DIMENSIONS)]
 Rank = Annotated[int, Meta(ge=0, lt=limits.RANKS)]
-Metrics = dict[str, int | float | Literal["NaN", "Infinity", "-Infinity"]]
+Metrics = dict[str, Annotated[int, Meta(ge=-(2**53), le=2**53)] | float | Literal["NaN", "Infinity", "-Infinity"]]
 Kind = Literal["module", "optimizer", "scaler", "stateful", "value"]
 
 

@@ -6,13 +6,11 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from ckptd.connection.attachment import Attachment
 from ckptd.errors import SaveError, some
 from ckptd.slots import Mapping
-from ckptd.threads import run_each
+from ckptd.threads import Worker, run_each
 from ckptd.v1 import daemon_pb2 as pb
 from ckptd_client import _torch
 from ckptd_client.copier import Copier
@@ -20,12 +18,11 @@ from ckptd_client.devices import Streams, pinner
 from ckptd_client.gate import Gate
 from ckptd_client.link import Link
 from ckptd_client.pending import PendingSave
-from ckptd_client.plan import Move, Plan
+from ckptd_client.schedule import Job, Schedule
 from ckptd_client.walk import Walked
 
 log = logging.getLogger("ckptd")
 
-_JOB_BYTES = 16 << 20
 _NOTICEABLE_WAIT = 5.0
 
 
@@ -37,21 +34,16 @@ class Doomed(Exception):
     """The save has already failed, for a reason that the daemon will give."""
 
 
-class _Job(NamedTuple):
-    shard: int
-    moves: Sequence[Move]
-
-
 class Capture:
     def __init__(
-        self, link: Link, save: PendingSave, walked: Walked, plan: Plan, contents: pb.Contents, deferred: set[int]
+        self, link: Link, save: PendingSave, walked: Walked, schedule: Schedule, contents: pb.Contents
     ) -> None:
-        self._link, self._save, self._walked, self._plan = link, save, walked, plan
+        self._link, self._save, self._walked, self._schedule = link, save, walked, schedule
+        self._plan = plan = schedule.plan
         self._attachment: Attachment = link.attachment
         self._contents: pb.Contents | None = contents
-        self._deferred = deferred
         # Deferred parameters are held by an alias, which outlives an assignment to their `.data`.
-        watched = {leaf: walked.tensors[leaf] for leaf in deferred - walked.deferrable}
+        watched = {leaf: walked.tensors[leaf] for leaf in schedule.deferred - walked.deferrable}
         self._watched = [(plan.leaves[leaf].name, each, _torch.version(each)) for leaf, each in watched.items()]
         for leaf, tensor in watched.items():
             walked.tensors[leaf] = tensor.detach()
@@ -59,7 +51,7 @@ class Capture:
         self._slots: list[Mapping] = []
         self._fingerprints: dict[int, bytes] = {}
         self._gates: list[Gate] = []
-        self._jobs: deque[_Job] = deque()
+        self._jobs: deque[Job] = deque()
         self._jobs_left: dict[int, int] = {}
         self._counting = threading.Lock()
         self._filled: queue.SimpleQueue[int | None] = queue.SimpleQueue()
@@ -68,23 +60,16 @@ class Capture:
 
     def run(self) -> None:
         """Return once nothing that training does can change the snapshot."""
-        plan, first = self._plan, 0
+        plan, schedule, first = self._plan, self._schedule, 0
         # Never wait for a slot while holding one, and never defer bytes that have no slot yet.
         while self._reserve(wait=len(self._slots) == first) < len(plan.shards):
-            self._copy_now(list(_jobs(first, plan.moves[first])))
+            self._copy_now(schedule.now[first] + schedule.later[first])
             self._stage([first])
             first += 1
-        now, later = list[_Job](), list[_Job]()
-        for shard in range(first, len(plan.shards)):
-            moves = plan.moves[shard]
-            now += _jobs(
-                shard, [move for move in moves if move.leaf not in self._deferred] if self._deferred else moves
-            )
-            jobs = list(_jobs(shard, [move for move in moves if move.leaf in self._deferred] if self._deferred else ()))
-            later += jobs
-            self._jobs_left[shard] = len(jobs)
+        now, later = ([job for jobs in each[first:] for job in jobs] for each in (schedule.now, schedule.later))
+        self._jobs_left = {shard: len(schedule.later[shard]) for shard in range(first, len(plan.shards))}
         self._copy_now(now)
-        self._sample([leaf for leaf in plan.sampled if not later or leaf not in self._deferred])
+        self._sample([leaf for leaf in plan.sampled if not later or leaf not in schedule.deferred])
         for shard in [shard for shard, left in self._jobs_left.items() if not left]:
             del self._jobs_left[shard]
             self._filled.put(shard)
@@ -94,16 +79,11 @@ class Capture:
         else:
             self._end_copy()
 
-    def start(self) -> None:
+    def start(self, copier: Worker, courier: Worker) -> None:
         """Go on in the background. The copy has its own thread, so that a slow daemon cannot hold up a gate."""
-        for work in (self._hand_over, self._drain) if self._jobs else (self._hand_over,):
-            thread = threading.Thread(target=work, name="ckptd-save")
-            try:
-                thread.start()
-                self._link.workers.append(thread)
-            except RuntimeError:  # the interpreter is exiting
-                self._drain()
-                work()
+        if self._jobs:
+            copier.submit(self._drain)
+        courier.submit(self._hand_over)
 
     def finish_copy(self) -> None:
         """Help with the deferred copy, and wait for its end."""
@@ -135,13 +115,11 @@ class Capture:
         self._slots += [self._attachment.map(slot, pin) for slot in response.slots]
         return len(self._slots)
 
-    def _copy(self, job: _Job) -> None:
+    def _copy(self, job: Job) -> None:
         self._copier.copy(job.moves, self._slots[job.shard])
 
-    def _copy_now(self, jobs: list[_Job]) -> None:
-        # Small tensors are copied with the GIL held, so more threads would only take turns.
-        large = sum(sum(move.nbytes for move in job.moves) >= max(_JOB_BYTES / 2, len(job.moves) << 17) for job in jobs)
-        run_each(self._copy, jobs, min(large, _copy_threads()))
+    def _copy_now(self, jobs: list[Job]) -> None:
+        run_each(self._copy, jobs, min(sum(job.heavy for job in jobs), _copy_threads()))
 
     def _sample(self, leaves: list[int]) -> None:
         if leaves:
@@ -213,24 +191,6 @@ class Capture:
         closing = pb.Closing(fingerprints=b"".join(fingerprints)) if last else None
         self._attachment.call("Stage", save=self._save._count, contents=self._contents, filled=shards, closing=closing)
         self._contents = None
-
-
-def _jobs(shard: int, moves: Sequence[Move]) -> Iterator[_Job]:
-    """A shard's moves, in lots that threads can share evenly."""
-    lot: list[Move] = []
-    room = _JOB_BYTES
-    for move in moves:
-        while move.nbytes > room + _JOB_BYTES // 2:
-            yield _Job(shard, [*lot, move._replace(nbytes=_JOB_BYTES)])
-            leaf, source, nbytes, target = move
-            lot, room, move = [], _JOB_BYTES, Move(leaf, source + _JOB_BYTES, nbytes - _JOB_BYTES, target + _JOB_BYTES)
-        lot.append(move)
-        room -= move.nbytes
-        if room <= 0:
-            yield _Job(shard, lot)
-            lot, room = [], _JOB_BYTES
-    if lot:
-        yield _Job(shard, lot)
 
 
 def _copy_threads() -> int:

@@ -21,14 +21,13 @@ _STRIDED_BYTES = 4 << 20
 class Copier:
     def __init__(self, tensors: list[torch.Tensor], streams: Streams) -> None:
         self._tensors, self._streams = tensors, streams
-        self._addresses = [host_address(tensor) for tensor in tensors]
 
     def copy(self, moves: Sequence[Move], slot: Mapping) -> None:
-        addresses, base, others = self._addresses, slot.address, []
+        tensors, base, others = self._tensors, slot.address, []
         for each in moves:
             leaf, source, nbytes, target = each
-            if addresses[leaf]:
-                move(base + target, addresses[leaf] + source, nbytes)
+            if address := host_address(tensors[leaf]):
+                move(base + target, address + source, nbytes)
             else:
                 others.append(each)
         if others:
@@ -47,8 +46,8 @@ class Copier:
                 count, device = tensor.numel(), tensor.device
                 if not count:
                     found[leaf] = bytes(8)
-                elif self._addresses[leaf] and count <= _SAMPLES:
-                    found[leaf] = xxhash.xxh3_64_digest(view_of(self._addresses[leaf], tensor.nbytes))
+                elif count <= _SAMPLES and (address := host_address(tensor)):
+                    found[leaf] = xxhash.xxh3_64_digest(view_of(address, tensor.nbytes))
                 else:
                     if (count, device) not in positions:
                         positions[count, device] = _spread(count, phase, device)
@@ -62,7 +61,6 @@ class Copier:
 
     def release(self) -> None:
         self._tensors.clear()
-        self._addresses.clear()
 
 
 def _spread(count: int, phase: int, device: torch.device) -> torch.Tensor:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ckptd_client import _torch
 
-_SMALLEST = 64 << 10
+_SMALLEST = 256 << 10
 """Bytes below which copying a tensor costs less than checking it."""
 
 
@@ -48,7 +48,7 @@ def sole_owned(optimizer: Optimizer) -> set[int]:
 
 def _is_alone(entry: dict[str, Any], key: str) -> bool:
     references, tensor = _references(entry, key), entry[key]
-    if _torch.is_dtensor(tensor):
+    if type(tensor) is not torch.Tensor and _torch.is_dtensor(tensor):
         if references != _TENSOR_ALONE[0] or _torch.owners(tensor)[0] != _TENSOR_ALONE[1][0]:
             return False
         references, tensor = _torch.local_references(tensor), _torch.local_tensor(tensor)
@@ -57,7 +57,8 @@ def _is_alone(entry: dict[str, Any], key: str) -> bool:
     if (references, _torch.owners(tensor)) != _TENSOR_ALONE:
         return False
     # Memory that torch did not allocate, or shares with other processes, has writers that no count shows.
-    return tensor.untyped_storage().resizable() and not (tensor.is_cpu and tensor.is_shared())
+    storage = tensor.untyped_storage()
+    return storage.resizable() and not (tensor.is_cpu and storage.is_shared())
 
 
 class Gate(MutableMapping[Any, Any]):

@@ -13,6 +13,7 @@ from ckptd.commit import Header
 from ckptd.errors import CkptdError, DaemonError, UnsupportedError
 from ckptd.format import limits
 from ckptd.format.metadata import Part
+from ckptd.threads import Worker
 from ckptd.units import format_size
 from ckptd.v1 import daemon_pb2 as pb
 from ckptd_client.capture import Capture, Doomed, Stopping
@@ -21,10 +22,8 @@ from ckptd_client.devices import pinner
 from ckptd_client.link import Link
 from ckptd_client.pending import PendingSave
 from ckptd_client.plan import Plan
+from ckptd_client.schedule import Schedule
 from ckptd_client.walk import Walked, Walker
-
-_WORTH_DEFERRING = 4 << 20
-"""Bytes. Less than this is copied sooner than a thread is started."""
 
 
 class Saver:
@@ -32,6 +31,9 @@ class Saver:
         self._link, self._overlap, self._compress = link, overlap, compress
         self._walker = Walker(range(world_size), solo=solo and world_size > 1, defer=overlap != "none")
         self._plan: Plan | None = None
+        self._schedule: Schedule | None = None
+        self._copier, self._courier = Worker("ckptd-copy"), Worker("ckptd-stage")
+        link.workers += [self._copier, self._courier]
         self._capture: Capture | None = None
         self._warming = threading.Event()
         self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
@@ -48,7 +50,7 @@ class Saver:
             contents = pb.Contents(
                 part=self._describe(walked, plan, save.step), shards=plan.shards, header=msgspec.json.encode(header)
             )
-            capture = Capture(self._link, save, walked, plan, contents, self._defer(walked))
+            capture = Capture(self._link, save, walked, self._schedule_for(plan, walked), contents)
             try:
                 capture.run()
             except Doomed:
@@ -63,7 +65,7 @@ class Saver:
                     raise DaemonError(f"the daemon at {attachment.address} takes no saves, and does not stop") from None
                 continue
             self._capture = capture
-            capture.start()
+            capture.start(self._copier, self._courier)
             return
 
     def finish_copy(self) -> None:
@@ -93,9 +95,7 @@ class Saver:
                     if not response.more:
                         return
 
-        thread = threading.Thread(target=work, name="ckptd-warm", daemon=True)
-        thread.start()
-        self._link.workers.append(thread)
+        self._courier.submit(work)
 
     def close(self) -> None:
         self._warming.clear()
@@ -108,6 +108,12 @@ class Saver:
         if not plan or (plan.leaves, plan.largest_shard, plan.drifted) != (leaves, largest, drifted):
             plan = self._plan = Plan(leaves, self._link.rank, largest, drifted, compress=self._compress)
         return plan
+
+    def _schedule_for(self, plan: Plan, walked: Walked) -> Schedule:
+        deferred = self._defer(walked)
+        if not self._schedule or self._schedule.plan is not plan or self._schedule.deferred != deferred:
+            self._schedule = Schedule(plan, deferred)
+        return self._schedule
 
     def _describe(self, walked: Walked, plan: Plan, step: int) -> bytes:
         table, rng = msgspec.Raw(plan.table), msgspec.Raw(walked.rng)
@@ -128,7 +134,7 @@ class Saver:
             for optimizer in walked.optimizers:
                 if optimizer not in self._hooks:
                     self._hooks[optimizer] = optimizer.register_step_pre_hook(lambda *_: self.finish_copy())
-        return deferred if sum(walked.tensors[index].nbytes for index in deferred) >= _WORTH_DEFERRING else set()
+        return deferred
 
 
 def _expected_state(walked: Walked) -> list[Leaf]:
