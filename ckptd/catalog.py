@@ -21,6 +21,9 @@ class Held(NamedTuple):
     versions: list[tuple[Node, frozenset[int]]]
     replicated: bool = False
 
+    def has(self, rank: int | None) -> bool:
+        return any(rank in holders for _, holders in self.versions)
+
     def entries(self) -> dict[str, "Held"]:
         """The union of the entries of a value that is a dict with string keys."""
         found: dict[str, list[tuple[Node, frozenset[int]]]] = {}
@@ -77,8 +80,12 @@ class Catalog:
             self.items |= {name: item for name, item in part.items.items() if name not in self.items}
         self.must_match: list[tuple[str, list[Source]]] = []
         """Tensors that must be equal, each list with the error to give if they are not."""
-        self.borrowed_buffers: dict[str, int] = {}
+        self._borrowed: dict[str, int] = {}
         """By item, the rank whose buffers stand for everyone's."""
+        self._overruled: dict[str, int] = {}
+        """The same, for values that were declared replicated and were not."""
+        self._drifted = frozenset(snapshot.commit.drifted)
+        self._drifted_sources: dict[str, Source] = {}
         self._tables: dict[int, Table] = {}
 
     def table(self, rank: int) -> Table:
@@ -102,19 +109,24 @@ class Catalog:
             for version in held.versions:
                 if self.rank in version[1]:
                     return version
+            if len({msgspec.json.encode(node, order="sorted") for node, _ in held.versions}) == 1:
+                return held.versions[0][0], frozenset().union(*(ranks for _, ranks in held.versions))
             if not held.replicated:
                 raise MismatchError(self.disagreement(held.path, [min(ranks) for _, ranks in held.versions]))
+            self._overruled[held.path] = min(held.versions[0][1])
         return held.versions[0]
 
     def source(self, name: str, holders: frozenset[int], sharers: Collection[int] = ()) -> Source:
         """The copy of a tensor that this reader gets. `sharers` are the ranks that will hold one copy together."""
         own = self.rank in holders
         source = self.source_in(name, self.rank if own and self.rank is not None else min(holders))
+        if name in self._drifted:
+            self._drifted_sources[name] = source
         if len(holders) == 1 or (own and not sharers):
             return source
         rivals = (holders.intersection(sharers) if own else holders).difference(self.group(source))
         if rivals and source.tensor.role == "buffer":
-            self.borrowed_buffers[name.partition("/")[0]] = min(holders)
+            self._borrowed[name.partition("/")[0]] = min(holders)
             return self.source_in(name, min(holders))
         copies = [source]
         while rivals:
@@ -153,21 +165,49 @@ class Catalog:
         return (
             f"{name_ranks(ranks)} saved different values of {printable(path)}, so there is no one value to use here. "
             f"Resume on the layout that saved it ({len(self.parts)} ranks), leave it out with "
-            f"exclude=[{path.partition('/')[0]!r}], or save it as Replicated(...) if any rank's will do"
+            f"exclude=[{path.partition('/')[0]!r}], or put it in Replicated(...) if it is meant to be the same on all"
         )
+
+    def notes(self) -> list[str]:
+        """Where the reader has been given something else than its own copy of what it asked for."""
+        notes = [
+            f"the ranks each saved their own buffers of {printable(item)}, and all get those of rank {rank}"
+            for item, rank in self._borrowed.items()
+        ]
+        notes += [
+            f"{printable(path)} was saved as Replicated but differs between ranks, and all get that of rank {rank}"
+            for path, rank in self._overruled.items()
+        ]
+        mixed = [name for name, source in self._drifted_sources.items() if self._is_mixed(source)]
+        if mixed:
+            notes.append(
+                f"the resume is not exact: replicas of {some(mixed)} had drifted apart, and this snapshot has one "
+                "copy for all of them, of which each rank wrote a share"
+            )
+        if self.rank is None and (apart := [name for name in self._drifted_sources if name not in mixed]):
+            notes.append(f"the replicas each saved their own {some(apart)}, and all get the first replica's")
+        return notes
+
+    def _is_mixed(self, source: Source) -> bool:
+        """Whether some holder of a drifted tensor saved only its share, not yet knowing of the drift."""
+        replicas: dict[str, list[Tensor]] = {}
+        for table in map(self.table, self.group(source)):
+            if source.name in table.sampled and source.name in table.tensors:
+                replicas.setdefault(table.sampled[source.name], []).append(table.tensors[source.name])
+        return any(any(t.pieces for t in same) and not all(t.own for t in same) for same in replicas.values())
 
     def _piece_sets(self, source: Source) -> Iterator[list[tuple[int, Sequence[Piece]]]]:
         """Where to look, nearest first: the other parts' tables are parsed only if they are needed."""
         name, tensor, rank = source
         if tensor.own:
             yield [(rank, tensor.own)]
+        if name in self._drifted:  # the first replica of each shard, so that all readers get one coherent copy
+            first = [holder for holder in self.group(source) if self.table(holder).sampled.get(name) == str(holder)]
+            copies = [self.source_in(name, holder) for holder in first]
+            yield [(copy.rank, copy.tensor.own) for copy in copies if _alike(copy.tensor, tensor)]
         yield [(rank, tensor.pieces)]
         shared = [(holder, self.table(holder).tensors.get(name)) for holder in self.group(source)]
-        yield [
-            (holder, other.pieces)
-            for holder, other in shared
-            if other is not None and other.pieces and (other.dtype, other.shape) == (tensor.dtype, tensor.shape)
-        ]
+        yield [(holder, other.pieces) for holder, other in shared if other and other.pieces and _alike(other, tensor)]
 
     def _where(self, rank: int) -> str:
         return self.repository.where(keys.part_key(self.snapshot.run, self.snapshot.id, rank))
@@ -177,6 +217,10 @@ def names_in(node: Node) -> dict[str, Node] | None:
     """The entries of a tree that is a dict or an OrderedDict with string keys."""
     inner = node[1] if tag_of(node) == "OrderedDict" and len(node) > 1 else node
     return inner if type(inner) is dict else None
+
+
+def _alike(one: Tensor, other: Tensor) -> bool:
+    return (one.dtype, one.shape) == (other.dtype, other.shape)
 
 
 def _distinct(versions: list[tuple[Node, frozenset[int]]]) -> list[tuple[Node, frozenset[int]]]:

@@ -1,5 +1,6 @@
 """Values from the trees that `ckptd.format.values` writes. A tree is untrusted: it cannot import or call anything."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -123,10 +124,11 @@ class Decoder:
                 if members:
                     return members[0]
                 if issubclass(kind, enum.Flag) and type(inner) is int:
-                    return _combine(kind, inner)
+                    with contextlib.suppress(ValueError):  # Flag's own method, whatever the class overrides
+                        return vars(enum.Flag)["_missing_"].__func__(kind, inner)
             elif tag == "namedtuple" and values.is_namedtuple(kind) and tuple(inner) == kind._fields:  # type: ignore[attr-defined]
                 return tuple.__new__(kind, inner.values())
-            elif tag == "dataclass" and dataclasses.is_dataclass(kind) and (built := _fill(kind, inner)) is not None:
+            elif tag == "dataclass" and values.is_record(kind) and (built := _fill(kind, inner)) is not None:
                 return built
         plain = tuple(inner.values()) if tag == "namedtuple" else inner
         note = f"{printable(name)} is not loaded here as it was saved, so it comes back as {type(plain).__name__}"
@@ -162,15 +164,6 @@ def _loaded_class(module: str, qualified: str) -> type | None:
             return None
         found = object.__getattribute__(found, "__dict__").get(name)
     return found if issubclass(type(found), type) else None
-
-
-def _combine(kind: type[enum.Flag], bits: int) -> enum.Flag:
-    members = [member for member in kind.__members__.values() if member.value & bits == member.value]
-    first = next(iter(kind.__members__.values()))
-    combined = functools.reduce(enum.Flag.__or__, members, enum.Flag.__xor__(first, first))
-    if combined.value != bits:
-        raise ValueError(f"{bits} is not a combination of {kind.__name__}'s flags")
-    return combined
 
 
 def _fill(kind: type, attributes: dict[str, Any]) -> Any:

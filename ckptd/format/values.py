@@ -21,6 +21,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
+import msgspec
 import numpy as np
 
 from ckptd.errors import UnsupportedError, printable
@@ -150,8 +151,11 @@ class Encoder:
         depth += 1
         if kind is dict:
             return self._mapping(value, path, depth)
-        if kind in (list, tuple, set, frozenset):
+        if kind in (list, tuple):
             return self._sequence(kind.__name__, value, path, depth)
+        if kind in (set, frozenset):  # sorted, since equal sets iterate in another order in each process
+            tag, *members = self._sequence(kind.__name__, value, path, depth)
+            return [tag, *sorted(members, key=msgspec.json.encode)]
         return self.other(value, path, depth)
 
     def other(self, value: Any, path: str, depth: int) -> Node:
@@ -181,7 +185,7 @@ class Encoder:
             return ["enum", self.encode(value.value, path, depth), name]
         if is_namedtuple(kind):
             return ["namedtuple", self._mapping(value._asdict(), path, depth), name]
-        if dataclasses.is_dataclass(kind) and not isinstance(value, Mapping):
+        if is_record(kind):
             return ["dataclass", self._mapping(_attributes(value), path, depth), name]
         self.refuse(value, path)
 
@@ -237,6 +241,12 @@ def unpack_random(packed: list[Any]) -> tuple[Any, ...]:
 
 def is_namedtuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
+def is_record(kind: type) -> bool:
+    """Whether this is a dataclass that holds nothing but its attributes."""
+    builtin = any(base.__module__ == "builtins" for base in kind.__mro__[:-1])
+    return dataclasses.is_dataclass(kind) and not builtin and not issubclass(kind, Mapping)
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -25,6 +25,12 @@ def local_tensor(tensor: Any) -> torch.Tensor:
     return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
 
 
+def unmarked(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor for a subclass of Parameter that only marks one. Other subclasses may not even detach."""
+    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return tensor if dispatches else tensor.detach()
+
+
 def replicate_like(local: torch.Tensor, example: Any) -> torch.Tensor:
     from torch.distributed.tensor import DTensor
 
@@ -53,6 +59,11 @@ def wrapper_children() -> list[tuple[tuple[type, ...], str]]:
 
 def fsdp1_classes() -> tuple[type, ...]:
     return _loaded("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
+
+
+def is_in_fsdp(module: nn.Module) -> bool:
+    """Whether FSDP1 or FSDP2 manages this module."""
+    return "_is_fsdp_managed_module" in vars(module)
 
 
 def is_flat_parameter(tensor: torch.Tensor) -> bool:
@@ -85,6 +96,12 @@ def loads_by_copying(module: nn.Module) -> bool:
     return type(module)._load_from_state_dict in _COPYING_LOADERS and not (
         module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
     )
+
+
+def resizes_on_load(module: nn.Module) -> bool:
+    """The observers of quantization size their buffers at the first forward pass, or from a state_dict."""
+    observer = _loaded("torch.ao.quantization.observer", "ObserverBase")
+    return isinstance(module, observer + _loaded("torch.ao.quantization.fake_quantize", "FakeQuantizeBase"))
 
 
 def is_zero(optimizer: Optimizer) -> bool:

@@ -12,7 +12,7 @@ from ckptd.format import limits
 from ckptd.format.values import Encoder, Node, is_text
 from ckptd_client import _torch
 from ckptd_client.items import Replicated, is_stateful
-from ckptd_client.placement import Placement, Placements
+from ckptd_client.placement import Placement, Placements, flat_parameters
 from ckptd_client.tensors import DTYPE_NAMES, SPARSE_LAYOUTS, identity
 
 FROZEN, TRAINABLE, BUFFER, VALUE, OPTIMIZER = range(5)
@@ -41,13 +41,12 @@ class Collector(Encoder):
         self.purpose = VALUE
         self.placement: Placement | None = None
         """These two apply to the plain tensors that are met next."""
-        self.parameter_names: dict[int, int] = {}
-        """The leaf of each parameter, by `id`."""
+        self.parameter_names: dict[int, tuple[str, int]] = {}
+        """The first path and the leaf of each module's parameter, by `id`."""
         self._placements, self._solo = placements, solo
         self._names: set[str] = set()
         self._first_at: dict[int, int] = {}
         self._ties: dict[Hashable, int] = {}
-        self._alive: list[torch.Tensor] = []
 
     def other(self, value: Any, path: str, depth: int) -> Node:
         kind = type(value)
@@ -66,9 +65,9 @@ class Collector(Encoder):
     def array(self, value: np.ndarray[Any, Any], path: str) -> Node:
         if value.nbytes <= _INLINE_BYTES:
             return super().array(value, path)
-        index = self.add(
-            torch.from_numpy(np.require(value, requirements=("C", "A", "W"))), path, self.purpose, self.placement
-        )
+        # By name, since NumPy has two types for some sizes of integer, and torch takes only one.
+        elements = np.require(value, requirements=("C", "A", "W")).view(value.dtype.name)
+        index = self.add(torch.from_numpy(elements), path, self.purpose, self.placement)
         return ["ndarray", self.leaves[index].name]
 
     def add(self, tensor: torch.Tensor, path: str, purpose: int, placement: Placement | None) -> int:
@@ -108,8 +107,6 @@ class Collector(Encoder):
         if not learns and not isinstance(tensor, nn.Parameter):
             return ["tensor", self.leaves[self.add(tensor, path, self.purpose, self.placement)].name]
         index = self.add(tensor, path, TRAINABLE if learns else self.purpose, self.placement)
-        self.parameter_names.setdefault(id(tensor), index)
-        self._alive.append(tensor)
         return ["parameter" if isinstance(tensor, nn.Parameter) else "tensor", self.leaves[index].name, learns]
 
     def _sparse(self, tensor: torch.Tensor, path: str) -> Node:
@@ -122,7 +119,8 @@ class Collector(Encoder):
         ]
         coalesced = tensor.layout == torch.sparse_coo and tensor.is_coalesced()
         layout = str(tensor.layout).removeprefix("torch.")
-        return ["sparse", ["list", *(["tensor", name] for name in names)], layout, list(tensor.shape), coalesced]
+        node = ["sparse", ["list", *(["tensor", name] for name in names)], layout, list(tensor.shape), coalesced]
+        return [*node, tensor.requires_grad] if isinstance(tensor, nn.Parameter) else node
 
     def _unwrap(
         self, tensor: torch.Tensor, path: str, placement: Placement | None
@@ -130,14 +128,14 @@ class Collector(Encoder):
         if nn.parameter.is_lazy(tensor):
             self.refuse(tensor, path, "it has no values yet; run a forward pass first")
         if _torch.is_flat_parameter(tensor):
-            self.refuse(tensor, path, "FSDP1's flat parameters have no names or shapes; use FSDP2's fully_shard")
+            raise flat_parameters(path)
         if _torch.is_dtensor(tensor):
             placement = self._placements.of(tensor, path)
             if self._solo and placement.replicas != placement.group:
                 self.refuse(tensor, path, "it is sharded, and with solo=True only rank 0 saves; save on every rank")
             local = _torch.local_tensor(tensor)
         else:
-            local = tensor.detach()  # a subclass of Parameter that only marks its tensor becomes a plain one
+            local = _torch.unmarked(tensor)
         if type(local) not in _PLAIN or local.is_nested:
             self.refuse(local, path, "tensor subclasses and nested tensors are not stored; save their plain tensors")
         return local, placement

@@ -48,6 +48,16 @@ class Filler(Decoder):
         """The ranks that hold a live DTensor together."""
         return self._placements.of(live, path).group if _torch.is_dtensor(live) else ()
 
+    def has_same_shard(self, name: str, live: Any) -> bool:
+        """Whether this rank saved a tensor as a DTensor over the same ranks, and from within its box of `live`."""
+        rank = self.catalog.rank
+        if rank is None or not _torch.is_dtensor(live) or name not in self.catalog.table(rank).tensors:
+            return False
+        source, (group, _, box) = self.catalog.source_in(name, rank), self._placements.of(live, name)
+        if box is None or (self.catalog.group(source), source.tensor.shape) != (group, live.shape):
+            return False
+        return all(box.meet(piece) == piece for piece in map(source.tensor.box, source.tensor.pieces))
+
     def fill(self, source: Source, target: torch.Tensor, path: str) -> bool:
         """Have a stored tensor read into a live one, which keeps its dtype and device."""
         stored = source.tensor
@@ -58,7 +68,7 @@ class Filler(Decoder):
             return False
         local, box = target, Box.whole(stored.shape)
         if type(target) not in (torch.Tensor, nn.Parameter):
-            local = _torch.local_tensor(target).detach()
+            local = _torch.unmarked(_torch.local_tensor(target))
             box = (_torch.is_dtensor(target) and self._placements.of(target, path).box) or box
         if local.is_meta:
             self.problems.append(f"{printable(path)} is on the meta device: call to_empty(device=...) before restoring")
@@ -130,11 +140,14 @@ class Filler(Decoder):
             tensor = self._place(self.source(node[1], self._holders, live, self._sharers), live)
             if tensor is live or len(node) == 2:
                 return tensor
-            return nn.Parameter(tensor, node[2]) if tag == "parameter" else tensor.requires_grad_(node[2])
+            # One object for each, so that a parameter stays tied to itself, and its `detach()` stays detached.
+            learner = nn.Parameter(tensor, node[2]) if tag == "parameter" else tensor.detach().requires_grad_(node[2])
+            return self._new.setdefault((id(tensor), tag, node[2]), learner)
         if tag == "ndarray":
             return self.reading.add_array(self.source(node[1], self._holders, None))
         if tag == "sparse":
-            return self._sparse(node, live)
+            sparse = self._sparse(node[:5], live)
+            return nn.Parameter(sparse, node[5]) if len(node) > 5 else sparse
         if tag == "torch.Size":
             return torch.Size(self.value(node[1], None, depth))
         if tag == "torch.device":

@@ -120,6 +120,13 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Continue from `state`, with its seed. The batch size, world size and workers may all have changed."""
+        self.check_state_dict(state)
+        plan = self._plan
+        plan.length, plan.epoch, plan.position, plan.seed = (state[n] for n in ("length", "epoch", "position", "seed"))
+        self._turn += 1
+
+    def check_state_dict(self, state: Mapping[str, int]) -> None:
+        """Raise if `load_state_dict` would."""
         plan = self._plan
         if state.keys() != set(_SAVED) or not all(isinstance(value, int) and value >= 0 for value in state.values()):
             raise MismatchError(f"this is not a Loader's state, which is the numbers {some(_SAVED)}: got {some(state)}")
@@ -133,8 +140,6 @@ class Loader:
                 f"the Loader was saved with shuffle={state['shuffle']} but has shuffle={plan.shuffle}; "
                 "leave it out of the restore to start the data afresh"
             )
-        plan.length, plan.epoch, plan.position, plan.seed = (state[n] for n in ("length", "epoch", "position", "seed"))
-        self._turn += 1
 
     def _require_length(self, length: int) -> None:
         if len(self.dataset) != length:

@@ -44,7 +44,7 @@ def load(
         error.add_note("With load, choose the items with items=[...], or one rank's values with rank=0.")
         raise
     filler.reading.run()
-    for note in snapshot.notes + filler.notes:
+    for note in snapshot.notes + filler.notes + catalog.notes():
         log.warning("ckptd: %s", note)
     return values
 

@@ -16,6 +16,8 @@ from ckptd_client.naming import Naming, match_ready_made, name_module
 from ckptd_client.tensors import DTYPE_NAMES
 from ckptd_client.walk import module_state
 
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
 
 def name_parameters(match: Match, item: LiveItem) -> tuple[Naming, dict[str, Any]]:
     naming = name_module(item.value, item.name)
@@ -25,6 +27,10 @@ def name_parameters(match: Match, item: LiveItem) -> tuple[Naming, dict[str, Any
         match.parameter_keys.setdefault(id(parameter), []).append(f"{item.name}/{name}")
         if name in naming.replicated:
             match.sharers[id(parameter)] = naming.replicated[name].group
+    # The names that a module's hooks give to its parameters are the ones that were saved.
+    for key, value in live.items():
+        if (known := match.parameter_keys.get(id(value))) and (path := f"{item.name}/{naming.bare(key)}") not in known:
+            known.append(path)
     return naming, live
 
 
@@ -37,13 +43,24 @@ def match_module(match: Match, item: LiveItem, naming: Naming, live: dict[str, A
     if names and not saved:
         match.problem(f"nothing in {item.name} matches: it was saved empty, or as a {catalog.items[item.name].kind}")
         return
+    everything = names
     if match.options.exclude:
         skipped = {name for name in names | saved if match.excludes(f"{item.name}/{name}")}
         names, saved = ({k: v for k, v in each.items() if k not in skipped} for each in (names, saved))  # type: ignore[assignment]
     match.unmatched([f"{item.name}/{name}" for name in names if name not in saved], "not in the snapshot")
-    match.unclaimed[item.name] = [f"{item.name}/{name}" for name in saved if name not in names]
+    match.unclaimed[item.name] = [
+        f"{item.name}/{name}"
+        for name in saved
+        if name not in names and (match.collective or catalog.rank is None or saved[name].has(catalog.rank))
+    ]
+    left = [name for name in everything if name not in saved]
+    if meta := [name for name in left if getattr(live[everything[name]], "is_meta", False)]:
+        match.problem(f"{item.name} has tensors on the meta device that would not be restored: {some(meta)}")
 
     own = {id(each) for _, module in naming.modules for kind in _torch.registered(module) for each in kind.values()}
+    custom = [module for _, module in naming.modules if not _torch.loads_by_copying(module)]
+    resizable = {id(b) for each in filter(_torch.resizes_on_load, custom) for b in each.buffers(recurse=False)}
+    own -= resizable
     loaded, cast = {}, []
     for name, key in names.items():
         if name not in saved:
@@ -55,20 +72,22 @@ def match_module(match: Match, item: LiveItem, naming: Naming, live: dict[str, A
             source = match.filler.source(node[1], holders, value, match.sharers.get(id(value), ()))
             match.filler.fill(source, value, path)
             match.written.add(path)
-            cast += [name] if DTYPE_NAMES.get(value.dtype) != source.tensor.dtype else []
+            if DTYPE_NAMES.get(value.dtype) != source.tensor.dtype:
+                match.cast_from[id(value)] = source.tensor.dtype
+                cast.append(name)
             continue
         # Whatever the module's hooks made up, or has no memory yet, goes through its load_state_dict.
         lazy = is_tensor and nn.parameter.is_lazy(value)
         loaded[key] = match.filler.build(
             saved[name], value.detach() if is_tensor and not lazy else None if lazy else value
         )
-        if is_tensor and not lazy:
+        if is_tensor and not lazy and id(value) not in resizable:
             _check_same_kind(match, path, value, loaded[key])
     if cast:
         match.note(f"cast to the dtype that {item.name} has here: {some(cast)}")
     _note_unsaved_buffers(match, item.name, naming)
     plain = type(item.value).load_state_dict is nn.Module.load_state_dict
-    if loaded or not plain or not all(_torch.loads_by_copying(module) for _, module in naming.modules):
+    if loaded or not plain or custom:
         match.changes.append((item.name, lambda: _load(item.value, live, loaded)))
 
 
@@ -114,6 +133,10 @@ def _note_unsaved_buffers(match: Match, item: str, naming: Naming) -> None:
 
 def _load(module: nn.Module, live: dict[str, Any], loaded: dict[str, Any]) -> None:
     """Run the module's own loading. Tensors that were filled in place are given as themselves, which copies nothing."""
+    for key, saved in loaded.items():
+        if isinstance(live[key], torch.Tensor) and live[key].layout in _COMPRESSED:
+            with torch.no_grad():  # `copy_` needs the same number of elements in these
+                live[key].resize_as_sparse_(saved.to(live[key].device))
     state: Any = OrderedDict(live | loaded)
     state._metadata = getattr(live, "_metadata", None)
     module.load_state_dict(state)

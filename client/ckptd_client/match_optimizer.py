@@ -38,6 +38,8 @@ def match_optimizer(match: Match, item: LiveItem) -> None:
                 _restore_unnamed(match, item, saved, key, parameter)
             if key in saved.state and id(parameter) in held_here:
                 state[parameter] = _parameter_state(match, item, saved, key, parameter, group, holder)
+    if _torch.is_stock(holder) and any(key in saved.state for key in map(keys.get, match.cast_from)):
+        match.note(f"the state of {item.name} is cast with its parameters, since a step needs one dtype for both")
     state |= match.filler.build(saved.loose)
     extra = match.filler.build(saved.extra)
     match.changes.append((item.name, lambda: _install(optimizer, holder, state, settings, extra)))
@@ -55,14 +57,14 @@ def _pair(match: Match, item: LiveItem, saved: SavedOptimizer) -> dict[int, str]
             keys[id(parameter)] = key
             del free[key]
     # A parameter has only a position if the item that holds it was missing from either state.
-    saved_items = match.filler.catalog.items
-    nameless = [key for key in free if key.startswith("#") or key.partition("/")[0] not in match.items]
+    nameless = [k for k in free if k in saved.own and (k.startswith("#") or k.partition("/")[0] not in match.items)]
+    # One that is new in a module has a name that was not saved, unless the optimizer was saved with no names at all.
+    modules = {name for name, each in match.filler.catalog.items.items() if each.kind == "module" and saved.type}
     unplaced = [
         parameter
         for parameter in left
-        if not any(name.partition("/")[0] in saved_items for name in match.parameter_keys.get(id(parameter), ()))
+        if not any(name.partition("/")[0] in modules for name in match.parameter_keys.get(id(parameter), ()))
     ]
-    unplaced = unplaced if len(unplaced) == len(nameless) else left
     if nameless and unplaced:
         if len(nameless) != len(unplaced):
             match.problem(
@@ -88,7 +90,8 @@ def _pair(match: Match, item: LiveItem, saved: SavedOptimizer) -> dict[int, str]
         elif id(parameter) not in keys:
             missing.append(f"{item.name}/state/{names[0]}")
     match.unmatched(missing, "not in the snapshot")
-    match.unclaimed[item.name] = [f"{item.name}/state/{key}" for key in free if not excluded([key])]
+    unused = [key for key in free if match.collective or key in saved.own]
+    match.unclaimed[item.name] = [f"{item.name}/state/{key}" for key in unused if not excluded([key])]
     return keys
 
 
@@ -154,10 +157,14 @@ def _parameter_state(
 ) -> Any:
     filler, held, live = match.filler, saved.state[key], holder.state.get(parameter)
     sharers = filler.sharers_of(parameter, key) or match.sharers.get(id(parameter), ())
-    node, holders = filler.catalog.pick(held)
+    node, _ = filler.catalog.pick(held)
     counter = node["step"][1:2] if type(node) is dict and type(node.get("step")) is list else []
     shape = None if nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
-    per_element = _torch.is_stock(holder) and not isinstance(holder, torch.optim.LBFGS)
+    stock = _torch.is_stock(holder)
+    per_element = stock and not isinstance(holder, torch.optim.LBFGS)
+    cast_from = match.cast_from.get(id(parameter)) if stock else None
+    # A custom optimizer may keep plain tensors for its own shard, as 8-bit ones do.
+    same_shard = not stock and filler.has_same_shard(key, parameter)
 
     def place(source: Source, old: Any) -> torch.Tensor:
         stored = source.tensor.shape
@@ -166,24 +173,26 @@ def _parameter_state(
             beside = group.get("fused") or group.get("capturable") or isinstance(holder, torch.optim.ASGD)
             device = parameter.device if beside else torch.device("cpu")
             return _reuse_or_new(filler, source, old, device, dtype=torch.float32 if group.get("fused") else None)
+        if not stored and source.tensor.device == "cpu" and not group.get("capturable") and _is_on_host(source, holder):
+            return _reuse_or_new(filler, source, old, torch.device("cpu"))
+        if same_shard and len(filler.catalog.group(source)) < len(sharers):
+            return _reuse_or_new(filler, source, old, parameter.device)
+        dtype = parameter.dtype if source.tensor.dtype == cast_from and (stored or not shape) else None
         if stored == shape:
-            return _reuse_or_new(filler, source, old, parameter.device, like=parameter)
+            return _reuse_or_new(filler, source, old, parameter.device, parameter, dtype)
         fits = shape is None or not stored or all(a in (b, 1) for a, b in zip(stored, shape, strict=False))
         if per_element and not (fits and (shape is None or len(stored) in (0, len(shape)))):
             match.problem(f"{printable(source.name)} was saved with shape {stored}, but its parameter has {shape}")
-        if not stored and source.tensor.device == "cpu" and not group.get("capturable") and _on_host(holder):
-            return _reuse_or_new(filler, source, old, torch.device("cpu"))
-        tensor = _reuse_or_new(filler, source, old, parameter.device)
-        own = len(holders) > 1 and len(filler.catalog.group(source)) == 1 and not per_element
-        wrap = stored and _torch.is_dtensor(parameter) and not _torch.is_dtensor(tensor) and not own
+        tensor = _reuse_or_new(filler, source, old, parameter.device, dtype=dtype)
+        wrap = stored and _torch.is_dtensor(parameter) and not _torch.is_dtensor(tensor)
         return _torch.replicate_like(tensor, parameter) if wrap else tensor
 
-    return filler.build(held, live, place, sharers)
+    return filler.build(held, live, place, () if same_shard else sharers)
 
 
-def _on_host(optimizer: Optimizer) -> bool:
-    """Whether this optimizer keeps its other scalars on the CPU, as it does `step`."""
-    return isinstance(optimizer, torch.optim.NAdam)
+def _is_on_host(source: Source, optimizer: Optimizer) -> bool:
+    """Whether the optimizer keeps this scalar on the CPU, as it does `step`."""
+    return isinstance(optimizer, torch.optim.NAdam) and source.name.endswith("/mu_product")
 
 
 def _reuse_or_new(

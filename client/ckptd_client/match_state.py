@@ -8,28 +8,33 @@ from typing import Any
 import msgspec
 import torch
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from ckptd.catalog import Catalog, Held, names_in
-from ckptd.errors import UsageError, printable, some
+from ckptd.errors import MismatchError, UsageError, printable, some
 from ckptd.format.metadata import parse
 from ckptd.format.values import GENERATOR_TAGS, TENSOR_TAGS, tag_of, tensor_nodes
 from ckptd_client import _torch, rng
 from ckptd_client.filler import Filler
 from ckptd_client.items import LiveItem, live_items
+from ckptd_client.loader import Loader
 from ckptd_client.match_module import match_module, name_parameters
 from ckptd_client.match_optimizer import match_optimizer
 from ckptd_client.matching import Match, Options
+from ckptd_client.naming import loose_parameters
 from ckptd_client.saved_optimizer import SavedOptimizer
 
 
-def match_state(catalog: Catalog, state: MutableMapping[str, Any], options: Options, place: tuple[int, int]) -> Match:
+def match_state(
+    catalog: Catalog, state: MutableMapping[str, Any], options: Options, place: tuple[int, int], *, collective: bool
+) -> Match:
     """`place` is this rank and the world size."""
     items = live_items(state)
-    match = Match(Filler(catalog), options, set(state))
+    match = Match(Filler(catalog), options, set(state), collective)
     modules = {item.name: name_parameters(match, item) for item in items if item.kind == "module"}
     for item in items:
-        if item.kind == "value":
-            _name_loose_parameters(match, item.value, item.name, 0)
+        for path, parameter in loose_parameters(item.value, item.name) if item.kind == "value" else ():
+            match.parameter_keys.setdefault(id(parameter), []).append(path)
     restored = [item for item in items if not match.excludes(item.name)]
     # Optimizers before schedulers, whatever the order of the state.
     for item in sorted(restored, key=lambda item: item.kind not in ("module", "optimizer")):
@@ -42,7 +47,7 @@ def match_state(catalog: Catalog, state: MutableMapping[str, Any], options: Opti
         elif item.kind == "optimizer":
             match_optimizer(match, item)
         elif item.kind == "stateful":
-            _match_stateful(match, item, restored)
+            _match_stateful(match, item, restored, place[1])
         else:
             _match_value(match, item, state, place)
     return match
@@ -54,11 +59,7 @@ def plain_value(filler: Filler, name: str, live: Any = None) -> Any:
     if catalog.items[name].kind == "optimizer":
         return SavedOptimizer(catalog, name).state_dict(filler)
     held = catalog.item(name)
-    if (
-        len(held.versions) == 1
-        or any(catalog.rank in ranks for _, ranks in held.versions)
-        or not _is_union(catalog, held)
-    ):
+    if len(held.versions) == 1 or held.has(catalog.rank) or not _is_union(catalog, held):
         return filler.build(held, live)
     lent = live if isinstance(live, Mapping) else {}
     union: Any = OrderedDict((key, filler.build(entry, lent.get(key))) for key, entry in held.entries().items())
@@ -100,16 +101,6 @@ def _is_union(catalog: Catalog, held: Held) -> bool:
     )
 
 
-def _name_loose_parameters(match: Match, value: Any, path: str, depth: int) -> None:
-    if isinstance(value, torch.Tensor):
-        if value.requires_grad or isinstance(value, torch.nn.Parameter):
-            match.parameter_keys.setdefault(id(value), []).append(path)
-    elif isinstance(value, dict | list | tuple) and depth < 8:
-        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(child, torch.Tensor | dict | list | tuple):
-                _name_loose_parameters(match, child, f"{path}/{key}", depth + 1)
-
-
 def _match_scaler(match: Match, item: LiveItem) -> None:
     catalog = match.filler.catalog
     saved = match.filler.build(catalog.item(item.name)) if item.name in catalog.items else {}
@@ -125,11 +116,18 @@ def _match_scaler(match: Match, item: LiveItem) -> None:
         match.note(f"{item.name} was disabled when it was saved, so it keeps its initial scale")
 
 
-def _match_stateful(match: Match, item: LiveItem, restored: list[LiveItem]) -> None:
+def _match_stateful(match: Match, item: LiveItem, restored: list[LiveItem], world_size: int) -> None:
     catalog, live = match.filler.catalog, item.value
     saved = catalog.items[item.name]
     if not callable(getattr(live, "load_state_dict", None)):
         raise UsageError(f"cannot restore {item.name}: {type(live).__name__} has no load_state_dict")
+    if isinstance(live, DataLoader) and not item.replicated and catalog.snapshot.world_size != world_size:
+        # The ranks' states may well be equal, but they count batches of each rank's own share.
+        match.problem(
+            f"{item.name} is a position in the data of one of {catalog.snapshot.world_size} ranks, and there are "
+            f"{world_size} now; exclude it, or use ckptd_client.Loader, which can follow"
+        )
+        return
     if isinstance(live, LRScheduler):
         was = saved.type.rpartition(".")[2]
         if saved.kind != "value" and was != type(live).__name__ and not saved.type.startswith("accelerate."):
@@ -146,6 +144,11 @@ def _match_stateful(match: Match, item: LiveItem, restored: list[LiveItem]) -> N
         lends = b'"dataclass"' in (raw := bytes(saved.value)) or b'"enum"' in raw or b'"namedtuple"' in raw
         lends = lends or any(True for node, _ in held.versions for _ in tensor_nodes(node, ""))
         value = match.filler.build(held, live.state_dict() if lends else None, match.filler.as_object_state)
+    if isinstance(live, Loader):
+        try:
+            live.check_state_dict(value)
+        except MismatchError as error:
+            match.problem(f"{item.name}: {error}")
     match.changes.append((item.name, functools.partial(live.load_state_dict, value)))
 
 

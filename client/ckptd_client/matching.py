@@ -28,6 +28,8 @@ class Match:
     options: Options
     items: Collection[str]
     """The names of the live items."""
+    collective: bool
+    """Whether the other ranks take part, and so claim their own pipeline stages."""
     changes: list[tuple[str, Callable[[], object]]] = field(default_factory=list)
     """What to do for each item once the tensors have been read."""
     unclaimed: dict[str, list[str]] = field(default_factory=dict)
@@ -38,6 +40,8 @@ class Match:
     """Every name of each live parameter, by `id`."""
     sharers: dict[int, tuple[int, ...]] = field(default_factory=dict)
     """The ranks over which DDP replicates a live parameter, by `id`."""
+    cast_from: dict[int, str] = field(default_factory=dict)
+    """By `id`, the saved dtype of each live tensor that has another."""
     skipped: list[str] = field(default_factory=list)
     used_patterns: set[str] = field(default_factory=set)
 

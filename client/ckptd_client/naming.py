@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from ckptd.errors import UnsupportedError, printable
 from ckptd_client import _torch
-from ckptd_client.placement import Placement, ddp_placement
+from ckptd_client.placement import Placement, ddp_placement, flat_parameters
 
 _WRAPPER_NAMES = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -63,10 +64,7 @@ def name_module(root: nn.Module, item: str) -> Naming:
         wrapped = None
         if isinstance(module, special):
             if isinstance(module, fsdp1):
-                raise UnsupportedError(
-                    f"{item}/{printable(bare)} is wrapped in FSDP1, whose flat parameters have no names or shapes. "
-                    "Use FSDP2's fully_shard, or save the result of torch.distributed.checkpoint's get_state_dict"
-                )
+                raise flat_parameters(f"{item}/{bare}"[:-1])
             wrapped = next(name for kinds, name in wrappers if isinstance(module, kinds))
         for name, child in _torch.children(module).items():
             if child is None:
@@ -82,7 +80,22 @@ def name_module(root: nn.Module, item: str) -> Naming:
             visit(child, bare, raw if name == "_checkpoint_wrapped_module" else paths, inner)
 
     visit(root, "", {""}, None)
+    # A module inside FSDP1's wrapper shows its parameters as slices of flat ones.
+    for name, parameter in naming.parameters() if _torch.is_in_fsdp(root) else ():
+        if _torch.is_flat_parameter(parameter):
+            raise flat_parameters(f"{item}/{name}")
     return naming
+
+
+def loose_parameters(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """The parameters in the dicts, lists and tuples of a plain value, each with its path."""
+    if isinstance(value, torch.Tensor):
+        if value.requires_grad or isinstance(value, nn.Parameter):
+            yield path, value
+    elif isinstance(value, dict | list | tuple) and depth < 8:
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(child, torch.Tensor | dict | list | tuple):
+                yield from loose_parameters(child, printable(f"{path}/{key}"), depth + 1)
 
 
 def match_ready_made(saved: Collection[str], live: Collection[str]) -> dict[str, str]:

@@ -76,6 +76,13 @@ def _place(tensor: Any, path: str) -> Placement:
     return Placement(group, replicas, Box(tuple(start), tuple(shape)))
 
 
+def flat_parameters(path: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{printable(path)} belongs to FSDP1, whose flat parameters have no names or shapes. Use FSDP2's fully_shard, "
+        "or save what torch.distributed.checkpoint's get_state_dict gives with full_state_dict=True"
+    )
+
+
 def _refusal(path: str, reason: str) -> UnsupportedError:
     return UnsupportedError(
         f"{printable(path)} is a DTensor that ckptd cannot place: {reason}. "

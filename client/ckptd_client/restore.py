@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ckptd.catalog import Catalog, Source
-from ckptd.errors import CkptdError, MismatchError, printable, some
+from ckptd.errors import CkptdError, MismatchError, some
 from ckptd.format.decoder import MALFORMED
 from ckptd.reader import check_matches, content_digests
 from ckptd.repository import Repository
@@ -92,7 +92,9 @@ class Restoration:
 
         def match_here() -> tuple[dict[str, list[str]], list[str]]:
             with blaming_malformed(catalog):
-                found.append(match_state(catalog, self._state, self._options, self._place))
+                found.append(
+                    match_state(catalog, self._state, self._options, self._place, collective=self._ranks.size > 1)
+                )
                 if self._options.rng:
                     match_streams(found[0], self._place)
             if cache:
@@ -165,8 +167,7 @@ def _raise_problems(match: Match) -> None:
 
 def _add_notes(match: Match, live_items: set[str]) -> None:
     catalog = match.filler.catalog
-    for item, rank in catalog.borrowed_buffers.items():
-        match.note(f"the ranks each saved their own buffers of {printable(item)}, and all get those of rank {rank}")
+    match.filler.notes += catalog.notes()
     if match.skipped:
         match.note(f"excluded: {some(dict.fromkeys(match.skipped))}")
     if left := [name for name in catalog.items if name not in live_items and not match.excludes(name)]:

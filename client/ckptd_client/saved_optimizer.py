@@ -28,13 +28,22 @@ class SavedOptimizer:
         self.loose, self.extra = sections["loose"], sections["extra"]
         self.groups = _merge_groups(catalog, sections["param_groups"])
         self.keys = [key for group in self.groups for key in group.keys]
+        self.own = set(self.keys)
+        """The keys in the optimizer that this rank saved, or all of them if it saved none."""
+        if len(held.versions) > 1 and held.has(catalog.rank):
+            mine = catalog.pick(held)[0]
+            self.own = {key for group in mine["param_groups"][1:] for key in group["params"][1:]}
+            if not mine.get("partitioned"):  # state that was absent here stays so, whatever other ranks had
+                self.state = {k: each for k, each in self.state.items() if k in mine["state"] or k not in self.own}
 
     def state_dict(self, filler: Filler) -> dict[str, Any]:
         """As `Optimizer.state_dict` would give it."""
-        index = {key: position for position, key in enumerate(self.keys)}
-        state = {index[key]: filler.build(self.state[key]) for key in self.keys if key in self.state}
+        index = {key: position for position, key in enumerate(key for key in self.keys if key in self.own)}
+        state = {position: filler.build(self.state[key]) for key, position in index.items() if key in self.state}
         groups = [
-            filler.build(group.settings) | {"params": [index[key] for key in group.keys]} for group in self.groups
+            filler.build(group.settings) | {"params": [index[key] for key in group.keys if key in index]}
+            for group in self.groups
+            if not group.keys or not self.own.isdisjoint(group.keys)
         ]
         return {"state": state | filler.build(self.loose), "param_groups": groups, **filler.build(self.extra)}
 

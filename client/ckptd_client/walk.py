@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 from ckptd.errors import UnsupportedError
 from ckptd.format.metadata import Item
 from ckptd.format.values import Encoder, Node
-from ckptd_client import gate, rng
+from ckptd_client import _torch, gate, rng
 from ckptd_client.collector import BUFFER, FROZEN, OPTIMIZER, TRAINABLE, VALUE, Collector, Leaf
 from ckptd_client.items import LiveItem, live_items
-from ckptd_client.naming import name_module
+from ckptd_client.naming import loose_parameters, name_module
 from ckptd_client.optimizers import parameters_of, read_optimizer, state_holder
-from ckptd_client.placement import Placement, Placements, replicated_over
+from ckptd_client.placement import Placement, Placements, flat_parameters, replicated_over
 
 
 @dataclass
@@ -101,11 +101,11 @@ class Walker:
         for (name, path, placement), value in zip(known.entries, entries.values(), strict=True):
             if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
                 collector.purpose = BUFFER if isinstance(value, torch.Tensor) else VALUE
-                tree[name] = collector.encode(value, path)
+                tree[name] = collector.encode(value.detach() if isinstance(value, nn.Parameter) else value, path)
                 continue
             if isinstance(value, nn.Parameter):
                 index = collector.add(value, path, TRAINABLE if value.requires_grad else FROZEN, placement or declared)
-                collector.parameter_names.setdefault(id(value), index)
+                collector.parameter_names.setdefault(id(value), (path, index))
             else:
                 index = collector.add(value, path, VALUE if name.endswith("_extra_state") else BUFFER, None)
             tree[name] = ["tensor", leaves[index].name]
@@ -146,6 +146,7 @@ class Walker:
             "params": unnamed,
             "loose": collector.encode(loose, f"{item.name}/state"),
             "extra": collector.encode(extra, item.name),
+            "partitioned": holder is not optimizer,
         }
 
     def _parameter_state(self, state: Any, path: str, shared: Placement | None, collector: Collector) -> Node:
@@ -162,27 +163,38 @@ class Walker:
     def _parameter_keys(
         self, item: LiveItem, items: list[LiveItem], collector: Collector
     ) -> tuple[dict[int, tuple[str, int]], dict[str, Node]]:
-        """Each parameter's key and leaf, by `id`, and the values of those that no item holds.
+        """Each parameter's key and leaf, by `id`, and the values of those that are in no module's state_dict.
 
-        Those are numbered in order, and saved with the optimizer: nothing else would keep what they have learned.
+        Those are saved with the optimizer, since nothing else may keep what they have learned. Where no item gives
+        them a name, they are numbered in order.
         """
         keys: dict[int, tuple[str, int]] = {}
         unnamed: dict[str, Node] = {}
-        hidden: dict[int, str] | None = None
+        others: dict[int, str] | None = None
         for parameter in parameters_of(item.value):
             if id(parameter) in keys:
                 continue
-            if (index := collector.parameter_names.get(id(parameter))) is not None:
-                keys[id(parameter)] = collector.leaves[index].name, index
+            if named := collector.parameter_names.get(id(parameter)):
+                keys[id(parameter)] = named
                 continue
-            if hidden is None:  # a module may show a parameter in its state_dict in some other form, or not at all
-                modules = [(each.name, name_module(each.value, each.name)) for each in items if each.kind == "module"]
-                hidden = {id(p): f"{name}/{key}" for name, naming in modules[::-1] for key, p in naming.parameters()}
-            key = hidden.get(id(parameter), f"#{len(unnamed)}")
+            if others is None:
+                others = {id(each): path for path, each in reversed(list(_all_parameters(items)))}
+            key = others.get(id(parameter), f"#{len(unnamed)}")
+            if _torch.is_flat_parameter(parameter):
+                raise flat_parameters(f"{item.name}/params/{key}")
             purpose = TRAINABLE if parameter.requires_grad else FROZEN
             index = collector.add(parameter, f"{item.name}/params/{key}", purpose, collector.placement)
             keys[id(parameter)], unnamed[key] = (key, index), ["tensor", collector.leaves[index].name]
         return keys, unnamed
+
+
+def _all_parameters(items: list[LiveItem]) -> Iterator[tuple[str, torch.Tensor]]:
+    """With those that a module shows in its state_dict in some other form, or not at all."""
+    for item in items:
+        if item.kind == "module":
+            yield from ((f"{item.name}/{name}", each) for name, each in name_module(item.value, item.name).parameters())
+        elif item.kind == "value":
+            yield from loose_parameters(item.value, item.name)
 
 
 def module_state(module: nn.Module) -> dict[str, Any]:
