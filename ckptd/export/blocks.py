@@ -1,0 +1,81 @@
+"""Streaming tensors into an output, a block at a time, so that memory does not grow with the snapshot."""
+
+import functools
+import mmap
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptd.export.request import Request
+from ckptd.export.tensors import Chosen
+from ckptd.format.boxes import Box
+from ckptd.format.dtypes import DTYPES
+from ckptd.format.floats import WIDER, widen
+from ckptd.memory import address_of, prefer_huge_pages
+from ckptd.reader import Elements, Reading
+from ckptd.threads import run_each
+
+BLOCK = 64 << 20
+_AT_ONCE = 3
+"""Blocks in memory: while one is written, the others are read."""
+
+
+class Run(NamedTuple):
+    """A tensor's row-major elements from `begin` to `end`, and their offset in a block."""
+
+    tensor: Chosen
+    begin: int
+    end: int
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return (self.end - self.begin) * DTYPES[self.tensor.dtype].size
+
+
+class Block(NamedTuple):
+    runs: list[Run]
+    write: Callable[[memoryview], object]
+    """Takes `BLOCK` bytes of aligned memory. What lies outside the runs is left over from other blocks."""
+
+
+def stream_blocks(request: Request, blocks: Sequence[Block]) -> None:
+    buffers: list[memoryview] = []
+
+    def work(block: Block) -> None:
+        try:
+            buffer = buffers.pop()
+        except IndexError:
+            buffer = memoryview(mmap.mmap(-1, BLOCK, access=mmap.ACCESS_COPY))
+            prefer_huge_pages(address_of(buffer), BLOCK)
+        _fill(request, block.runs, buffer)
+        block.write(buffer)
+        buffers.append(buffer)
+        request.advance(sum(run.nbytes for run in block.runs))
+
+    request.begin(sum(run.nbytes for block in blocks for run in block.runs))
+    run_each(work, blocks, _AT_ONCE)
+
+
+def _fill(request: Request, runs: list[Run], buffer: memoryview) -> None:
+    reading = Reading(request.catalog)
+    for tensor, begin, end, offset in runs:
+        for box in Box.whole(tensor.source.tensor.shape).cut(begin, end):
+            target = np.frombuffer(buffer, DTYPES[tensor.dtype].zarr, box.size, offset).reshape(box.shape)
+            offset += target.nbytes
+            if tensor.dtype == tensor.source.tensor.dtype:
+                reading.add(tensor.source, box, target.__setitem__, target.ctypes.data)
+            else:
+                reading.add(tensor.source, box, functools.partial(_convert, tensor, target))
+    reading.run()
+
+
+def _convert(tensor: Chosen, target: Elements, index: tuple[slice, ...], elements: Elements) -> None:
+    stored = tensor.source.tensor.dtype
+    if tensor.dtype == WIDER.get(stored):
+        target[index] = widen(elements, stored)
+    else:
+        from ckptd_client.exporting import cast_elements  # loads torch
+
+        target[index] = cast_elements(elements, stored, tensor.dtype, tensor.path)

@@ -1,0 +1,66 @@
+"""Turning other tools' checkpoints into snapshots. No code from a file is ever run."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptd.errors import printable
+from ckptd.format import keys
+from ckptd.snapshot import Snapshot
+from ckptd.stores import Location, store_url
+from ckptd_client.importing import saving
+from ckptd_client.importing.counters import counters
+from ckptd_client.importing.layout import into_items
+from ckptd_client.importing.origin import Origin
+from ckptd_client.importing.sources import read_source
+from ckptd_client.importing.stand_ins import tie_optimizers
+
+__all__ = ["Imported", "import_checkpoint"]
+
+
+@dataclass(frozen=True)
+class Imported:
+    snapshot: Snapshot
+    notes: list[str]
+    """Whatever was renamed, assumed or left out."""
+
+
+def import_checkpoint(
+    path: str | os.PathLike[str],
+    run: str,
+    *,
+    store: Location = None,
+    item: str | None = None,
+    step: int | None = None,
+    epoch: int | None = None,
+    keep_names: bool = False,
+    exclude: str | Iterable[str] = (),
+    force: bool = False,
+    progress: saving.Progress | None = None,
+) -> Imported:
+    """Save a `torch.save` file, safetensors or a DCP folder as the latest snapshot of `run`.
+
+    Args:
+        item: Store the whole file as one item of this name. By default a bare state_dict becomes `model`, and any
+            other dict gives an item for each of its entries.
+        step: How many steps are complete, in place of what the file says.
+        epoch: The same for epochs.
+        keep_names: Rename no items, and drop no wrapper names.
+        exclude: Globs for paths in the file that are left out, such as `"hyper_parameters"`.
+        force: Import even if a job has opened the run, or if its latest snapshot is further along. A job that is
+            still training in the run can then save no more.
+        progress: Told of the bytes stored so far, and of their total.
+    """
+    keys.check_run(run)
+    url = store_url(store)
+    if not force:
+        saving.check_no_job(run, url)
+    origin = Origin(Path(os.path.expanduser(path)), [exclude] if isinstance(exclude, str) else list(exclude))
+    saved = read_source(origin, str(path))
+    origin.note_exclusions()
+    step, epoch = counters(saved, origin.notes, step, epoch)
+    state = into_items(saved, origin, item, keep_names)
+    tie_optimizers(state, origin.notes, keep_names)
+    snapshot = saving.save(state, run, url, step, epoch, force=force, total=origin.bytes, progress=progress)
+    return Imported(snapshot, [printable(note) for note in dict.fromkeys(origin.notes + snapshot.notes)])

@@ -1,0 +1,64 @@
+"""What one import has read so far, and how its files are opened."""
+
+import fnmatch
+import mmap
+import os
+import stat
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from ckptd.errors import DamageError, NotFoundError, StoreError, UsageError, printable, some
+
+
+@dataclass
+class Origin:
+    path: Path
+    exclude: list[str]
+    notes: list[str] = field(default_factory=list)
+    bytes: int = 0
+    """Of the files that have been opened."""
+    _excluded: list[str] = field(default_factory=list)
+
+    def map(self, path: Path) -> memoryview:
+        """A file's bytes, which take no memory that the kernel cannot have back."""
+        try:
+            if not stat.S_ISREG(os.stat(path).st_mode):
+                raise UsageError(f"{shown(path)} is not a regular file")
+            with open(path, "rb") as file:
+                if not os.fstat(file.fileno()).st_size:
+                    raise DamageError(f"{shown(path)} is empty; its save or its download did not finish")
+                data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except (FileNotFoundError, NotADirectoryError):
+            raise NotFoundError(f"there is no file {shown(path)}") from None
+        except OSError as error:
+            raise StoreError(f"cannot read {shown(path)}: {error.strerror}") from error
+        if data[:32].tobytes().startswith(b"version https://git-lfs"):
+            raise UsageError(f"{shown(path)} is a Git LFS pointer, not the file itself; fetch it with: git lfs pull")
+        self.bytes += len(data)
+        return data
+
+    def excludes(self, path: str) -> bool:
+        matched = any(path == pattern or fnmatch.fnmatchcase(path, pattern) for pattern in self.exclude)
+        self._excluded += [path] * matched
+        return matched
+
+    def note_exclusions(self) -> None:
+        for pattern in self.exclude:
+            if pattern not in self._excluded and not fnmatch.filter(self._excluded, pattern):
+                raise UsageError(f"--exclude {pattern!r} matches nothing in {shown(self.path)}")
+        if self._excluded:
+            self.notes.append(f"excluded: {some(dict.fromkeys(self._excluded))}")
+
+
+def beside(listing: Path, name: str) -> Path:
+    """A file that an index or DCP's metadata names. It may be a link, as in Hugging Face's cache."""
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts or "\0" in name:
+        raise DamageError(f"{shown(listing)} names a file outside its folder: {name!r:.200}")
+    if not os.path.exists(listing.parent / relative):
+        raise DamageError(f"{shown(listing)} names {name!r:.200}, which is missing from its folder")
+    return listing.parent / relative
+
+
+def shown(path: Path) -> str:
+    return printable(str(path))
