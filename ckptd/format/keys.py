@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from ckptd.errors import UsageError
 from ckptd.format import limits
+from ckptd.format.dtypes import DTYPES
 
 LAUNCH = re.compile(r"([0-9]{4,12})-([0-9a-f]{8})")
 ID = re.compile(LAUNCH.pattern + r"-([0-9]{6,12})")
 FAILURE = re.compile(r"(?P<scope>save|from)-(?P<count>[0-9]{1,12})\.rank-[0-9]{1,5}\.json")
-_OWN_OBJECT = re.compile(r"(rank-[0-9]{5}/([a-z0-9_]+/)?)?zarr\.json(\.[0-9a-f]{8}\.tmp)?|rank-[0-9]{5}/\w+/c\.[0-9]+")
+_OWN_OBJECT = re.compile(
+    r"(rank-[0-9]{5}/)?zarr\.json(\.[0-9a-f]{8}\.tmp)?|rank-[0-9]{5}/(?P<dtype>\w+)/(zarr\.json|c\.[0-9]+)"
+)
 
 
 def is_name(name: object) -> bool:
@@ -104,7 +107,8 @@ def shard_key(part: str, dtype: str, shard: int) -> str:
 
 def is_snapshot_object(key: str) -> bool:
     """Whether ckptd may have written `key`, which lies in a snapshot's folder."""
-    return bool(_OWN_OBJECT.fullmatch(key.split("/", 2)[2]))
+    match = _OWN_OBJECT.fullmatch(key.split("/", 2)[2])
+    return match is not None and (match["dtype"] is None or match["dtype"] in DTYPES)
 
 
 def failure_key(run: str, launch: str, count: int, rank: int, *, onward: bool) -> str:

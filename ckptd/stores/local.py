@@ -1,23 +1,28 @@
-"""A store in a directory, local or shared."""
+"""A store in a directory, local or shared.
+
+The store and its runs may be symbolic links. Inside a run none is followed, since a snapshot may come from anyone.
+"""
 
 import contextlib
 import errno
 import os
 import secrets
+import stat
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from ckptd.errors import StoreError
+from ckptd.errors import DamageError, StoreError, printable
 from ckptd.stores.base import Buffer, Store
 
 T = TypeVar("T")
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
-# Only Linux has all of these, and reading must work anywhere. With O_NONBLOCK, a planted FIFO cannot hang a reader.
+# Only Linux has all of these, and reading must work anywhere.
 _DIRECT: int = getattr(os, "O_DIRECT", 0)
-_READ: int = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+_READ: int = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_NOFOLLOW", 0)
+_LINK = "is a symbolic link, and none is followed inside a run; put a copy of its target there (cp -L)"
 
 
 class LocalStore(Store):
@@ -39,13 +44,13 @@ class LocalStore(Store):
             raise StoreError(f"cannot write to the store {self.url}: it is read-only for this user")
 
     def read(self, key: str, limit: int) -> bytes | None:
-        with self._doing("read", key) as path, contextlib.suppress(*_ABSENT), open(os.open(path, _READ), "rb") as file:
+        with self._doing("read", key) as path, contextlib.suppress(*_ABSENT), open(_open_file(path, 0), "rb") as file:
             return file.read(min(limit, os.fstat(file.fileno()).st_size))
         return None
 
     def read_into(self, key: str, offset: int, buffer: memoryview) -> int:
         def fill(flags: int) -> int:
-            with open(os.open(path, _READ | flags), "rb", buffering=0) as file:
+            with open(_open_file(path, flags), "rb", buffering=0) as file:
                 wanted = min(len(buffer), os.fstat(file.fileno()).st_size - offset)
                 file.seek(offset)
                 done = 0
@@ -98,20 +103,20 @@ class LocalStore(Store):
             return stamp
 
     def children(self, folder: str) -> list[str]:
-        with self._doing("list", folder) as path, contextlib.suppress(*_ABSENT):
+        with self._doing("list", folder, enter=True) as path, contextlib.suppress(*_ABSENT):
             return os.listdir(path)
         return []
 
     def walk(self, folder: str) -> dict[str, int]:
         sizes = {}
-        with self._doing("list", folder) as path, contextlib.suppress(*_ABSENT), os.scandir(path) as entries:
-            for entry in entries:
+        with self._doing("list", folder, enter=True) as path, contextlib.suppress(*_ABSENT):
+            for entry in list(os.scandir(path)):
                 key = f"{folder}/{entry.name}" if folder else entry.name
                 if entry.is_dir(follow_symlinks=False):
                     sizes.update(self.walk(key))
                 else:
                     with contextlib.suppress(FileNotFoundError):
-                        sizes[key] = entry.stat().st_size
+                        sizes[key] = entry.stat(follow_symlinks=False).st_size
         return sizes
 
     def delete(self, keys: Collection[str]) -> None:
@@ -123,9 +128,13 @@ class LocalStore(Store):
                 _sync(path)
 
     def drop_empty(self, folder: str) -> None:
-        for path, _, _ in os.walk(os.path.join(self.url, folder), topdown=False):
-            with contextlib.suppress(OSError):
-                os.rmdir(path)
+        with self._doing("delete", folder, enter=True) as top:
+            for path, _, _ in os.walk(top, topdown=False):
+                try:
+                    os.rmdir(path)
+                except OSError as error:
+                    if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
+                        raise
 
     def _make_folders(self, key: str) -> list[str]:
         """Create the folders that lead to `key`, and return them from the root down.
@@ -142,12 +151,23 @@ class LocalStore(Store):
         return folders
 
     @contextlib.contextmanager
-    def _doing(self, verb: str, key: str) -> Iterator[str]:
-        path = os.path.join(self.url, key) if key else self.url
+    def _doing(self, verb: str, key: str, *, enter: bool = False) -> Iterator[str]:
+        """The path of `key`, which no link leads to. With `enter`, it is not itself a link either."""
+        path, names = os.path.join(self.url, key) if key else self.url, key.split("/")
+        for depth in range(2, len(names) + enter):
+            if os.path.islink(folder := "/".join([self.url, *names[:depth]])):
+                raise DamageError(f"{printable(folder)} {_LINK}")
         try:
             yield path
         except OSError as error:
             raise StoreError(f"cannot {verb} {path}: {error.strerror or error}") from error
+
+
+def _open_file(path: str, flags: int) -> int:
+    mode = os.lstat(path).st_mode
+    if not stat.S_ISREG(mode):
+        raise DamageError(f"{printable(path)} {_LINK if stat.S_ISLNK(mode) else 'is not a regular file'}")
+    return os.open(path, _READ | flags)
 
 
 def _direct_if_possible(transfer: Callable[[int], T]) -> T:
