@@ -53,12 +53,17 @@ class Repository:
     # Reading
 
     def runs(self) -> list[str]:
-        names = sorted(filter(keys.is_name, self.store.children("")))
+        # A store at the top of a file system has a lost+found, which only root may list.
+        names = sorted(name for name in self.store.children("") if keys.is_name(name) and name != "lost+found")
         return [run for run, ids in zip(names, self.each(self.ids, names), strict=True) if ids]
 
     def ids(self, run: str) -> list[str]:
         """The run's snapshot folders, oldest first, committed or not."""
         return sorted(filter(keys.ID.fullmatch, self.store.children(keys.check_run(run))), key=keys.order)
+
+    def copies(self, run: str) -> list[str]:
+        """The ids that `ckptd cp` has begun to write, and has not committed."""
+        return self.store.children(f"{run}/.copies")
 
     def is_committed(self, run: str, id: str) -> bool:
         return self.store.read(keys.commit_key(run, id), 1) is not None
@@ -231,10 +236,15 @@ class Repository:
         """Delete a snapshot, or what there is of one. Files that ckptd did not write stay."""
         if not keys.ID.fullmatch(id):
             raise UsageError(f"{id!r} is not a snapshot id")
-        self.store.delete([keys.commit_key(run, id)])
+        self.store.delete([keys.commit_key(keys.check_run(run), id)])
         self._delete_tags(run, [pair for pair in self.tags(run) if pair[1] == id])
+        self._remove_uncommitted(run, id)
+
+    def _remove_uncommitted(self, run: str, id: str) -> None:
         self.store.delete([key for reported, key in self._reports(run) if reported == id])
         self.clear(f"{run}/{id}")
+        if id in self.copies(run):
+            self.store.delete([f"{run}/.copies/{id}"])
 
     def clear(self, folder: str) -> None:
         """Delete ckptd's objects in the folder of an uncommitted snapshot, or of one of its parts."""
@@ -248,17 +258,28 @@ class Repository:
         return doomed if dry_run else list(self._remove_untagged(doomed))
 
     def _remove_untagged(self, doomed: list[Snapshot]) -> Iterator[Snapshot]:
+        """A tag may arrive at any moment. Either `tag` finds the commit gone, or the second look here finds the tag."""
         for snapshot in doomed:
-            if all(id != snapshot.id for _, id in self.tags(snapshot.run)):
-                self.remove(snapshot.run, snapshot.id)
+            key = keys.commit_key(snapshot.run, snapshot.id)
+            if self._is_tagged(snapshot) or (document := self.store.read(key, limits.COMMIT_BYTES)) is None:
+                continue
+            self.store.delete([key])
+            if self._is_tagged(snapshot):
+                self.store.publish(key, document)
+            else:
+                self._remove_uncommitted(snapshot.run, snapshot.id)
                 yield snapshot
+
+    def _is_tagged(self, snapshot: Snapshot) -> bool:
+        return any(id == snapshot.id for _, id in self.tags(snapshot.run))
 
     def sweep(self, run: str, *, dry_run: bool = False) -> list[str]:
         """Delete the debris of saves that can no longer be committed, because a later one has been."""
         history = self.history(run)
         newest = keys.order(history.snapshots[-1].id) if history.snapshots else (0, "", 0)
+        overtaken = {id for id in history.uncommitted if keys.order(id) < newest}.difference(self.copies(run))
         # Each is looked at again, now that the later commit is known to exist: see `ckptd.commit.publish`.
-        debris = [id for id in history.uncommitted if keys.order(id) < newest and not self.is_committed(run, id)]
+        debris = [id for id in sorted(overtaken, key=keys.order) if not self.is_committed(run, id)]
         if not dry_run:
             for id in debris:
                 self.remove(run, id)

@@ -1,5 +1,6 @@
 """A launch's ranks on this node, and the thread that takes its saves in order and tidies up after each."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -143,9 +144,11 @@ class Launch:
             except Exception as error:
                 session.notify(f"the late metrics of {self.run}@{snapshot} were lost: {explain(error)}", error=True)
             else:
-                self._prune()
+                with self._changed:
+                    self._tidy_soon()
 
-        self._chores.append((session.saves, write))
+        own = keys.launch_of(snapshot) == self.id
+        self._chores.append((min(keys.order(snapshot)[2], session.saves) if own else 0, write))
         self._changed.notify_all()
 
     @property
@@ -175,7 +178,7 @@ class Launch:
             with self._changed:
                 self._changed.wait_for(lambda: self.saves or self._chores or not (self.members or self.tidying))
                 save = self.saves[min(self.saves)] if self.saves else None
-                chore = self._chores[0] if self._chores and not (save and save.count <= self._chores[0][0]) else None
+                chore = next((each for each in self._chores if not (save and save.count <= each[0])), None)
                 if not save and not chore:
                     self.finished = True
                     self._moved_on()
@@ -195,6 +198,7 @@ class Launch:
             chore[1]()
         except Exception as error:
             warning = f"could not tidy run {self.run!r}: {explain(error)}"
+            self._swept = False
             log_event("tidy_failed", logging.WARNING, run=self.run, reason=warning)
         with self._changed:
             if warning and 0 in self.members:
@@ -207,14 +211,14 @@ class Launch:
         totals, leads = self._resources.totals, 0 in save.writers
         about = {"run": self.run, "id": self._ledger.id(save.count), "step": save.step}
         with self._changed:
-            self._resolved, self._steps = save.count, self._steps + save.progress + 1
+            self._resolved, self._steps = max(self._resolved, save.count), self._steps + save.progress + 1
             del self.saves[save.count]
             if isinstance(result, Commit):
                 self.outcomes[save.count] = pb.Outcome(save=save.count, commit=msgspec.json.encode(result))
                 totals.commits += 1
                 self._lineage = result.lineage
-                if leads and (self.policy.deletes or not self._swept):
-                    self._chores.appendleft((0, self._tidy))
+                if leads:
+                    self._tidy_soon()
             else:
                 self.outcomes[save.count] = pb.Outcome(save=save.count, failure=result)
                 totals.failures += 1
@@ -244,16 +248,20 @@ class Launch:
                     self._changed.wait_for(lambda: not any(w.jobs for w in save.writers.values()), self._timeout)
                 repository.remove(self.run, id)
         finally:
-            if self._spans_nodes:
+            if self._spans_nodes and not save.failed_elsewhere:
                 self._ledger.record_failure(save.count, min(save.writers), reason)
 
-    def _tidy(self) -> None:
-        self._prune()
-        if not self._swept:
-            self._resources.repository.sweep(self.run)
-            self._swept = True
+    def _tidy_soon(self) -> None:
+        """Behind the late metrics that have arrived, since any of them may make a snapshot the best."""
+        if self._lineage and (self.policy.deletes or not self._swept):
+            with contextlib.suppress(ValueError):
+                self._chores.remove((0, self._tidy))
+            self._chores.append((0, self._tidy))
 
-    def _prune(self) -> None:
-        if self.policy.deletes and self._lineage:
-            for snapshot in self._resources.repository.prune(self.run, self.policy, self._lineage):
-                log_event("pruned", logging.DEBUG, run=self.run, id=snapshot.id, step=snapshot.step)
+    def _tidy(self) -> None:
+        repository = self._resources.repository
+        for snapshot in repository.prune(self.run, self.policy, self._lineage) if self.policy.deletes else ():
+            log_event("pruned", logging.DEBUG, run=self.run, id=snapshot.id, step=snapshot.step)
+        if not self._swept:
+            repository.sweep(self.run)
+            self._swept = True
