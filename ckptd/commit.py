@@ -52,6 +52,9 @@ class Ledger:
         """A part's metadata, which appears only once the whole part is durable."""
         return self.store.read(keys.part_key(self.run, self.id(count), rank), 2 * limits.METADATA_BYTES)
 
+    def has_part(self, count: int, rank: int) -> bool:
+        return "zarr.json" in self.store.children(keys.part_folder(self.run, self.id(count), rank))
+
     def collect(self, count: int, ranks: Sequence[int]) -> dict[int, bytes]:
         """The parts of the first few `ranks` that have one.
 
@@ -82,6 +85,11 @@ class Ledger:
     def count_objects(self, count: int) -> int:
         """A sign of life from the other nodes."""
         return len(self.store.walk(f"{self.run}/{self.id(count)}"))
+
+    def without_part(self, count: int, ranks: Sequence[int]) -> list[int]:
+        """From one listing, since every node may ask this about all the others."""
+        stored = self.store.walk(f"{self.run}/{self.id(count)}")
+        return [rank for rank in ranks if keys.part_key(self.run, self.id(count), rank) not in stored]
 
     def superseded(self, count: int, step: int) -> Commit | None:
         """For a save whose parts have been deleted: a stand-in for its commit, if it had one that retention took.

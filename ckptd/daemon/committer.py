@@ -11,6 +11,9 @@ from ckptd.errors import SaveError, name_ranks
 from ckptd.format.metadata import Commit, parse
 
 _SLOWEST_POLL = 1.0
+_PAUSE_PER_RANK = 0.0005
+"""The least time between polls grows with the job, so that all its nodes together do not flood the store."""
+_FAILURE_POLL = 0.1
 
 
 @dataclass(eq=False)
@@ -22,6 +25,7 @@ class Save:
     documents: dict[int, bytes] = field(default_factory=dict)
     """The parts that are known to be durable, on any node."""
     remote_objects: int = 0
+    failed_elsewhere: bool = False
 
     @property
     def step(self) -> int | None:
@@ -48,7 +52,8 @@ class Committer:
     def resolve(self, save: Save) -> Commit:
         """Wait for a save's commit, and make it if rank 0's part is here."""
         seen, moved = -1, time.monotonic()
-        polled = counted = moved
+        polled = counted = examined = moved
+        quickest = self.parts * _PAUSE_PER_RANK
         while True:
             with self.changed:
                 awaited_here = self._awaited_here(save)
@@ -58,20 +63,23 @@ class Committer:
                     seen, moved = save.progress, now
                 patience = self.patience(not awaited_here)
                 # Polls thin out as the wait grows, so they add a tenth to it at most.
-                pause = _SLOWEST_POLL if awaited_here else min(max((now - moved) / 10, 0.002), _SLOWEST_POLL)
+                pause = _SLOWEST_POLL if awaited_here else min(max((now - moved) / 10, quickest), _SLOWEST_POLL)
                 pause = min(pause, patience / 4)
                 if (awaited_here or elsewhere) and now < polled + pause:
                     self.changed.wait(polled + pause - now)
                     continue
             polled = now
+            if look_closely := now >= examined + min(_FAILURE_POLL, patience / 4):
+                examined = now
             if 0 in save.writers:
                 save.documents |= self.ledger.collect(save.count, elsewhere)
                 if len(save.documents) == self.parts:
                     header: Header = parse(save.writers[0].header, Header, "the save's header")
                     return self.ledger.commit(save.count, header, [save.documents[r] for r in range(self.parts)])
-            elif not awaited_here and (commit := self._committed_elsewhere(save, pause >= min(0.1, patience / 4))):
+            elif not awaited_here and (commit := self._committed_elsewhere(save, look_closely)):
                 return commit
-            if elsewhere and (reason := self.ledger.failure(save.count)):
+            if elsewhere and look_closely and (reason := self.ledger.failure(save.count)):
+                save.failed_elsewhere = True
                 raise SaveError(reason)
             if elsewhere and now > max(moved, counted) + patience / 2:
                 counted, save.remote_objects = now, self.ledger.count_objects(save.count)
@@ -89,7 +97,7 @@ class Committer:
     def _committed_elsewhere(self, save: Save, look_closely: bool) -> Commit | None:
         ledger = self.ledger
         commit = ledger.repository.commit(ledger.run, ledger.id(save.count))
-        if commit or not look_closely or ledger.part(save.count, min(save.documents)):
+        if commit or not look_closely or ledger.has_part(save.count, min(save.documents)):
             return commit
         return ledger.superseded(save.count, save.step or 0)
 
@@ -98,11 +106,10 @@ class Committer:
         if stuck := [rank for rank in here if rank in save.writers and save.writers[rank].jobs]:
             return f"{waited}: the store {self.ledger.store.url} did not finish the writes of {name_ranks(stuck)}"
         if not here:
-            found = self.ledger.repository.each(lambda rank: self.ledger.part(save.count, rank), elsewhere)
-            elsewhere = [rank for rank, part in zip(elsewhere, found, strict=True) if not part]
+            elsewhere = self.ledger.without_part(save.count, elsewhere)
         if not here and not elsewhere:
             return f"{waited}: every part is there, but rank 0's daemon did not commit"
         return (
-            f"{waited}: no part came from {name_ranks(here or elsewhere)}. "
+            f"{waited}: no part came from {name_ranks(here or elsewhere)}{'' if here else ', or its node is down'}. "
             "Every rank must call save; to save on rank 0 alone, open the Client with solo=True"
         )
