@@ -5,11 +5,13 @@ import logging
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 
 import msgspec
 
 from ckptd.addresses import Address
+from ckptd.commit import Ledger
 from ckptd.connection import finder
 from ckptd.connection.attachment import Attachment
 from ckptd.errors import CkptdError, DaemonError, SaveError, StoreError, UsageError
@@ -19,6 +21,7 @@ from ckptd.repository import Repository
 from ckptd.retention import Policy
 from ckptd.snapshot import Snapshot
 from ckptd.stores import open_store
+from ckptd.threads import Worker
 from ckptd.v1 import daemon_pb2 as pb
 from ckptd_client.pending import PendingSave
 
@@ -26,6 +29,8 @@ log = logging.getLogger("ckptd")
 
 _NFS_PATIENCE = 65.0
 _FIRST_CONNECT_PATIENCE = 5.0
+
+_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
 
 class Link:
@@ -45,18 +50,23 @@ class Link:
         self.launch = ""
         self.saves = 0
         self.drifted: frozenset[str] = frozenset()
-        self.workers: list[threading.Thread] = []
-        """The threads that may still be copying to the attachment's slots."""
         self._changed = threading.Condition()
         self._wakes = self._notices = self._reports = 0
         self._progress: object = None
         self._pending: dict[int, PendingSave] = {}
         self._failed: list[PendingSave] = []
         self._errors: list[str] = []
-        self._lost: list[int] = []
+        self._lost: set[int] = set()
         self._unwritten_reports = False
+        # A notebook cell that is run again must not overtake the saves of the client that it left open.
+        for earlier in [link for link in _links if (link.run, link.process) == (run, self.process)]:
+            earlier._wait_for_saves()
         self._attach(min(timeout, _FIRST_CONNECT_PATIENCE))
         self.repository = Repository(open_store(store or self.attachment.store, timeout))
+        self.copier, self.courier = Worker("ckptd-copy"), Worker("ckptd-stage")
+        self.workers = [self.copier, self.courier]
+        """The threads that may still be copying to the attachment's slots."""
+        _links.add(self)
 
     def open(self, launch: str = "", saves: int = 0) -> str:
         """Join a launch, or begin one."""
@@ -94,9 +104,9 @@ class Link:
             except BaseException:
                 self._detach()
                 raise
-        for count in sorted(set(self._lost)):
+        for count in sorted(self._lost):
             self.attachment.call("Abort", save=count, reason=f"rank {self.rank} lost its daemon")
-        self._lost.clear()
+            self._lost.remove(count)
         return self.attachment
 
     # Saves
@@ -106,7 +116,6 @@ class Link:
         with self._changed:
             self.saves += 1
             self._pending[self.saves] = PendingSave(self, self.saves, step)
-            self.workers = [thread for thread in self.workers if thread.is_alive()]
             return self._pending[self.saves]
 
     def elsewhere(self, step: int) -> PendingSave:
@@ -124,7 +133,7 @@ class Link:
     def abort(self, save: PendingSave, error: BaseException, *, raised: bool) -> None:
         """Give up a save whose slots nothing writes to any more. `raised`: the caller is getting the error now."""
         reason = str(error) if isinstance(error, CkptdError) else repr(error)
-        save._raised = raised
+        save._raised |= raised
         self._settle(save._count, reason)
         try:
             if not self.attachment.is_alive():
@@ -133,7 +142,7 @@ class Link:
             patience = 1.0 if isinstance(error, DaemonError) else None
             self.attachment.call("Abort", patience, save=save._count, reason=f"rank {self.rank}: {reason}")
         except DaemonError:
-            self._lost.append(save._count)
+            self._give_up(save._count)
 
     def report(self, snapshot: str, metrics: bytes) -> None:
         self._reports += 1
@@ -169,8 +178,7 @@ class Link:
 
     def wait_all(self) -> None:
         """Wait for every outcome, and for the retention that follows."""
-        for save in list(self._pending.values()):
-            self.wait_for(save, save.done)
+        self._wait_for_saves()
         if self.attachment.is_alive() and not self._lost:
             with contextlib.suppress(DaemonError):
                 self.wait_until(lambda: not self.poll().tidying, "late metrics and retention")
@@ -214,10 +222,17 @@ class Link:
 
     def close(self, *, clean: bool) -> None:
         """A daemon that the client started stays for a restart, unless the end is `clean`."""
+        _links.discard(self)
         with contextlib.suppress(CkptdError):
             if clean and self.attachment.is_alive():
                 self.attachment.call("Close", 1.0)
         self._detach()
+        for worker in self.workers:
+            worker.close()
+
+    def _wait_for_saves(self) -> None:
+        for save in list(self._pending.values()):
+            self.wait_for(save, save.done)
 
     def _attach(self, patience: float) -> None:
         wish = pb.Attach(run=self.run, rank=self.rank)
@@ -230,8 +245,8 @@ class Link:
 
     def _detach(self) -> None:
         self.attachment.end_calls()
-        for thread in self.workers:
-            thread.join()
+        for worker in self.workers:
+            worker.join()
         self.attachment.close()
 
     def _watch(self, attachment: Attachment) -> None:
@@ -252,10 +267,18 @@ class Link:
             with contextlib.suppress(CkptdError):
                 commit = self.repository.commit(self.run, keys.snapshot_id(self.launch, count))
             if not commit and count in self._pending:
-                self._lost.append(count)
+                self._give_up(count)
             self._settle(count, commit or reason or f"the daemon at {attachment.address} went away")
         with self._changed:
             self._wake()
+
+    def _give_up(self, count: int) -> None:
+        """With no daemon to tell, tell the other nodes through the store, and the next daemon when there is one."""
+        self._lost.add(count)
+        if self.parts > 1:
+            with contextlib.suppress(CkptdError):
+                ledger = Ledger(self.repository, self.run, self.launch)
+                ledger.record_failure(count, self.rank, f"rank {self.rank} lost its daemon")
 
     def _settle(self, count: int, outcome: Commit | str) -> None:
         with self._changed:

@@ -1,9 +1,10 @@
 """Agreement between the ranks of a job, over a gloo group that training never uses."""
 
 import contextlib
-import itertools
+import secrets
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -18,7 +19,6 @@ from ckptd_client import _torch
 T = TypeVar("T")
 
 _INLINE = 120
-_clients = itertools.count()
 
 
 def my_place() -> tuple[int, int]:
@@ -35,9 +35,14 @@ class Ranks:
         self._group: Any = None
         self._broken: RankError | None = None
         if self.size > 1:
-            self._store, self._prefix = _torch.rendezvous_store(), f"ckptd/{next(_clients)}"
+            self._store, self._prefix = _torch.rendezvous_store(), f"ckptd/{secrets.token_hex(8)}"
+            if self.rank:
+                self._learn_prefix()
             with self._attending("open the Client"):
-                self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+                if not self.rank:
+                    self._tell_prefix()
+                meeting = dist.PrefixStore(f"{self._prefix}/gloo", self._store)  # type: ignore[attr-defined]
+                self._group = dist.ProcessGroupGloo(meeting, self.rank, self.size, timedelta(seconds=timeout))
 
     def gather(self, value: Any, doing: str) -> list[Any]:
         """Every rank's plain data. `doing` completes the error for a rank that stays away: 'rank 1 did not ...'."""
@@ -91,15 +96,35 @@ class Ranks:
 
     def close(self) -> None:
         """Not collective."""
-        group, self._group = self._group, None
-        if group is not None and dist.is_initialized():
-            with contextlib.suppress(ValueError):  # it went with the default group
-                dist.destroy_process_group(group)
+        self._group = None
+
+    def _learn_prefix(self) -> None:
+        """torchrun keeps its store across restarts, so any fixed key may hold a dead worker's address or round.
+
+        Each rank therefore asks a question of its own, and rank 0 answers with a prefix that is new.
+        """
+        question = self._prefix
+        try:
+            self._store.set(f"ckptd/questions/{self.rank}", question)
+            self._store.wait([question], timedelta(seconds=self._timeout))
+            self._prefix = self._store.get(question).decode()
+        except RuntimeError as error:
+            raise RankError(f"rank 0 did not open the Client within {self._timeout:g} s, or has exited") from error
+
+    def _tell_prefix(self) -> None:
+        deadline, untold = time.monotonic() + self._timeout, list(range(1, self.size))
+        while untold := [rank for rank in untold if not self._store.check([f"{self._prefix}/{rank}"])]:
+            if time.monotonic() > deadline:
+                raise RuntimeError("timed out")
+            for key in (f"ckptd/questions/{rank}" for rank in untold):
+                if self._store.check([key]) and not self._store.check([question := self._store.get(key).decode()]):
+                    self._store.set(question, self._prefix)
+            time.sleep(0.005)
 
     def _all_gather(self, data: bytes, width: int) -> list[memoryview]:
         mine = torch.frombuffer(bytearray(data.ljust(width, b"\0")), dtype=torch.uint8)
         everyone = torch.empty((self.size, width), dtype=torch.uint8, device="cpu")
-        dist.all_gather(list(everyone), mine, group=self._group)
+        self._group.allgather([list(everyone)], [mine]).wait()
         return [row.data for row in everyone.numpy()]
 
     @contextlib.contextmanager
