@@ -1,0 +1,108 @@
+"""A store in memory, for simulations and for images of a disk, and snapshots made without torch or a daemon."""
+
+import threading
+from collections import Counter, defaultdict
+
+import msgspec
+import numpy as np
+
+from ckptd.commit import Header, Ledger
+from ckptd.format import keys
+from ckptd.format.metadata import Item, Part, Piece, Table, Tensor, seal
+from ckptd.format.shard import Array, digest
+from ckptd.stores import Store
+
+PAGE_KEYS = 1000
+
+
+class MemoryStore(Store):
+    """It counts requests as S3 would: a listing takes one for each 1,000 names."""
+
+    url, writers, readers, read_size = "memory:", 2, 2, 4 << 20
+
+    def __init__(self, objects=()):
+        self.objects, self.requests, self.bytes_read = {}, Counter(), 0
+        self._names = defaultdict(set)
+        self._lock = threading.RLock()
+        for key, data in dict(objects).items():
+            self.write(key, data)
+        self.requests.clear()
+
+    def prepare(self):
+        pass
+
+    def read(self, key, limit):
+        with self._lock:
+            self.requests["GET"] += 1
+            self.bytes_read += len(self.objects.get(key, b"")[:limit])
+            return self.objects[key][:limit] if key in self.objects else None
+
+    def read_into(self, key, offset, buffer):
+        with self._lock:
+            self.requests["GET"] += 1
+            data = self.objects.get(key, b"")[offset : offset + len(buffer)]
+        buffer[: len(data)] = data
+        return len(data)
+
+    def write(self, key, data):
+        with self._lock:
+            self.requests["PUT"] += 1
+            self.objects[key] = bytes(data)
+            while key:
+                key, _, name = key.rpartition("/")
+                self._names[key].add(name)
+        return ""
+
+    def publish(self, key, data):
+        self.write(key, data)
+
+    def reuse(self, source, stamp, key):
+        return None
+
+    def children(self, folder):
+        with self._lock:
+            self.requests["LIST"] += 1 + len(self._names[folder]) // PAGE_KEYS
+            return sorted(self._names[folder])
+
+    def walk(self, folder):
+        with self._lock:
+            sizes = {key: len(data) for key, data in self.objects.items() if key.startswith(f"{folder}/")}
+            self.requests["LIST"] += 1 + len(sizes) // PAGE_KEYS
+            return sizes
+
+    def delete(self, keys):
+        with self._lock:
+            self.requests["DELETE"] += -(-len(keys) // PAGE_KEYS)
+            for key in keys:
+                self.objects.pop(key, None)
+                while key and not self._names[key]:
+                    key, _, name = key.rpartition("/")
+                    self._names[key].discard(name)
+
+    def drop_empty(self, folder):
+        pass
+
+
+def write_part(ledger, count, step, rank=0, ranks=1):
+    """Store a rank's part of a tensor 'rows', in which row r holds the step and r. Returns the part's metadata."""
+    folder, store = keys.part_folder(ledger.run, ledger.id(count), rank), ledger.store
+    array = Array.holding(16)
+    chunk = np.array([step, rank], np.int64).tobytes().ljust(array.chunk_bytes, b"\0")
+    array.digests = [digest(chunk)]
+    store.write(keys.shard_key(folder, "int64", 0), array.header(0) + chunk)
+    store.write(keys.array_key(folder, "int64"), array.zarr_json("int64"))
+    table = Table([tuple(range(ranks))], {"rows": Tensor("int64", (ranks, 2), (Piece(0, (rank, 0), (1, 2)),))})
+    items = {"rows": Item("value", msgspec.Raw(b'["tensor","rows"]'))}
+    part = Part(rank, step, {"int64": array}, msgspec.Raw(msgspec.json.encode(table)), items, msgspec.Raw(b"null"))
+    store.publish(f"{folder}/zarr.json", document := seal(part, group=True))
+    return document
+
+
+def new_launch(repository, run="run"):
+    return Ledger(repository, run, repository.begin_launch(run))
+
+
+def commit(ledger, count, step, document=None):
+    """Commit a snapshot of one rank, whose part is written first unless its `document` is given."""
+    header = Header(lineage="line", world_size=1)
+    return ledger.commit(count, header, [document or write_part(ledger, count, step)])

@@ -1,0 +1,167 @@
+"""Random histories of saves, restores, rollbacks, tags, prunes, crashes and zombie jobs, against a simple model."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import run_state_machine_as_test as run_machine
+
+import ckptd_client.client
+from ckptd import DamageError, SaveError
+from ckptd.retention import Policy
+from ckptd_client import Client
+from support.memory import new_launch, write_part
+from support.steps import assert_at, repository_of, state_at, whole_steps
+
+picks = st.integers(0, 100)
+numbers = itertools.count(1)
+
+
+@dataclass
+class Saved:
+    id: str
+    step: int
+    healthy: bool
+    loss: int
+    launch: int
+    lineage: int
+    tags: set = field(default_factory=set)
+
+
+@dataclass
+class Launch:
+    client: Client
+    number: int
+    lineage: int
+    keep_last: int | None
+
+
+class History(RuleBasedStateMachine):
+    def __init__(self, store, seen):
+        super().__init__()
+        self.store, self.repository, self.run, self.seen = store, repository_of(store), f"run-{next(numbers)}", seen
+        self.saved, self.zombies, self.job = [], [], None
+
+    def retain(self, lineage, keep_last):
+        line = [each for each in self.saved if each.lineage == lineage]
+        healthy = [each for each in line if each.healthy]
+        best = sorted(healthy, key=lambda each: -each.loss)[-1:]
+        doomed = [each for each in line[:-keep_last] if not each.tags and each not in healthy[-1:] + best]
+        self.saved = [each for each in self.saved if each not in doomed]
+        self.seen.update(["pruned"] if doomed else [])
+
+    def save_by(self, job, step, healthy, loss):
+        pending = job.client.save(state_at(step, nan=not healthy), step=step, metrics={"loss": loss})
+        if any(each.launch > job.number for each in self.saved):
+            with pytest.raises(SaveError, match="a later launch has committed"):
+                pending.wait()
+            self.seen.add("zombie refused")
+        else:
+            self.saved.append(Saved(pending.wait().id, step, healthy, loss, job.number, job.lineage))
+            if job.keep_last:
+                self.retain(job.lineage, job.keep_last)
+        job.client.wait()
+
+    @initialize(keep_last=st.sampled_from([1, 2, None]))
+    def start(self, keep_last):
+        client = Client(self.run, store=self.store, keep_last=keep_last, best="loss:min")
+        self.job = Launch(client, number := next(numbers), number, keep_last)
+
+    @rule(saves=st.lists(st.tuples(st.integers(0, 5), st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=3))
+    def save(self, saves):
+        for step, health, loss in saves:
+            self.save_by(self.job, step, health < 3, loss)
+
+    @rule()
+    def restore(self):
+        healthy = [each for each in self.saved if each.healthy]
+        if self.saved and not healthy:
+            with pytest.raises(DamageError, match="none is whole and healthy"):
+                self.job.client.restore(state_at(-1))
+        elif healthy:
+            self.restore_to(None, healthy[-1])
+            self.seen.update(["fell back"] if healthy[-1] is not self.saved[-1] else [])
+        else:
+            assert self.job.client.restore(state_at(-1)) is None
+
+    def restore_to(self, ref, expected):
+        state = state_at(-1)
+        assert self.job.client.restore(state, ref).snapshot.id == expected.id
+        if expected.healthy:
+            assert_at(state, expected.step)
+        self.job.lineage = expected.lineage
+
+    @precondition(lambda self: self.saved)
+    @rule(pick=picks)
+    def roll_back(self, pick):
+        chosen = self.saved[pick % len(self.saved)]
+        if chosen.tags:
+            self.restore_to(min(chosen.tags), chosen)
+        else:
+            self.restore_to(chosen.step, [each for each in self.saved if each.step == chosen.step][-1])
+
+    @precondition(lambda self: self.saved)
+    @rule(pick=picks, tag=st.sampled_from("ab"))
+    def tag(self, pick, tag):
+        chosen = self.saved[pick % len(self.saved)]
+        self.repository.tag(self.repository.snapshot(self.run, chosen.id), tag)
+        for each in self.saved:
+            each.tags.discard(tag)
+        chosen.tags.add(tag)
+
+    @rule(keep_last=st.integers(1, 2))
+    def prune(self, keep_last):
+        self.repository.prune(self.run, Policy(keep_last=keep_last))
+        self.repository.sweep(self.run)
+        for lineage in {each.lineage for each in self.saved}:
+            self.retain(lineage, keep_last)
+
+    @rule(keep_last=st.sampled_from([1, 2, None]), resume=st.booleans())
+    def crash(self, keep_last, resume):
+        """The trainer's socket closes with no goodbye, and a launch that died in mid-save leaves a part."""
+        ckptd_client.client._close(self.job.client._link, clean=False)
+        write_part(new_launch(self.repository, self.run), 1, step=99)
+        self.start(keep_last)
+        if resume:
+            self.restore()
+
+    @rule(keep_last=st.sampled_from([1, None]))
+    def start_a_duplicate(self, keep_last):
+        self.zombies.append(self.job)
+        self.start(keep_last)
+        self.restore()
+
+    @precondition(lambda self: self.zombies)
+    @rule(pick=picks, step=st.integers(0, 5))
+    def save_as_a_zombie(self, pick, step):
+        self.save_by(self.zombies[pick % len(self.zombies)], step, True, 2)
+
+    @invariant()
+    def the_store_holds_what_the_model_does(self):
+        listed = self.repository.history(self.run).snapshots
+        assert [(each.id, each.step, each.healthy, set(each.tags)) for each in listed] == [
+            (each.id, each.step, each.healthy, each.tags) for each in self.saved
+        ]
+
+    def teardown(self):
+        for job in filter(None, [self.job, *self.zombies]):
+            job.client.close()
+        whole_steps(self.store, self.run)
+
+
+def test_the_store_follows_the_model(store, serve):
+    serve(store)
+    seen = set()
+    options = settings(
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=10,
+        stateful_step_count=30,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_machine(lambda: History(store, seen), settings=options)
+    assert seen == {"pruned", "fell back", "zombie refused"}

@@ -1,0 +1,230 @@
+"""Trainers that exit, are interrupted or leave a client open, and daemons that die or freeze under them."""
+
+import contextlib
+import errno
+import gc
+import inspect
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+import torch
+
+import ckptd
+import ckptd_client
+from ckptd import DaemonError, SaveError
+from ckptd_client import Client, load
+from support.daemons import daemon_of, frozen
+from support.disk import Disk
+from support.jobs import die, eventually, run_alone
+from support.states import assert_same, frozen_copy, train, trained
+from support.steps import debris_in, resumed_step, state_at, steps_in, whole_steps
+
+SCRIPT = """
+import sys, torch
+from ckptd_client import Client
+
+weight = torch.nn.Parameter(torch.ones(1 << 20))
+weight.grad = torch.ones(1 << 20)
+optimizer = torch.optim.AdamW([weight])
+optimizer.step()
+for run, address in zip(["good", "bad"], sys.argv[1:]):
+    Client(run, address=address).save({"weight": weight, "optimizer": optimizer}, step=1)
+"""
+
+
+def test_a_script_that_ends_without_close_gets_its_commit_or_exits_with_1(tmp_path, store, serve):
+    good, disk = serve(store).address, Disk(tmp_path / "disk")
+    with disk.daemon(str(tmp_path / "full")) as bad, disk.failing(errno.ENOSPC, ["write"]):
+        commands = [[sys.executable, "-c", SCRIPT, *addresses] for addresses in ([good], [good, bad])]
+        for command, code in zip(commands, (0, 1), strict=True):
+            ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+            assert ended.returncode == code, ended.stderr
+            assert "No space left on device" in ended.stderr if code else not ended.stderr
+            assert len(steps_in(store, "good")) == code + 1
+    assert load("good", store=store)["optimizer"]["state"]
+    assert steps_in(str(tmp_path / "full"), "bad") == []
+
+
+def test_a_failed_save_is_raised_once_and_never_hides_the_users_own_error(tmp_path, store):
+    disk = Disk(tmp_path / "disk")
+    with disk.daemon(store) as address:
+        with Client("run", address=address) as client:
+            with disk.failing(errno.ENOSPC, ["write"]):
+                eventually(client.save(state_at(1), step=1).done)
+            with pytest.raises(SaveError, match=r"step 1 .*No space left"):
+                client.save(state_at(2), step=2)
+        assert whole_steps(store) == [2]
+
+        with disk.failing(errno.ENOSPC, ["write"]):
+            with pytest.raises(SaveError, match="step 3"), Client("run", address=address) as client:
+                client.save(state_at(3), step=3)
+            with pytest.raises(ZeroDivisionError) as raised, Client("run", address=address) as client:
+                client.save(state_at(4), step=4)
+                raise ZeroDivisionError
+        assert "step 4" in raised.value.__notes__[0]
+
+
+def stage_and_die(rank, store, step):
+    Client("run", store=store).save(state_at(step), step=step).wait_staged()
+    die()
+
+
+def test_a_restart_waits_for_the_save_that_a_killed_trainer_had_staged(s3_url, s3_proxy):
+    stall = s3_proxy.inject("stall", "PUT", r"int64/c\.0")
+    run_alone(stage_and_die, s3_url, 7)
+    eventually(lambda: stall.hits)
+    with Client("run", store=s3_url) as client:
+        assert steps_in(s3_url) == []
+        threading.Timer(0.3, s3_proxy.heal).start()
+        assert resumed_step(client) == 7
+
+
+def test_the_next_save_starts_another_daemon_after_a_kill(store):
+    with Client("run", store=store, keep_last=5) as client:
+        client.save(state_at(1), step=1).wait()
+        client.wait()
+        first = daemon_of(store).pid
+        os.kill(first, signal.SIGKILL)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            eventually(lambda: (psutil.Process(first).status(), psutil.Process(first).num_threads()) == ("zombie", 1))
+        client.save(state_at(2), step=2).wait()
+        assert daemon_of(store).pid != first
+        assert resumed_step(client) == 2
+    assert whole_steps(store) == [1, 2]
+
+
+def test_saves_in_a_killed_daemon_are_reported_and_the_client_reconnects(s3_url, s3_proxy, serve):
+    daemon = serve(s3_url, name="fixed")
+    with Client("run", address=daemon.address) as client:
+        client.save(state_at(1), step=1).wait()
+        client.wait()
+        # The commit of step 2 lands, but the daemon is held before it can say so.
+        held = s3_proxy.inject("stall", "LIST", ".launches", skip=1)
+        landed, lost = (client.save(state_at(step), step=step) for step in (2, 3))
+        lost.wait_staged()
+        eventually(lambda: held.hits)
+        daemon.kill()
+        assert landed.wait().step == 2
+        with pytest.raises(SaveError, match=f"step 3 .* the daemon at {daemon.address} went away"):
+            client.wait()
+
+        serve(s3_url, name="fixed")
+        client.save(state_at(4), step=4)
+    assert (whole_steps(s3_url), debris_in(s3_url)) == ([1, 2, 4], [])
+
+
+def test_a_frozen_daemon_is_named_within_the_timeout_and_works_once_it_thaws(store, serve):
+    daemon = serve(store)
+    Client("run", address=daemon.address).close()
+    with Client("run", address=daemon.address, timeout=1.5) as client:
+        with frozen(daemon.process.pid):
+            with pytest.raises(DaemonError, match=f"the daemon at {daemon.address} did not answer for 1.5 s"):
+                client.save(state_at(1), step=1)
+            with pytest.raises(DaemonError, match="did not answer"):
+                Client("other", address=daemon.address, timeout=0.2)
+        client.save(state_at(2), step=2)
+    assert (whole_steps(store), debris_in(store)) == ([2], [])
+    eventually(lambda: daemon.status().busy_bytes == 0)
+
+
+def test_close_does_not_hang_on_a_daemon_that_froze_with_a_save(s3_url, s3_proxy, serve):
+    daemon = serve(s3_url)
+    Client("run", address=daemon.address).close()
+    client = Client("run", address=daemon.address, timeout=2)
+    s3_proxy.inject("stall", "PUT", r"c\.0")
+    client.save(state_at(1), step=1).wait_staged()
+    with frozen(daemon.process.pid), pytest.raises(SaveError, match=f"step 1 .* {daemon.address} did not answer"):
+        client.close()
+
+
+class Interrupter:
+    """A profile hook that raises KeyboardInterrupt on the `at`-th entry to one of ckptd's functions, which is one of
+    the places where Python handles a signal."""
+
+    roots = tuple(os.path.dirname(package.__file__) for package in (ckptd, ckptd_client))
+
+    def __init__(self, at):
+        self.at, self.seen = at, set()
+
+    def __call__(self, frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(self.roots):
+            self.seen.add((frame.f_code, frame.f_back.f_code, frame.f_back.f_lineno))
+            # Python drops an exception that is raised in a generator which is being discarded.
+            if len(self.seen) > self.at and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+                raise KeyboardInterrupt
+
+
+def test_ctrl_c_anywhere_in_save_leaves_the_client_and_the_optimizer_usable(store, serve):
+    daemon, state, expected = serve(store), trained(width=768), {}
+    with Client("run", address=daemon.address, keep_last=2, timeout=20) as client:
+        client.save(state, step=0).wait()
+        for point in itertools.count():
+            expected = {2 * point + 1: frozen_copy(state)}
+            sys.setprofile(Interrupter(point))
+            try:
+                client.save(state, step=2 * point + 1)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+            train(state["model"], state["optimizer"])
+            client.wait()
+            assert daemon.status().busy_bytes == 0, point
+            if steps_in(store)[-1] in expected:
+                check_saved(store, expected[2 * point + 1])
+        client.wait()
+        check_saved(store, expected[2 * point + 1])
+    assert point > 40
+    assert debris_in(store) == []
+
+
+def check_saved(store, expected):
+    state = trained(width=768, steps=0)
+    ckptd_client.load_into(state, "run", store=store)
+    assert_same(frozen_copy(state), expected)
+
+
+def test_a_notebook_cell_that_left_a_client_open_can_be_run_again(store):
+    state = trained(width=768)
+    for run in range(6):
+        client = Client("run", store=store, keep_last=1)
+        resumed = client.restore(state)
+        assert (resumed.step if resumed else 0) == run
+        train(state["model"], state["optimizer"])
+        client.save(state, step=run + 1)
+    client.close()
+    assert steps_in(store) == [6]
+    Client("run", store=store).close()
+    eventually(lambda: not daemon_of(store).clients)
+
+
+def save_often(rank, store):
+    def measure():
+        client.wait()
+        processes = psutil.Process(), psutil.Process(daemon_of(store).pid)
+        return [(each.memory_info().rss - each.memory_info().shared, each.num_fds()) for each in processes]
+
+    gc.disable()
+    state, handles, usage = trained(width=512), [], []
+    with Client("run", store=store, keep_last=2) as client:
+        for step in range(200):
+            state["fresh"] = torch.full((1 << 18,), step)
+            handles.append(client.save(state, step=step))
+            if step in (49, 199):
+                usage.append(measure())
+        return usage, daemon_of(store).slot_bytes, handles[-1].wait().bytes
+
+
+def test_memory_and_descriptors_stay_flat_with_the_collector_off_and_the_handles_kept(store):
+    (warm, last), slot_bytes, snapshot_bytes = run_alone(save_often, store)
+    for (memory, descriptors), (memory_later, descriptors_later) in zip(warm, last, strict=True):
+        assert memory_later - memory < 8 * snapshot_bytes, "150 saves must not leave a copy each"
+        assert descriptors_later <= descriptors + 8
+    assert slot_bytes <= 4.1 * snapshot_bytes
