@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ckptd.errors import DamageError, UsageError, printable, some
 from ckptd_client.importing import dcp
 from ckptd_client.importing.origin import Origin, beside, shown
@@ -71,6 +73,10 @@ def _read_file(origin: Origin, path: Path, *, index: bool) -> Any:
     raise UsageError(f"{shown(path)} is not a torch.save or safetensors file; it begins with {head[:16]!r}")
 
 
+def _are_equal(one: Any, other: Any) -> bool:
+    return isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor) and torch.equal(one, other)
+
+
 def _weight_map(path: Path, data: memoryview) -> dict[str, str]:
     try:
         document = json.loads(data.tobytes())
@@ -85,12 +91,23 @@ def _weight_map(path: Path, data: memoryview) -> dict[str, str]:
 def _read_sharded(origin: Origin, index: Path, files: dict[str, str]) -> dict[str, Any]:
     paths = {name: beside(index, name) for name in dict.fromkeys(files.values())}
     shards = {name: _read_file(origin, path, index=False) for name, path in paths.items()}
+    if odd := [name for name, shard in shards.items() if not isinstance(shard, dict)]:
+        raise DamageError(f"{shown(index)} names {some(odd)}, which is not a state_dict")
     weights = {}
     for name, file in files.items():
         if not origin.excludes(name):
-            if not isinstance(shards[file], dict) or name not in shards[file]:
+            if name not in shards[file]:
                 raise DamageError(f"{shown(index)} puts {printable(name):.200} in {printable(file)}, which lacks it")
             weights[name] = shards[file][name]
+    holders: dict[str, str] = {}
+    for file, shard in shards.items():
+        for name, tensor in shard.items():
+            first = holders.setdefault(name, file)
+            if first != file and not _are_equal(tensor, shards[first][name]):
+                raise DamageError(
+                    f"{some([first, file])} both hold {printable(name):.200}, with different values; "
+                    f"{shown(index)} may join the files of two models"
+                )
     listed = {id(tensor) for tensor in weights.values()}
     unlisted = {name: tensor for shard in shards.values() for name, tensor in shard.items() if name not in weights}
     if strays := [name for name, tensor in unlisted.items() if id(tensor) not in listed]:

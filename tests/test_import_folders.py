@@ -1,0 +1,200 @@
+"""Importing safetensors, and the folders of torch.distributed.checkpoint."""
+
+import json
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from ckptd import CkptdError, DamageError, UnsupportedError
+from ckptd_client import importing, load, load_into
+from ckptd_client.importing import import_checkpoint
+from support.files import MakesAFolder, read
+from support.jobs import run_ranks
+from support.states import assert_same, frozen_copy, make_model, train, trained
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def write_shards(folder, weights, save=safetensors.torch.save_file, name="model{}.safetensors"):
+    folder.mkdir()
+    files = {key: name.format(f"-0000{number % 2 + 1}-of-00002") for number, key in enumerate(weights)}
+    for file in set(files.values()):
+        save({key: weights[key] for key in weights if files[key] == file}, folder / file)
+    index = folder / f"{name.format('')}.index.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": files}, indent=2))
+    return index
+
+
+def test_safetensors_with_aliases(tmp_path, store):
+    def make(tied):
+        model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+        model[1].weight = model[0].weight if tied else model[1].weight
+        return model
+
+    saved = make(tied=True)
+    safetensors.torch.save_model(saved, tmp_path / "weights.bin", {"format": "pt", "author": "someone"})
+    import_checkpoint(tmp_path / "weights.bin", "run", store=store)
+    loaded = load("run", store=store)["model"]
+    assert loaded["0.weight"] is loaded["1.weight"]
+    for model in (make(tied=True), make(tied=False)):
+        load_into({"model": model}, "run", store=store)
+        assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_shards_by_their_index_or_folder(tmp_path):
+    weights = dict(make_model().bfloat16().state_dict(), empty=torch.zeros(0), count=torch.tensor(3))
+    index = write_shards(tmp_path / "safe", weights)
+    assert_same(read(index), weights)
+    for encoding in ("utf-8-sig", "utf-16"):  # as Notepad and PowerShell save it
+        index.write_bytes(json.dumps(json.loads(index.read_bytes()), indent=1).replace("\n", "\r\n").encode(encoding))
+        assert_same(read(index.parent), weights)
+    assert_same(read(write_shards(tmp_path / "old", weights, torch.save, "pytorch_model{}.bin").parent), weights)
+
+    linked = tmp_path / "linked"  # as in Hugging Face's cache
+    linked.mkdir()
+    for path in index.parent.iterdir():
+        (linked / path.name).symlink_to(path)
+    assert_same(read(linked), weights)
+
+
+def test_broken_shards_are_named(tmp_path):
+    weights = make_model().state_dict()
+    first, second = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
+
+    def edit(index, old, new):
+        index.write_text(index.read_text().replace(old, new, 1))
+
+    faults = {
+        f"'{second}', which is missing": lambda index: (index.parent / second).unlink(),
+        f"{second} is cut short": lambda index: os.truncate(index.parent / second, 300),
+        f"{first} is cut short": lambda index: os.truncate(index.parent / first, 20),
+        "Git LFS": lambda index: (index.parent / first).write_text("version https://git-lfs.github.com/spec/v1\n"),
+        "but not the index": lambda index: index.unlink(),
+        "not valid JSON": lambda index: os.truncate(index, 60),
+        "puts 9.weight in .* which lacks it": lambda index: edit(index, "0.weight", "9.weight"),
+        "outside its folder": lambda index: edit(index, first, f"../0/{first}"),
+        "both hold 0.weight": lambda index: safetensors.torch.save_file(
+            safetensors.torch.load((index.parent / second).read_bytes()) | {"0.weight": torch.ones(1)},
+            index.parent / second,
+        ),
+    }
+    for number, (cause, damage) in enumerate(faults.items()):
+        index = write_shards(tmp_path / str(number), weights)
+        damage(index)
+        with pytest.raises(CkptdError, match=cause):
+            read(index.parent)
+
+
+class Twins(nn.Module):
+    def __init__(self, order):
+        super().__init__()
+        for name in order:
+            self.add_module(name, nn.Linear(7, 1 if name == "head" else 7))
+
+    def forward(self, x):
+        return self.head(self.second(self.first(x).tanh()))
+
+
+def save_sharded(rank, folder):
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cpu", (3,))
+    model = fully_shard(Twins(["first", "second", "head"]), mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.25)
+    model(torch.randn(4, 7)).sum().backward()
+    optimizer.step()
+    weights, moments = get_state_dict(model, optimizer)
+    columns = distribute_tensor(torch.arange(20.0).view(4, 5).bfloat16(), mesh, [Shard(1)])
+    app = {"model": weights, "optimizer": moments, "columns": columns, "step": 12, "best": np.float32(0.5)}
+    dcp.save({"app": app}, checkpoint_id=folder / "nested")
+    flat = get_state_dict(model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=True))[1]
+    dcp.save({**weights, "optimizer": flat, "train_state": {"step": 12}}, checkpoint_id=folder / "flat")
+    torch.save(weights, folder / f"rank{rank}.pt")
+    return {
+        name: (parameter.full_tensor().detach(), optimizer.state[parameter]["exp_avg"].full_tensor())
+        for name, parameter in model.named_parameters()
+    }
+
+
+def test_a_sharded_dcp_restores_by_name(tmp_path, store, monkeypatch):
+    expected = run_ranks(save_sharded, 3, tmp_path)[0]
+    for run in ("nested", "flat"):
+        imported = import_checkpoint(tmp_path / run, run, store=store)
+        assert imported.snapshot.step == 12 and "by name" in "\n".join(imported.notes)
+        model = Twins(["head", "second", "first"])
+        optimizer = torch.optim.AdamW(model.parameters())
+        load_into({"model": model, "optimizer": optimizer}, run, store=store)
+        restored = {name: (p.detach(), optimizer.state[p]["exp_avg"]) for name, p in model.named_parameters()}
+        assert_same(restored, expected)
+        assert optimizer.param_groups[0]["lr"] == 0.25
+        monkeypatch.setattr(importing.dcp, "JOIN_IN_MEMORY", 0)
+    others = {"columns": torch.arange(20.0).view(4, 5).bfloat16(), "best": np.float32(0.5)}
+    assert_same(load("nested", store=store, items=others), others)
+    with pytest.raises(UnsupportedError, match="one rank's piece"):
+        read(tmp_path / "rank0.pt")
+
+
+def test_a_dcp_of_plain_state_dicts_gets_its_integer_keys_back(tmp_path, store):
+    def make(seed):
+        state = trained(seed)
+        plain = torch.optim.SGD(state["model"].parameters(), lr=0.1 + seed)
+        return state | {"plain": plain, "scheduler": torch.optim.lr_scheduler.MultiStepLR(state["optimizer"], [2])}
+
+    old, new = make(0), make(1)
+    dcp.save(frozen_copy(old), checkpoint_id=tmp_path / "dcp")
+    import_checkpoint(tmp_path / "dcp" / ".metadata", "run", store=store)
+    load_into(new, "run", store=store)
+    for state in (old, new):
+        torch.manual_seed(5)
+        for _ in range(3):
+            train(state["model"], state["optimizer"])
+            state["scheduler"].step()
+    assert_same(frozen_copy(new), frozen_copy(old))
+
+
+def test_broken_dcp_folders_are_named_and_no_code_is_run(tmp_path):
+    hook, good, data = MakesAFolder(tmp_path / "ran"), tmp_path / "good", "__0_0.distcp"
+    dcp.save({"model": make_model().state_dict(), "hook": hook}, checkpoint_id=good)
+    dcp.save({"model": make_model(width=17).state_dict(), "hook": hook}, checkpoint_id=tmp_path / "other")
+    with pytest.raises(UnsupportedError, match=r"posix\.mkdir at hook"):
+        read(good)
+    assert_same(read(good, "hook"), {"model": dict(make_model().state_dict())})
+
+    def change_metadata(folder, change):
+        metadata = pickle.loads((folder / ".metadata").read_bytes())
+        change(metadata)
+        (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+
+    def move_outside(metadata):
+        for place in metadata.storage_data.values():
+            place.relative_path = f"../good/{data}"
+
+    def lose_a_row(metadata):
+        metadata.state_dict_metadata["model.0.weight"].size = torch.Size([17, 8])
+
+    faults = {
+        "did not finish": lambda folder: (folder / ".metadata").unlink(),
+        "metadata is cut short": lambda folder: os.truncate(folder / ".metadata", 500),
+        "missing from its folder": lambda folder: (folder / data).unlink(),
+        "distcp is cut short": lambda folder: os.truncate(folder / data, 5000),
+        "two saves|another save": lambda folder: shutil.copy(tmp_path / "other" / data, folder),
+        r"pickled posix\.mkdir": lambda folder: (folder / ".metadata").write_bytes(pickle.dumps(hook)),
+        "outside its folder": lambda folder: change_metadata(folder, move_outside),
+        "do not make it whole": lambda folder: change_metadata(folder, lose_a_row),
+    }
+    for number, (cause, damage) in enumerate(faults.items()):
+        damage(folder := shutil.copytree(good, tmp_path / str(number)))
+        with pytest.raises((DamageError, UnsupportedError), match=cause):
+            read(folder, "hook")
+    change_metadata(good, lambda metadata: setattr(metadata, "storage_meta", hook))
+    assert "model" in read(good, "hook") and not (tmp_path / "ran").exists()
