@@ -216,7 +216,7 @@ def test_tied_weights_stay_tied(file, store):
 @pytest.mark.parametrize("form", FORMS)
 def test_code_is_named_and_never_run(file, tmp_path, form):
     path = file({"model": {"w": torch.ones(2)}, "hparams": {"hook": MakesAFolder(tmp_path / "ran")}}, **FORMS[form])
-    with pytest.raises(UnsupportedError, match=r"posix\.mkdir at hparams/hook.*--exclude 'hparams/hook'"):
+    with pytest.raises(UnsupportedError, match=r"posix\.mkdir at hparams/hook.*--exclude hparams/hook"):
         read(path)
     assert_same(read(path, "hparams/hook"), {"model": {"w": torch.ones(2)}, "hparams": {}})
     with pytest.raises(UnsupportedError, match=r"pickled torch\.nn\.modules\.container\.Sequential.*state_dict"):
@@ -327,3 +327,14 @@ def test_a_run_takes_many_imports_in_order(file, store):
     with pytest.raises(UsageError, match=r"step 300.*further along \(step 1000\)"):
         import_checkpoint(path, "run", store=store, step=300)
     assert load_into({"model": make_model()}, "run", store=store).step == 1000
+
+
+def test_a_file_that_is_saved_again_meanwhile_leaves_no_snapshot(file, store):
+    path = file(make_model(0).state_dict())
+    os.utime(path, (0, 0))
+    with pytest.raises(DamageError, match="changed while it was being imported"):
+        import_checkpoint(
+            path, "run", store=store, progress=lambda *_: path.stat().st_mtime or file(make_model(1).state_dict())
+        )
+    with pytest.raises(NotFoundError):
+        load("run", store=store)

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Self
 
 from ckptd.errors import StoreError, UsageError, some
-from ckptd.stores.local import _sync
+from ckptd.stores.local import sync
 from ckptd.threads import run_each
 
 _SYNCS = 16
@@ -42,7 +42,7 @@ class Output:
             missing = [folder for folder in (self._folder, *self._folder.parents) if not folder.exists()]
             self._folder.mkdir(parents=True, exist_ok=True)
             for folder in missing:
-                _sync(str(folder.parent))
+                sync(str(folder.parent))
             self._draft = Path(tempfile.mkdtemp(prefix=".ckptd-export-", dir=self._folder))
         return self._draft
 
@@ -89,7 +89,7 @@ class Output:
         self.paths = [self._folder / name for name in names]
         if old == self.paths and len(names) == 1:
             os.replace(self.draft / names[0], old[0])
-            _sync(str(self._folder))
+            sync(str(self._folder))
         else:
             self._swap(old, names)
 
@@ -105,7 +105,7 @@ class Output:
 
     def _sync_draft(self) -> None:
         found = [(folder, [os.path.join(folder, name) for name in names]) for folder, _, names in os.walk(self.draft)]
-        run_each(_sync, [path for folder, files in found for path in (*files, folder)], _SYNCS)
+        run_each(sync, [path for folder, files in found for path in (*files, folder)], _SYNCS)
         self.bytes = sum(os.path.getsize(path) for _, files in found for path in files)
 
     def _swap(self, old: list[Path], names: list[str]) -> None:
@@ -119,6 +119,6 @@ class Output:
                 os.rename(source, target)
                 undo.callback(os.rename, target, source)
                 if position in (len(old), len(moves) - 1, len(moves)):
-                    _sync(str(self._folder))
+                    sync(str(self._folder))
             undo.pop_all()
         shutil.rmtree(aside, ignore_errors=True)

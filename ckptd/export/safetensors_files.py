@@ -20,7 +20,7 @@ from ckptd.export.request import Request, within
 from ckptd.export.tensors import Chosen, choose_tensors
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.shard import PAGE
-from ckptd.stores.local import _direct_if_possible
+from ckptd.stores.local import direct_if_possible
 
 _TYPES = {
     "bool": "BOOL",
@@ -84,8 +84,10 @@ def _named(request: Request, chosen: list[Chosen]) -> tuple[_Tensors, dict[str, 
     first: dict[tuple[str, int, str], str] = {}
     taken = {"__metadata__"}
     for tensor in chosen:
-        wish = tensor.path.replace("/", ".", 1)
-        wish = wish if request.wanted[1:] else within(request.wanted[0], tensor.path) or tensor.path
+        if request.wanted[1:] or tensor.path == request.wanted[0]:
+            wish = tensor.path.replace("/", ".", 1)
+        else:
+            wish = within(request.wanted[0], tensor.path) or ""
         taken.add(name := unused(wish, taken))
         if name != wish:
             request.notes.append(f"{tensor.path} is named {name}, since {wish} is taken")
@@ -94,6 +96,10 @@ def _named(request: Request, chosen: list[Chosen]) -> tuple[_Tensors, dict[str, 
             tensors[name] = tensor
         else:
             aliases[name] = kept
+    if len(first_parts := {name.partition(".")[0] for name in tensors} - {"n_averaged"}) == 1:
+        for wrapper in first_parts & {"module", "_orig_mod"}:
+            inner = request.wanted[0] + ("." if "/" in request.wanted[0] else "/") + wrapper
+            request.notes.append(f"the names begin with '{wrapper}.'; --item {inner} drops that")
     if aliases:
         ties = (f"{name} is {kept}" for name, kept in aliases.items())
         request.notes.append(f"tied weights are stored once, with their other names in the metadata: {some(ties, 3)}")
@@ -145,7 +151,7 @@ def _blocks(path: Path, header: bytes, placed: list[tuple[Chosen, int]]) -> Iter
         head, length = header[start : start + step], min(step, size - start)
         buffer[: len(head)] = head
         # In whole pages, which lets the write bypass the page cache. The file is cut to its size afterwards.
-        _direct_if_possible(functools.partial(_write_at, path, start, buffer[: length + -length % PAGE]))
+        direct_if_possible(functools.partial(_write_at, path, start, buffer[: length + -length % PAGE]))
 
     return (Block(each, functools.partial(write, block * step)) for block, each in enumerate(runs))
 

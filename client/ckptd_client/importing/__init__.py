@@ -62,5 +62,5 @@ def import_checkpoint(
     step, epoch = counters(saved, origin.notes, step, epoch)
     state = into_items(saved, origin, item, keep_names)
     tie_optimizers(state, origin.notes, keep_names)
-    snapshot = saving.save(state, run, url, step, epoch, force=force, total=origin.bytes, progress=progress)
+    snapshot = saving.save(state, origin, run, url, step, epoch, force=force, progress=progress)
     return Imported(snapshot, [printable(note) for note in dict.fromkeys(origin.notes + snapshot.notes)])

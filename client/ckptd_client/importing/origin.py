@@ -1,5 +1,6 @@
 """What one import has read so far, and how its files are opened."""
 
+import contextlib
 import fnmatch
 import mmap
 import os
@@ -15,9 +16,12 @@ class Origin:
     path: Path
     exclude: list[str]
     notes: list[str] = field(default_factory=list)
-    bytes: int = 0
-    """Of the files that have been opened."""
+    _opened: dict[Path, os.stat_result] = field(default_factory=dict)
     _excluded: list[str] = field(default_factory=list)
+
+    @property
+    def bytes(self) -> int:
+        return sum(status.st_size for status in self._opened.values())
 
     def map(self, path: Path) -> memoryview:
         """A file's bytes, which take no memory that the kernel cannot have back."""
@@ -25,7 +29,8 @@ class Origin:
             if not stat.S_ISREG(os.stat(path).st_mode):
                 raise UsageError(f"{shown(path)} is not a regular file")
             with open(path, "rb") as file:
-                if not os.fstat(file.fileno()).st_size:
+                self._opened[path] = os.fstat(file.fileno())
+                if not self._opened[path].st_size:
                     raise DamageError(f"{shown(path)} is empty; its save or its download did not finish")
                 data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         except (FileNotFoundError, NotADirectoryError):
@@ -34,8 +39,20 @@ class Origin:
             raise StoreError(f"cannot read {shown(path)}: {error.strerror}") from error
         if data[:32].tobytes().startswith(b"version https://git-lfs"):
             raise UsageError(f"{shown(path)} is a Git LFS pointer, not the file itself; fetch it with: git lfs pull")
-        self.bytes += len(data)
         return data
+
+    def rewritten(self) -> list[Path]:
+        """The files that have been written to since they were opened. One that was replaced is still whole."""
+        changed = []
+        for path, before in self._opened.items():
+            with contextlib.suppress(OSError):
+                now = os.stat(path)
+                if now.st_ino == before.st_ino and (now.st_size, now.st_mtime_ns) != (
+                    before.st_size,
+                    before.st_mtime_ns,
+                ):
+                    changed.append(path)
+        return changed
 
     def excludes(self, path: str) -> bool:
         matched = any(path == pattern or fnmatch.fnmatchcase(path, pattern) for pattern in self.exclude)

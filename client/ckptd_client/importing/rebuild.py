@@ -6,6 +6,7 @@ import decimal
 import fractions
 import pathlib
 import random
+import shlex
 import types
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -124,10 +125,11 @@ class Rebuilder:
                 "If you trust the file, load it with torch.load(weights_only=False) and save its state_dict()"
             )
         if self._needed:
+            options = " ".join(f"--exclude {shlex.quote(printable(path)[:200])}" for path in list(self._needed)[:4])
             raise UnsupportedError(
                 f"{self._where} needs code to be run, which ckptd never does: "
                 f"{some((f'{name:.200} at {path:.200}' for path, name in self._needed.items()), 4)}. "
-                f"Leave that out with --exclude {next(iter(self._needed))!r:.200}, or save it again as plain data"
+                f"Leave that out with {options}, or save it again as plain data"
             )
         return value
 

@@ -10,12 +10,13 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ckptd.errors import CkptdError, UsageError
+from ckptd.errors import CkptdError, DamageError, UsageError, some
 from ckptd.format import keys
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
 from ckptd.stores import open_store
 from ckptd_client.client import Client
+from ckptd_client.importing.origin import Origin
 
 Progress = Callable[[int, int], object]
 
@@ -42,13 +43,13 @@ def check_no_job(run: str, url: str) -> None:
 
 def save(
     state: dict[str, Any],
+    origin: Origin,
     run: str,
     url: str,
     step: int,
     epoch: int | None,
     *,
     force: bool,
-    total: int,
     progress: Progress | None,
 ) -> Snapshot:
     repository = Repository(open_store(url))
@@ -58,8 +59,14 @@ def save(
         repository.store.publish(_mark(run, client.launch), b"")
         if not force:  # a job may have started while the file was being read
             check_no_job(run, url)
-        with _reporting(repository, run, total, progress) if progress else contextlib.nullcontext():
-            return client.save(state, step=step, epoch=epoch).wait()
+        with _reporting(repository, run, origin.bytes, progress) if progress else contextlib.nullcontext():
+            pending = client.save(state, step=step, epoch=epoch)
+            rewritten = origin.rewritten()  # the tensors have only now been read from the files
+            snapshot = pending.wait()
+    if rewritten:
+        repository.remove(run, snapshot.id)
+        raise DamageError(f"{some(rewritten)} changed while it was being imported; import a copy that no job writes to")
+    return snapshot
 
 
 def _mark(run: str, launch: str) -> str:
