@@ -52,9 +52,6 @@ class Worker:
         """`work` must not raise."""
         self._work.put(work)
 
-    def is_alive(self) -> bool:
-        return True
-
     def join(self) -> None:
         """Wait for all the work that has been submitted."""
         done = threading.Event()

@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import tensorstore
@@ -15,6 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ckptd import DamageError
+from ckptd.format.metadata import Table
 from ckptd_client import Client, load, load_into
 from support.daemons import daemon_of
 from support.jobs import run_ranks
@@ -110,6 +112,13 @@ def test_replicas_each_write_their_share_of_one_copy(store):
     found = assemble(snapshot, with_zarr)
     for name, tensor in weights.items():
         assert np.array_equal(found[f"model/{name}"], tensor.numpy())
+
+
+@pytest.mark.parametrize("group", [(0,), (3, 9), (0, 1, 2, 3), (1, 3, 5, 6), (0, 1, 4, 5, 8, 9), (2, 3, 5, 8, 13)])
+def test_a_group_of_ranks_is_stored_in_runs(group):
+    stored = msgspec.json.encode(Table.of([group, range(1, 9999, 2)], {}, {}))
+    assert msgspec.json.decode(stored, type=Table).groups == [group, tuple(range(1, 9999, 2))]
+    assert len(stored) < 100
 
 
 def adapted():

@@ -1,9 +1,11 @@
 """The JSON documents of a snapshot. Each carries a digest of itself, and is trusted only after it has been checked."""
 
+import functools
+import itertools
 import math
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -19,9 +21,12 @@ from ckptd.format.shard import Array, Count, Digest, digest
 T = TypeVar("T")
 
 VERSION = 1
+_GROUPS = 1024
 
 Dimensions = Annotated[tuple[Count, ...], Meta(max_length=limits.DIMENSIONS)]
 Rank = Annotated[int, Meta(ge=0, lt=limits.RANKS)]
+Run = tuple[Rank, Rank, Annotated[int, Meta(ge=1)]]
+"""Evenly spaced ranks: the first, the last and the step."""
 Metrics = dict[str, Annotated[int, Meta(ge=-(2**53), le=2**53)] | float | Literal["NaN", "Infinity", "-Infinity"]]
 Kind = Literal["module", "optimizer", "scaler", "stateful", "value"]
 
@@ -52,12 +57,38 @@ class Tensor(Struct, omit_defaults=True, gc=False):
         return Box.whole(self.shape) if piece.start is None or piece.shape is None else Box(piece.start, piece.shape)
 
 
-class Table(Struct):
-    groups: list[tuple[Rank, ...]]
-    """Sets of ranks, in rising order, whose pieces together make one copy of a tensor."""
+class Table(Struct, dict=True):
+    runs: Annotated[list[tuple[Run, ...]], Meta(max_length=_GROUPS)] = msgspec.field(name="groups")
+    """The groups. Spelled out in every part, they would grow with the square of the ranks."""
     tensors: Annotated[dict[str, Tensor], Meta(max_length=limits.TENSORS)]
     sampled: dict[str, str] = {}
     """The replicated tensors that have a fingerprint, each with a label that the holders of the same box share."""
+
+    @classmethod
+    def of(cls, groups: Collection[Sequence[int]], tensors: dict[str, Tensor], sampled: dict[str, str]) -> "Table":
+        if len(groups) > _GROUPS:
+            raise UnsupportedError(f"a rank may share tensors with {_GROUPS} different sets of ranks at most")
+        return cls([tuple(_as_runs(group)) for group in groups], tensors, sampled)
+
+    @functools.cached_property
+    def groups(self) -> list[tuple[int, ...]]:
+        """Sets of ranks, in rising order, whose pieces together make one copy of a tensor."""
+        return [_ranks_in(runs) for runs in self.runs]
+
+
+def _as_runs(ranks: Sequence[int]) -> list[Run]:
+    runs: list[Run] = []
+    for rank in ranks:
+        if runs and (runs[-1][0] == runs[-1][1] or rank - runs[-1][1] == runs[-1][2]):
+            runs[-1] = runs[-1][0], rank, rank - runs[-1][1]
+        else:
+            runs.append((rank, rank, 1))
+    return runs
+
+
+@functools.lru_cache(64)
+def _ranks_in(runs: tuple[Run, ...]) -> tuple[int, ...]:
+    return tuple(rank for first, last, step in runs for rank in range(first, last + 1, step))
 
 
 class Item(Struct, omit_defaults=True):
@@ -163,12 +194,12 @@ def parse_table(part: Part, parts: int, where: str) -> Table:
     """A part's tensor table, in which every piece lies inside its tensor and its array, and claims no more bytes
     than are stored."""
     table: Table = parse(part.table, Table, where)
-    if not all(part.rank in group and max(group) < parts and list(group) == sorted({*group}) for group in table.groups):
+    if not all(_is_group(runs, part.rank, parts) for runs in table.runs):
         raise DamageError(f"{where} names ranks that have no part")
     lengths = dict.fromkeys(DTYPES, 0) | {name: a.nbytes // DTYPES[name].size for name, a in part.arrays.items()}
     unclaimed = lengths.copy()
     for name, tensor in table.tensors.items():
-        sound = tensor.dtype in lengths and tensor.group < len(table.groups)
+        sound = tensor.dtype in lengths and tensor.group < len(table.runs)
         if 0 in tensor.shape:
             sound &= math.prod(filter(None, tensor.shape)) <= 2**53
         for piece in tensor.pieces + tensor.own if sound else ():
@@ -180,6 +211,14 @@ def parse_table(part: Part, parts: int, where: str) -> Table:
         if not sound:
             raise DamageError(f"{where} describes an impossible tensor {name!r:.200}")
     return table
+
+
+def _is_group(runs: tuple[Run, ...], rank: int, parts: int) -> bool:
+    return (
+        all(first <= last < parts for first, last, _ in runs)
+        and all(earlier[1] < later[0] for earlier, later in itertools.pairwise(runs))
+        and any(rank in range(first, last + 1, step) for first, last, step in runs)
+    )
 
 
 def _lies_within(piece: Piece, shape: tuple[int, ...]) -> bool:

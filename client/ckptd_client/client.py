@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import logging
+import multiprocessing.util
 import operator
 import os
 import sys
@@ -105,6 +106,8 @@ class Client:
         self._saves_here = ranks.rank < parts
         self._ids: dict[int, str] = {}
         self._cleanup = contextlib.ExitStack()
+        if multiprocessing.parent_process():  # such a child runs no atexit hook
+            self._cleanup.callback(multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0).cancel)
         self._watch: SignalWatch | None = None
         self._stopping = False
         _open[link] = weakref.ref(self), _closer(link, self._saver, ranks, self._cleanup)

@@ -73,7 +73,7 @@ class Plan:
                 own=pack(index, *everything) if name in drifted and index in shares else (),
             )
         labels = {leaves[i].name: str(leaves[i].placement.replicas[0]) for i in self.sampled}  # type: ignore[union-attr]
-        self.table = msgspec.json.encode(Table(list(groups), tensors, labels))
+        self.table = msgspec.json.encode(Table.of(groups, tensors, labels))
         self.arrays = {
             dtype: Array.holding(n * DTYPES[dtype].size, largest_shard, compress=compress)
             for dtype, n in lengths.items()

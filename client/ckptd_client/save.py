@@ -13,7 +13,6 @@ from ckptd.commit import Header
 from ckptd.errors import CkptdError, DaemonError, UnsupportedError
 from ckptd.format import limits
 from ckptd.format.metadata import Part
-from ckptd.threads import Worker
 from ckptd.units import format_size
 from ckptd.v1 import daemon_pb2 as pb
 from ckptd_client.capture import Capture, Doomed, Stopping
@@ -32,8 +31,6 @@ class Saver:
         self._walker = Walker(range(world_size), solo=solo and world_size > 1, defer=overlap != "none")
         self._plan: Plan | None = None
         self._schedule: Schedule | None = None
-        self._copier, self._courier = Worker("ckptd-copy"), Worker("ckptd-stage")
-        link.workers += [self._copier, self._courier]
         self._capture: Capture | None = None
         self._warming = threading.Event()
         self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
@@ -65,7 +62,7 @@ class Saver:
                     raise DaemonError(f"the daemon at {attachment.address} takes no saves, and does not stop") from None
                 continue
             self._capture = capture
-            capture.start(self._copier, self._courier)
+            capture.start(self._link.copier, self._link.courier)
             return
 
     def finish_copy(self) -> None:
@@ -95,7 +92,7 @@ class Saver:
                     if not response.more:
                         return
 
-        self._courier.submit(work)
+        self._link.courier.submit(work)
 
     def close(self) -> None:
         self._warming.clear()

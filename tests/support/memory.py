@@ -91,7 +91,7 @@ def write_part(ledger, count, step, rank=0, ranks=1):
     array.digests = [digest(chunk)]
     store.write(keys.shard_key(folder, "int64", 0), array.header(0) + chunk)
     store.write(keys.array_key(folder, "int64"), array.zarr_json("int64"))
-    table = Table([tuple(range(ranks))], {"rows": Tensor("int64", (ranks, 2), (Piece(0, (rank, 0), (1, 2)),))})
+    table = Table.of([range(ranks)], {"rows": Tensor("int64", (ranks, 2), (Piece(0, (rank, 0), (1, 2)),))}, {})
     items = {"rows": Item("value", msgspec.Raw(b'["tensor","rows"]'))}
     part = Part(rank, step, {"int64": array}, msgspec.Raw(msgspec.json.encode(table)), items, msgspec.Raw(b"null"))
     store.publish(f"{folder}/zarr.json", document := seal(part, group=True))
