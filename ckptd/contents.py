@@ -71,7 +71,7 @@ def entries(catalog: Catalog, patterns: Sequence[str] = ()) -> list[Entry]:
     for name, item in catalog.items.items():
         held: dict[Path, dict[str | Value | Branch, set[int]]] = {}
         with _blaming(f"the item {name!r} of {catalog.snapshot}"):
-            for tree, ranks in catalog.item(name).versions[: 1 if item.replicated else None]:
+            for tree, ranks in catalog.item(name).versions:
                 for path, leaf in _flatten(_tidied(tree) if item.kind == "optimizer" else tree, (name,)):
                     held.setdefault(path, {}).setdefault(leaf, set()).update(ranks)
         first = {path: position for position, path in enumerate(held)}

@@ -86,7 +86,7 @@ class Copier:
     def _spare_jobs(self, id: str) -> None:
         """A job stops at its next save once a later launch has committed, and a store cannot tell if one is alive."""
         target, run = self._target, self._run
-        earlier = [launch for launch in target.launches(run) if keys.order(launch)[:2] < keys.order(id)[:2]]
+        earlier = [launch for launch in target.job_launches(run) if keys.order(launch)[:2] < keys.order(id)[:2]]
         if self._force or not earlier:
             return
         later = (other for other in target.ids(run) if keys.order(other)[:2] > keys.order(earlier[-1])[:2])
@@ -159,6 +159,10 @@ class Copier:
         key, document = keys.commit_key(run, id), seal(msgspec.structs.replace(source.commit, id=id), group=True)
         if not copied.existed:
             self._spare_jobs(id)
+            if (launch := keys.launch_of(id)) not in target.launches(run):
+                # By its marker, a job that the copy takes over from learns of it, and does not save on unseen.
+                target.mark_import(run, launch)
+                target.store.publish(f"{run}/.launches/{launch}", b"")
         if source.reported and not copied.existed:  # first, since retention goes by them
             target.report(run, id, store_metrics(source.reported))
         if target.store.read(key, len(document) + 1) != document:
@@ -174,7 +178,7 @@ class Copier:
         for tag in set(copied.source.tags).difference(copy.tags):
             if tag in taken:  # moving it would leave that snapshot to retention
                 copied.notes.append(
-                    f"the tag {tag!r} stays on {copy.run}@{taken[tag]}; to move it: ckptd tag {copy} {tag} --force"
+                    f"the tag {tag!r} stays on {copy.run}@{taken[tag]}; to move it, use ckptd tag --force in that store"
                 )
             else:
                 self._target.tag(copy, tag)

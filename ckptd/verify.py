@@ -23,8 +23,8 @@ from ckptd.threads import run_each
 Progress = Callable[[int], object]
 """Is told of bytes as they are dealt with, from any thread."""
 
-_BATCH = 32
-"""Snapshots are checked a few at a time, so that small ones keep the readers busy too."""
+_BATCH, _BATCH_BYTES = 32, 1 << 30
+"""Small snapshots are checked several at a time, to keep the readers busy."""
 
 
 class Damage(NamedTuple):
@@ -160,14 +160,15 @@ def verify(
     def check(work: tuple[Verdict, Shard]) -> None:
         verdict, shard = work
         key = shard.key(verdict.snapshot.run, verdict.snapshot.id)
-        with buffers.borrow() as buffer:
+        with buffers.borrow() as buffer, _noting_damage(verdict, key):
             flaw = check_shard_structure(store, key, shard) if structure else check_shard(store, key, shard, buffer)
-        if flaw:
-            verdict.damage.append(damage_in(repository, verdict.snapshot, shard, flaw))
+            if flaw:
+                verdict.damage.append(damage_in(repository, verdict.snapshot, shard, flaw))
         progress(shard.size)
 
-    for first in range(0, len(snapshots), _BATCH):
-        verdicts = [Verdict(snapshot) for snapshot in snapshots[first : first + _BATCH]]
+    batch = min(_BATCH, 1 + _BATCH_BYTES // max([1, *(snapshot.bytes for snapshot in snapshots)]))
+    for first in range(0, len(snapshots), batch):
+        verdicts = [Verdict(snapshot) for snapshot in snapshots[first : first + batch]]
         parts = repository.each(lambda verdict: _check_metadata(repository, verdict), verdicts)
         work = [(v, shard) for v, sound in zip(verdicts, parts, strict=True) for p in sound for shard in shards_of(p)]
         progress(sum(verdict.snapshot.bytes for verdict in verdicts) - sum(shard.size for _, shard in work))
@@ -185,26 +186,31 @@ def _check_metadata(repository: Repository, verdict: Verdict) -> list[Part]:
 
     def check_part(rank: int) -> tuple[bytes, Part] | None:
         key = keys.part_key(snapshot.run, snapshot.id, rank)
-        try:
+        with _noting_damage(verdict, key):
             document = repository.read_part(snapshot, rank)
             part = parse_part(document, rank, repository.where(key))
             parse_table(part, len(snapshot.commit.parts), repository.where(key))
-        except (DamageError, NotFoundError) as error:
-            verdict.damage.append(Damage(str(error), key))
-            return None
-        for key, expected in array_documents(part, snapshot.run, snapshot.id).items():
-            if (found := repository.store.read(key, len(expected) + 1)) != expected:
-                fault = "is missing" if found is None else "is not what was written"
-                verdict.damage.append(Damage(f"{repository.where(key)} {fault}", key))
-        return document, part
+            for key, expected in array_documents(part, snapshot.run, snapshot.id).items():
+                with _noting_damage(verdict, key):
+                    if (found := repository.store.read(key, len(expected) + 1)) != expected:
+                        fault = "is missing" if found is None else "is not what was written"
+                        raise DamageError(f"{repository.where(key)} {fault}")
+            return document, part
+        return None
 
     sound = list(filter(None, repository.each(check_part, range(len(snapshot.commit.parts)))))
     if len(sound) == len(snapshot.commit.parts):
-        try:
+        with _noting_damage(verdict, None):
             _check_whole(Catalog(repository, snapshot, documents=[document for document, _ in sound]))
-        except DamageError as error:
-            verdict.damage.append(Damage(str(error)))
     return [part for _, part in sound]
+
+
+@contextlib.contextmanager
+def _noting_damage(verdict: Verdict, key: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (DamageError, NotFoundError) as error:
+        verdict.damage.append(Damage(str(error), key))
 
 
 def _check_whole(catalog: Catalog) -> None:

@@ -9,7 +9,6 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,20 +17,24 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Suf
 from zarr.abc.store import Store as ZarrStore
 from zarr.core.buffer import Buffer, BufferPrototype
 
+from ckptd import hierarchy
 from ckptd.catalog import Catalog, Source
-from ckptd.contents import Path, entries, unused
+from ckptd.contents import entries
 from ckptd.errors import MismatchError, UsageError, name_ranks, printable
-from ckptd.format.boxes import Box, Shape
+from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER, widen
 from ckptd.format.keys import Ref
-from ckptd.format.shard import CHUNK, digest, fill_value
+from ckptd.format.shard import digest
 from ckptd.reader import Reading
 from ckptd.repository import Repository
 from ckptd.spans import Span
 from ckptd.stores import Location, Store, open_store
 
 log = logging.getLogger("ckptd")
+
+_Node = hierarchy.Group[list[Source]] | list[Source]
+"""An array is the list of its stored copies."""
 
 _RECENT_CHUNKS = 24
 """Zarr reads ten chunks at once, and each overlaps two stored ones."""
@@ -46,12 +49,6 @@ def open_zarr(ref: str, *, store: Location = None, rank: int | None = None, bits
     return zarr.open_group(_View(ref, store, rank, bits), mode="r", zarr_format=3, use_consolidated=False)
 
 
-@dataclass
-class _Group:
-    members: dict[str, "_Group | list[Source]"] = field(default_factory=dict)
-    """An array is the list of its stored copies."""
-
-
 class _View(ZarrStore):
     supports_writes = supports_deletes = False
     supports_listing = True
@@ -64,7 +61,7 @@ class _View(ZarrStore):
             raise UsageError(f"{snapshot} has no rank {rank!r}; it has {len(snapshot.commit.parts)}")
         self._arguments = str(snapshot), repository.store.url, rank, bits
         self._catalog, self._bits = Catalog(repository, snapshot, rank), bits
-        self._root = _arrange(_tensors(self._catalog))
+        self._root = hierarchy.arrange(_tensors(self._catalog))
         self._recent = _RecentChunks(repository.store)
         self._warned: set[str] = set()
         for note in snapshot.notes:
@@ -127,30 +124,20 @@ class _View(ZarrStore):
                 if key.startswith(prefix):
                     yield key
 
-    def _find(self, path: str) -> _Group | list[Source] | None:
-        node: _Group | list[Source] | None = self._root
+    def _find(self, path: str) -> _Node | None:
+        node: _Node | None = self._root
         for name in filter(None, path.split("/")):
-            node = node.members.get(name) if isinstance(node, _Group) else None
+            node = node.members.get(name) if isinstance(node, hierarchy.Group) else None
         return node
 
-    def _metadata(self, node: _Group | list[Source]) -> dict[str, object]:
-        if isinstance(node, _Group):
+    def _metadata(self, node: _Node) -> dict[str, object]:
+        if isinstance(node, hierarchy.Group):
             snapshot = self._catalog.snapshot
-            about = {"snapshot": str(snapshot), "step": snapshot.step, "epoch": snapshot.epoch}
-            return {"zarr_format": 3, "node_type": "group", "attributes": about if node is self._root else {}}
+            about: dict[str, object] = {"snapshot": str(snapshot), "step": snapshot.step, "epoch": snapshot.epoch}
+            return hierarchy.group_metadata(about if node is self._root else {})
         tensor = node[0].tensor
-        data_type = DTYPES[tensor.dtype].zarr if self._bits or tensor.dtype not in WIDER else WIDER[tensor.dtype]
-        return {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": tensor.shape,
-            "data_type": data_type,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": _chunk_shape(node[0])}},
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "fill_value": fill_value(data_type),
-            "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
-            "attributes": {"dtype": tensor.dtype},
-        }
+        widened = tensor.dtype in WIDER and not self._bits
+        return hierarchy.array_metadata(tensor, WIDER[tensor.dtype] if widened else DTYPES[tensor.dtype].zarr)
 
     def _chunk(self, name: str, copies: list[Source], box: Box) -> bytes:
         first, data = copies[0], self._read(copies[0], box)
@@ -165,7 +152,7 @@ class _View(ZarrStore):
                 log.warning("ckptd: %s, and this is rank %d's", conflict, first.rank)
             break
         values = data if self._bits else widen(data, first.tensor.dtype)
-        if box.shape != (shape := _chunk_shape(first)):
+        if box.shape != (shape := hierarchy.chunk_shape(first.tensor)):
             values = np.pad(values, [(0, full - held) for full, held in zip(shape, box.shape, strict=True)])
         return values.tobytes()
 
@@ -212,69 +199,36 @@ class _RecentChunks:
         return False
 
 
-def _tensors(catalog: Catalog) -> Iterator[tuple[Path, list[Source]]]:
+def _tensors(catalog: Catalog) -> Iterator[tuple[str, list[Source]]]:
     """Each tensor with the copies that must agree. Copies that cannot be one array are each an array of their own."""
-    for path, versions in entries(catalog):
-        versions = [version for version in versions if catalog.rank in version.ranks] or versions
+    for entry in entries(catalog):
+        versions = [version for version in entry.versions if catalog.rank in version.ranks] or entry.versions
         copies = [version.content for version in versions if isinstance(version.content, Source)]
         if len(copies) == len(versions) and len({(copy.tensor.dtype, copy.tensor.shape) for copy in copies}) == 1:
-            yield path, copies
+            yield entry.name, copies
         else:
-            yield from (((*path, f"rank-{copy.rank}"), [copy]) for copy in copies)
-
-
-def _arrange(tensors: Iterable[tuple[Path, list[Source]]]) -> _Group:
-    root = _Group()
-    for path, copies in tensors:
-        *folders, name = map(_zarr_name, "/".join(path).split("/"))
-        group = root
-        for folder in folders:
-            while isinstance(member := group.members.setdefault(folder, _Group()), list):
-                folder += "~"
-            group = member
-        group.members[unused(name, group.members)] = copies
-    return root
-
-
-def _zarr_name(name: str) -> str:
-    """A name that Zarr takes as it is. Those that it would refuse, change or hide are percent-encoded."""
-    if name in ("", ".", "..", "zarr.json", ".zgroup", ".zarray", ".zattrs", ".zmetadata"):
-        return name.replace(".", "%2E") or "%"
-    return name.replace("\\", "%5C")
-
-
-def _chunk_shape(source: Source) -> Shape:
-    """Whole rows where they fit, so that a chunk is one run of stored bytes."""
-    room, shape = CHUNK // DTYPES[source.tensor.dtype].size, []
-    for length in reversed(source.tensor.shape):
-        shape.append(max(min(length, room), 1))
-        room //= max(length, 1)
-    return tuple(reversed(shape))
-
-
-def _grid(source: Source) -> Shape:
-    return tuple(-(-length // step) for length, step in zip(source.tensor.shape, _chunk_shape(source), strict=True))
+            yield from ((f"{entry.name}/rank-{copy.rank}", [copy]) for copy in copies)
 
 
 def _chunk_box(source: Source, name: str) -> Box | None:
-    shape = _chunk_shape(source)
+    shape = hierarchy.chunk_shape(source.tensor)
     if not re.fullmatch(r"c" + r"\.[0-9]{1,18}" * len(shape), name):
         return None
     start = tuple(int(index) * step for index, step in zip(name.split(".")[1:], shape, strict=True))
     return Box(start, shape).meet(Box.whole(source.tensor.shape))
 
 
-def _names(node: _Group | list[Source]) -> Iterator[str]:
+def _names(node: _Node) -> Iterator[str]:
     yield "zarr.json"
-    if isinstance(node, _Group):
+    if isinstance(node, hierarchy.Group):
         yield from node.members
     else:
-        yield from (".".join(["c", *map(str, index)]) for index in np.ndindex(_grid(node[0])))
+        yield from map(hierarchy.chunk_name, np.ndindex(hierarchy.grid(node[0].tensor)))
 
 
-def _keys(node: _Group | list[Source], prefix: str) -> Iterator[str]:
+def _keys(node: _Node, prefix: str) -> Iterator[str]:
     for name in _names(node):
-        if isinstance(node, _Group) and name in node.members:
+        if isinstance(node, hierarchy.Group) and name in node.members:
             yield from _keys(node.members[name], f"{prefix}{name}/")
         else:
             yield prefix + name

@@ -1,35 +1,29 @@
 """The list of commands, and how errors become messages and exit codes."""
 
 import contextlib
+import importlib
 import io
+import keyword
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import typer
 
-from ckptd.cli import checking, daemons, listing, managing, moving, show
 from ckptd.cli.output import Code, complain
 from ckptd.errors import CkptdError, DaemonError, DamageError, NotFoundError, UsageError
 from ckptd.version import __version__
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "ls": listing.ls,
-    "show": show.show,
-    "diff": checking.diff,
-    "verify": checking.verify,
-    "tag": managing.tag,
-    "untag": managing.untag,
-    "rm": managing.rm,
-    "prune": managing.prune,
-    "cp": moving.cp,
-    "import": moving.import_,
-    "export": moving.export,
-    "serve": daemons.serve,
-    "status": daemons.status,
-    "stop": daemons.stop,
+COMMANDS = {
+    **dict.fromkeys(["ls"], "listing"),
+    **dict.fromkeys(["show"], "show"),
+    **dict.fromkeys(["diff", "verify"], "checking"),
+    **dict.fromkeys(["tag", "untag", "rm", "prune"], "managing"),
+    **dict.fromkeys(["cp", "import", "export"], "moving"),
+    **dict.fromkeys(["serve", "status", "stop"], "daemons"),
 }
+"""The module that holds each command's function."""
 
 _CODES = {UsageError: Code.MISUSE, NotFoundError: Code.MISSING, DamageError: Code.DAMAGE, DaemonError: Code.NO_DAEMON}
 
@@ -72,8 +66,9 @@ def _warnings_shown() -> Iterator[None]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     app = typer.Typer(
         callback=_top,
         no_args_is_help=True,
@@ -81,14 +76,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
     )
-    for name, command in COMMANDS.items():
-        app.command(name)(command)
+    # Building every command would take as long as listing a thousand snapshots.
+    for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
+        module = importlib.import_module(f"ckptd.cli.{COMMANDS[name]}")
+        app.command(name)(getattr(module, name + "_" * keyword.iskeyword(name)))
     try:
         with _warnings_shown():
-            return int(typer.main.get_command(app).main(arguments, "ckptd", standalone_mode=False) or 0)
+            return int(typer.main.get_command(app).main(words, "ckptd", standalone_mode=False) or 0)
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
-        if not (sys.argv[1:] if arguments is None else arguments):
+        if not words:
             print(error.format_message(), file=sys.stderr)
         else:
             complain(

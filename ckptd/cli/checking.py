@@ -1,5 +1,6 @@
 """`verify` and `diff`."""
 
+import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -45,7 +46,7 @@ def verify(
     refs: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[RUN|REF]...",
+            metavar="REF",
             help="RUN for all its snapshots, or RUN@... for one. Default: the whole store.",
             autocompletion=complete_ref,
         ),
@@ -84,7 +85,7 @@ def verify(
         for damage in found:
             say(f"  {damage.fault}")
             if damage.tensors:
-                say(f"    tensors: {some(damage.tensors, 16)}")
+                say(f"    tensors: {some(damage.tensors, 6)}")
 
     with progress_bar("verifying", quiet, total) as advance:
         for verdict in checks.verify(repository, snapshots, structure=structure, progress=advance):
@@ -97,9 +98,11 @@ def verify(
     if as_json:
         print_json(results)
     if damaged := [f"{result['run']}@{result['id']}" for result in results if not result["ok"]]:
+        # With the store, since a sound copy in the default one has the same id.
+        remove = shlex.join(["ckptd", "rm", damaged[0], "--store", repository.store.url])
         raise DamageError(
             f"{len(damaged)} of {counted(len(results), 'snapshot')} damaged; "
-            f"mend from a copy with ckptd cp --recheck, or try: ckptd rm {damaged[0]}"
+            f"mend with cp --recheck from a copy, or try: {remove}"
         )
     if not results:
         raise NotFoundError("nothing was left to verify; tag a snapshot to keep it")
@@ -143,7 +146,7 @@ def diff(
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Show which tensors and values differ between two snapshots, and by how much.
+    """Show what differs between two snapshots, and by how much.
 
     \b
     Example:

@@ -21,7 +21,7 @@ _SPARKLINE = 48
 
 def ls(
     run: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="Default: list the runs.", autocompletion=complete_ref)
+        str | None, typer.Argument(metavar="RUN", help="Default: list the runs.", autocompletion=complete_ref)
     ] = None,
     store: Store = None,
     metrics: Annotated[

@@ -62,7 +62,7 @@ def tag(
 
 def untag(
     ref: Annotated[str, typer.Argument(metavar="RUN@TAG", help="Or RUN and TAG apart.", autocompletion=complete_ref)],
-    name: Annotated[str | None, typer.Argument(metavar="[TAG]", hidden=True)] = None,
+    name: Annotated[str | None, typer.Argument(metavar="TAG", hidden=True)] = None,
     store: Store = None,
     dry_run: DryRun = False,
     as_json: Json = False,
@@ -95,9 +95,7 @@ def untag(
 def rm(
     refs: Annotated[
         list[str],
-        typer.Argument(
-            metavar="REF...", help="RUN@STEP, RUN@TAG and so on; RUN with --all.", autocompletion=complete_ref
-        ),
+        typer.Argument(metavar="REF", help="RUN@STEP, RUN@TAG and so on; RUN with --all.", autocompletion=complete_ref),
     ],
     store: Store = None,
     everything: Annotated[bool, typer.Option("--all", help="Delete every snapshot of each RUN.")] = False,
@@ -150,7 +148,7 @@ def rm(
 
 
 def prune(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", autocompletion=complete_ref)],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN", help="One run or several.", autocompletion=complete_ref)],
     store: Store = None,
     keep_last: Annotated[int | None, typer.Option(metavar="N", help="Keep the newest N.")] = None,
     keep_best: Annotated[int | None, typer.Option(metavar="N", help="Keep the best N.")] = None,
@@ -163,10 +161,10 @@ def prune(
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Delete the snapshots that a policy does not keep, and the debris of interrupted saves.
+    """Delete the snapshots that a policy does not keep.
 
     The latest, the best, the newest healthy and all tagged snapshots always stay. Each lineage, which is a fresh
-    start with all that resumed from it, is pruned by itself.
+    start with all that resumed from it, is pruned by itself. The debris of interrupted saves goes too.
 
     \b
     Example:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def cp(
     ref: OneRef,
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="The target run. Default: the same name.")] = None,
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help="The target run. Default: the same name.")] = None,
     store: Store = None,
     to: Annotated[
         str | None, typer.Option("--to", metavar="STORE", help="The target store. Default: the same store.")
@@ -105,13 +105,21 @@ def import_(
     item: Annotated[str | None, typer.Option(metavar="NAME", help="Store all of the file as one item.")] = None,
     step: Annotated[int | None, typer.Option(metavar="N", help="Default: the file's, else 0.")] = None,
     epoch: Annotated[int | None, typer.Option(metavar="N", help="Default: the file's.")] = None,
-    keep_names: Annotated[bool, typer.Option("--keep-names", help="Leave the file's names as they are.")] = False,
+    keep_names: Annotated[
+        bool, typer.Option("--keep-names", help="Rename no items, and drop no prefix like 'module.'.")
+    ] = False,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Leave out this path of the file. Repeatable.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", "-f", help="Take over a run that a job has opened, or that is further along.")
+    ] = False,
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Make a snapshot of a PyTorch, Lightning, safetensors or DCP checkpoint.
+    """Make a snapshot of another tool's checkpoint.
 
-    No code from the file is run.
+    It reads torch.save and Lightning files, safetensors and DCP folders. No code from the file is run.
 
     \b
     Example:
@@ -120,13 +128,23 @@ def import_(
     from ckptd_client.importing import import_checkpoint
 
     with progress_bar("importing", quiet) as update:
-        snapshot, notes = import_checkpoint(
-            path, run, store=store, item=item, step=step, epoch=epoch, keep_names=keep_names, progress=update
+        done = import_checkpoint(
+            path,
+            run,
+            store=store,
+            item=item,
+            step=step,
+            epoch=epoch,
+            keep_names=keep_names,
+            exclude=exclude or (),
+            force=force,
+            progress=update,
         )
+    snapshot, notes = done.snapshot, done.notes
     for note in notes:
         complain(note)
     if as_json:
-        print_json(snapshot_json(snapshot) | {"notes": [*dict.fromkeys([*snapshot.notes, *notes])]})
+        print_json(snapshot_json(snapshot) | {"notes": notes})
     elif not quiet:
         say(f"imported {path} as {snapshot} (step {snapshot.step}, {format_size(snapshot.bytes)})")
 
@@ -180,7 +198,7 @@ def export(
         paths = [str(path) for path in done.paths]
         print_json({"paths": paths, "bytes": done.bytes, "left_out": done.left_out, "notes": done.notes})
         return
-    if done.left_out:
-        complain(f"left out: {some(done.left_out, 32)}")
+    for what in done.left_out:
+        complain(f"left out: {what}")
     if not quiet:
         say(f"wrote {some(done.paths, 4)} ({format_size(done.bytes)})")

@@ -31,9 +31,17 @@ class Code(enum.IntEnum):
 
 
 class Styled(str):
-    """Text that is already safe to print, and knows its width."""
+    """Text that is already safe to print, with any colour."""
 
-    width: int
+    plain: str
+
+    @property
+    def width(self) -> int:
+        if self.plain.isascii():
+            return len(self.plain)
+        from rich.cells import cell_len
+
+        return cell_len(self.plain)
 
 
 def styled(text: str, **style: Any) -> Styled:
@@ -42,21 +50,16 @@ def styled(text: str, **style: Any) -> Styled:
     plain = text if text.isprintable() else printable(text)
     coloured = style and plain and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     result = Styled(typer.style(plain, **style) if coloured else plain)
-    if plain.isascii():
-        result.width = len(plain)
-    else:
-        from rich.cells import cell_len
-
-        result.width = cell_len(plain)
+    result.plain = plain
     return result
 
 
 def say(*pieces: str) -> None:
-    print("".join(map(styled, pieces)), flush=True)
+    print("".join(map(styled, pieces)))
 
 
 def complain(text: str) -> None:
-    print(f"ckptd: {printable(text)}", file=sys.stderr, flush=True)
+    print(f"ckptd: {printable(text)}", file=sys.stderr)
 
 
 def table(rows: Iterable[Sequence[str]], align: str, header: Sequence[str] = ()) -> list[str]:
@@ -81,11 +84,11 @@ def table(rows: Iterable[Sequence[str]], align: str, header: Sequence[str] = ())
 
 
 def print_table(rows: Iterable[Sequence[str]], align: str, header: Sequence[str] = ()) -> None:
-    print("".join(f"{line}\n" for line in table(rows, align, header)), end="", flush=True)
+    print("".join(f"{line}\n" for line in table(rows, align, header)), end="")
 
 
 def print_json(result: object) -> None:
-    print(json.dumps(result, allow_nan=False), flush=True)
+    print(json.dumps(result, allow_nan=False))
 
 
 def json_number(number: float) -> float | str:

@@ -40,7 +40,7 @@ def show(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Show a snapshot's items, tensors and values, and the topology that it was saved on.
+    """Show a snapshot's tensors, values and topology.
 
     \b
     Example:

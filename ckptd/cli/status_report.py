@@ -47,7 +47,7 @@ def _screen(as_json: bool) -> Iterator[Callable[[list[Daemon], str], None]]:
         if as_json:
             print_json(daemons)
         elif daemons:
-            print(*lines(daemons), "", sep="\n", flush=True)
+            print(*lines(daemons), "", sep="\n")
 
     if as_json or not sys.stdout.isatty():
         yield append
