@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from ckptd.errors import DamageError, NotFoundError, StoreError, UsageError, some
+from ckptd.errors import DamageError, NotFoundError, StoreError, UsageError, printable, some
 from ckptd.format import keys, limits
 from ckptd.format.keys import Ref
 from ckptd.format.metadata import Commit, Metrics, load_metrics, seal, unseal
@@ -41,7 +41,7 @@ class Repository:
         self.store = store
 
     def where(self, key: str) -> str:
-        return f"{self.store.url}/{key}"
+        return printable(f"{self.store.url}/{key}")
 
     def each(self, read: Callable[[T], U], inputs: Sequence[T]) -> list[U]:
         """Make many small reads: at once, if each is a round trip."""
@@ -176,6 +176,15 @@ class Repository:
 
     def launches(self, run: str) -> list[str]:
         return sorted(filter(keys.LAUNCH.fullmatch, self.store.children(f"{run}/.launches")), key=keys.order)
+
+    def job_launches(self, run: str) -> list[str]:
+        """The launches that a job is or was behind."""
+        names = set(self.store.children(f"{run}/.launches"))
+        return sorted((n for n in names if keys.LAUNCH.fullmatch(n) and f"{n}.import" not in names), key=keys.order)
+
+    def mark_import(self, run: str, launch: str) -> None:
+        """Record that a launch came by `ckptd import` or `ckptd cp`."""
+        self.store.publish(f"{run}/.launches/{launch}.import", b"")
 
     def begin_launch(self, run: str) -> str:
         # Snapshots count too, since one may have been copied in without its launch's marker.

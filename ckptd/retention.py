@@ -50,7 +50,8 @@ def expired(history: Sequence[Snapshot], policy: Policy, lineage: str | None = N
     """The snapshots of `history`, oldest first, that `policy` lets go of: in one lineage, or in each by itself."""
     if not policy.deletes:
         return []
-    best = policy.best or recorded_best(history)
+    recorded = recorded_best(history)
+    best = policy.best or recorded
     if policy.keep_best and not best:
         raise UsageError("keep_best needs to know what is best: set best, like 'loss:min' or 'acc:max'")
     lines: dict[str, list[Snapshot]] = {}
@@ -65,5 +66,6 @@ def expired(history: Sequence[Snapshot], policy: Policy, lineage: str | None = N
         kept += [snapshot for snapshot in line if snapshot.healthy][-1:]
         kept += [s for s in line if s.tags or (policy.keep_every and s.step % policy.keep_every == 0)]
         kept += ranked(line, best)[: policy.keep_best or 1] if best else []
+        kept += ranked(line, recorded)[:1] if recorded else []
     spared = {snapshot.id for snapshot in kept}
     return [snapshot for snapshot in history if snapshot.id not in spared]

@@ -61,8 +61,8 @@ class Snapshot:
             notes.append(f"unhealthy: NaN in {some(self.commit.nan)}")
         if self.commit.drifted:
             notes.append(
-                f"replicas drifted apart in {some(self.commit.drifted)}: the snapshot that first shows this mixes "
-                "the ranks' rows, and later ones keep each rank's own copy"
+                f"replicas drifted apart in {some(self.commit.drifted)}: "
+                "saves that begin after this has been found keep each rank's own copy"
             )
         return notes
 

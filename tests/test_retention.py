@@ -23,13 +23,14 @@ from support.steps import debris_in, repository_of, resumed_step, state_at, step
 NAN = float("nan")
 
 
-def snapshot(count, step, loss=None, healthy=True, tagged=False, lineage="a"):
+def snapshot(count, step, loss=None, healthy=True, tagged=False, lineage="a", best=None):
     record = Commit(
         id=f"0001-00000000-{count:06d}",
         step=step,
         metrics=store_metrics({} if loss is None else {"loss": loss}),
         created=datetime.now(UTC),
         lineage=lineage,
+        best=best,
         world_size=1,
         parts=[],
         bytes=0,
@@ -61,6 +62,11 @@ def kept(history, policy, lineage=None):
 def test_a_policy_keeps_what_it_says_and_a_missing_or_nan_metric_is_never_best(policy, steps):
     history = [snapshot(n, 10 * n, loss) for n, loss in enumerate([NAN, 2.0, 1.0, None, math.inf, NAN], 1)]
     assert [each.step for each in kept(history, policy)] == steps
+
+
+def test_pruning_by_another_measure_spares_what_the_run_calls_best():
+    history = [snapshot(step, step, loss, best="loss:min") for step, loss in enumerate([2, 1, 4, 3, 3])]
+    assert [each.step for each in kept(history, Policy(keep_best=1, best="loss:max"))] == [1, 2, 4]
 
 
 counts = st.none() | st.integers(1, 4)

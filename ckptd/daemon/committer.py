@@ -104,7 +104,8 @@ class Committer:
     def _stalled(self, save: Save, here: set[int], elsewhere: list[int], patience: float) -> str:
         waited = f"nothing happened for {patience:g} s"
         if stuck := [rank for rank in here if rank in save.writers and save.writers[rank].jobs]:
-            return f"{waited}: the store {self.ledger.store.url} did not finish the writes of {name_ranks(stuck)}"
+            where = self.ledger.repository.where(self.ledger.run)
+            return f"{waited}: the writes of {name_ranks(stuck)} to {where} did not finish"
         if not here:
             elsewhere = self.ledger.without_part(save.count, elsewhere)
         if not here and not elsewhere:

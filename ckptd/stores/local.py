@@ -39,9 +39,9 @@ class LocalStore(Store):
             missing = [folder for folder in (root, *root.parents) if not folder.exists()]
             root.mkdir(parents=True, exist_ok=True)
             for folder in missing:
-                _sync(str(folder.parent))
+                sync(str(folder.parent))
         if not os.access(self.url, os.W_OK | os.X_OK):
-            raise StoreError(f"cannot write to the store {self.url}: it is read-only for this user")
+            raise StoreError(f"cannot write to the store {printable(self.url)}: it is read-only for this user")
 
     def read(self, key: str, limit: int) -> bytes | None:
         with self._doing("read", key) as path, contextlib.suppress(*_ABSENT), open(_open_file(path, 0), "rb") as file:
@@ -59,17 +59,17 @@ class LocalStore(Store):
                 return done
 
         with self._doing("read", key) as path, contextlib.suppress(*_ABSENT):
-            return _direct_if_possible(fill)
+            return direct_if_possible(fill)
         return 0
 
     def write(self, key: str, data: Buffer) -> str:
         with self._doing("write", key) as path:
             self._make_folders(key)
             if isinstance(data, memoryview):
-                stamp = _direct_if_possible(lambda flags: _write_file(path, data, flags))
+                stamp = direct_if_possible(lambda flags: _write_file(path, data, flags))
             else:
                 stamp = _write_file(path, data, 0)
-            _sync(os.path.dirname(path))
+            sync(os.path.dirname(path))
             return stamp
 
     def publish(self, key: str, data: bytes) -> None:
@@ -80,13 +80,13 @@ class LocalStore(Store):
                 _write_file(draft, data, 0)
                 # The subfolders that `write` made must be durable before the object that vouches for them.
                 for folder in folders:
-                    _sync(folder)
+                    sync(folder)
                 os.replace(draft, path)
             except OSError:
                 with contextlib.suppress(OSError):
                     os.unlink(draft)
                 raise
-            _sync(folders[-1])
+            sync(folders[-1])
 
     def reuse(self, source: str, stamp: str, key: str) -> str | None:
         with self._doing("link", key) as path:
@@ -98,8 +98,8 @@ class LocalStore(Store):
             if _stamp(os.stat(path)) != stamp:
                 os.unlink(path)
                 return None
-            _sync(path)  # the link count
-            _sync(os.path.dirname(path))
+            sync(path)  # the link count
+            sync(os.path.dirname(path))
             return stamp
 
     def children(self, folder: str) -> list[str]:
@@ -125,7 +125,7 @@ class LocalStore(Store):
                 os.unlink(path)
         for folder in {key.rpartition("/")[0] for key in keys}:
             with self._doing("sync", folder) as path, contextlib.suppress(*_ABSENT):
-                _sync(path)
+                sync(path)
 
     def drop_empty(self, folder: str) -> None:
         with self._doing("delete", folder, enter=True) as top:
@@ -160,7 +160,7 @@ class LocalStore(Store):
         try:
             yield path
         except OSError as error:
-            raise StoreError(f"cannot {verb} {path}: {error.strerror or error}") from error
+            raise StoreError(f"cannot {verb} {printable(path)}: {error.strerror or error}") from error
 
 
 def _open_file(path: str, flags: int) -> int:
@@ -170,7 +170,7 @@ def _open_file(path: str, flags: int) -> int:
     return os.open(path, _READ | flags)
 
 
-def _direct_if_possible(transfer: Callable[[int], T]) -> T:
+def direct_if_possible(transfer: Callable[[int], T]) -> T:
     """Bypass the page cache, unless the file system or the buffer's alignment rules that out."""
     try:
         return transfer(_DIRECT)
@@ -195,7 +195,7 @@ def _write_file(path: str, data: Buffer, flags: int) -> str:
         os.close(descriptor)
 
 
-def _sync(path: str) -> None:
+def sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
