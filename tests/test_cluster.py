@@ -66,6 +66,17 @@ def test_training_goes_on_while_s3_throttles_and_every_save_arrives(s3_url, s3_p
     assert not s3_bucket.client.list_multipart_uploads(Bucket=s3_bucket.name).get("Uploads")
 
 
+def test_a_store_that_stalls_fails_the_save_within_the_timeout_and_then_works_again(s3_url, s3_proxy):
+    Client("run", store=s3_url).close()
+    with Client("run", store=s3_url, timeout=3) as client:
+        s3_proxy.inject("stall", "PUT", r"-000001/.*c\.0", times=None)
+        with pytest.raises(SaveError, match=f"for 3 s: the writes of rank 0 to {s3_url}/run did not finish"):
+            client.save(state_at(1), step=1).wait()
+        s3_proxy.heal()
+        client.save(state_at(2), step=2)
+    assert (whole_steps(s3_url), debris_in(s3_url)) == ([2], [])
+
+
 def shared_weights(seed):
     return torch.rand(6 << 20, generator=torch.Generator().manual_seed(seed))
 
@@ -125,6 +136,7 @@ def with_a_failing_node(rank, store, addresses, pids):
             client.save(state_at(2, rank), step=2).wait()
         client.save(state_at(3, rank), step=3).wait()
 
+    dist.barrier()
     with Client("run", address=addresses[rank], timeout=3) as client:
         if rank == 1:
             with frozen(pids[1]):

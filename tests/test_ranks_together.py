@@ -30,6 +30,7 @@ def disagree(rank, store):
             with pytest.raises(SaveError, match="rank 1 closed its client before it had saved its part"):
                 client.save(state_at(4), step=4).wait()
 
+    dist.barrier()
     with Client("run", store=store, timeout=3) as client:
         if rank == 0:
             with pytest.raises(SaveError, match=r"no part came from rank 1\. Every rank must call save.*solo=True"):

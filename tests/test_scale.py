@@ -75,7 +75,7 @@ class Clock:
         pass
 
 
-def save_on_all_nodes(monkeypatch, ranks, *, dead_node=None):
+def save_on_all_nodes(monkeypatch, ranks, *, dead_node=None, timeout=2 * SPREAD):
     """Each node's commit or error, and the repository, whose counts leave out the writing of the parts."""
     repository, clock, nodes = Repository(MemoryStore()), Clock(), ranks // RANKS_PER_NODE
     monkeypatch.setattr(committer, "time", clock)
@@ -89,7 +89,7 @@ def save_on_all_nodes(monkeypatch, ranks, *, dead_node=None):
         for rank in range(number * RANKS_PER_NODE, (number + 1) * RANKS_PER_NODE):
             document = write_part(ledger, 1, 5, rank, ranks)
             save.writers[rank] = SimpleNamespace(document=document, header=header, failure=None, progress=0, part=None)
-        return Committer(ledger, ranks, clock, lambda count: set(), lambda remote: 2 * SPREAD).resolve(save)
+        return Committer(ledger, ranks, clock, lambda count: set(), lambda remote: timeout).resolve(save)
 
     return repository, clock.run([lambda n=n: node(n) for n in range(nodes) if n != dead_node])
 
@@ -126,6 +126,11 @@ def test_requests_and_metadata_reads_grow_with_the_ranks_and_not_their_square(mo
         assert store.bytes_read == parts + commit
     assert totals[1024] <= 8 * totals[128]
     assert totals[1024] / SPREAD < 1000, "well within what S3 allows one prefix"
+
+
+def test_slow_nodes_are_awaited_past_the_timeout_while_their_objects_keep_arriving(monkeypatch):
+    repository, commits = save_on_all_nodes(monkeypatch, 64, timeout=SPREAD / 4)
+    assert commits == [repository.resolve(Ref("run")).commit] * 8
 
 
 def test_a_dead_node_is_named_without_every_node_reading_every_part(monkeypatch):

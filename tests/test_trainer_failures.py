@@ -21,9 +21,9 @@ from ckptd import DaemonError, SaveError
 from ckptd_client import Client, load
 from support.daemons import daemon_of, frozen
 from support.disk import Disk
-from support.jobs import die, eventually, run_alone
+from support.jobs import Job, die, eventually, run_alone
 from support.states import assert_same, frozen_copy, train, trained
-from support.steps import debris_in, resumed_step, state_at, steps_in, whole_steps
+from support.steps import debris_in, repository_of, resumed_step, state_at, steps_in, whole_steps
 
 SCRIPT = """
 import sys, torch
@@ -51,8 +51,23 @@ def test_a_script_that_ends_without_close_gets_its_commit_or_exits_with_1(tmp_pa
     assert steps_in(str(tmp_path / "full"), "bad") == []
 
 
-def test_a_failed_save_is_raised_once_and_never_hides_the_users_own_error(tmp_path, store):
+def save_and_return(rank, address):
+    Client("run", address=address).save(trained(width=768), step=1)
+
+
+def test_a_forked_worker_that_ends_without_close_is_no_different(tmp_path, store):
     disk = Disk(tmp_path / "disk")
+    with disk.daemon(store) as address:
+        run_alone(save_and_return, address)
+        assert steps_in(store) == [1]
+        with disk.failing(errno.ENOSPC, ["write"]), Job(save_and_return, None, address) as job:
+            job.processes[0].join(100)
+            assert job.processes[0].exitcode == 1
+            assert "No space left on device" in job.output()
+
+
+def test_a_failed_save_is_raised_once_and_never_hides_the_users_own_error(tmp_path):
+    store, disk = f"{tmp_path}/not UTF-8 \udcff", Disk(tmp_path / "disk")
     with disk.daemon(store) as address:
         with Client("run", address=address) as client:
             with disk.failing(errno.ENOSPC, ["write"]):
@@ -109,13 +124,14 @@ def test_saves_in_a_killed_daemon_are_reported_and_the_client_reconnects(s3_url,
         landed, lost = (client.save(state_at(step), step=step) for step in (2, 3))
         lost.wait_staged()
         eventually(lambda: held.hits)
+        client.report(1, {"loss": 0.5})
         daemon.kill()
         assert landed.wait().step == 2
-        with pytest.raises(SaveError, match=f"step 3 .* the daemon at {daemon.address} went away"):
-            client.wait()
 
         serve(s3_url, name="fixed")
-        client.save(state_at(4), step=4)
+        with pytest.raises(SaveError, match=f"step 3 .* the daemon at {daemon.address} went away"):
+            client.save(state_at(4), step=4)
+    assert repository_of(s3_url).history("run").snapshots[0].metrics == {"loss": 0.5}
     assert (whole_steps(s3_url), debris_in(s3_url)) == ([1, 2, 4], [])
 
 

@@ -57,7 +57,8 @@ class Link:
         self._failed: list[PendingSave] = []
         self._errors: list[str] = []
         self._lost: set[int] = set()
-        self._unwritten_reports = False
+        self._unwritten: dict[int, tuple[str, bytes]] = {}
+        """The late metrics that are not yet known to be in the store, by number."""
         # A notebook cell that is run again must not overtake the saves of the client that it left open.
         for earlier in [link for link in _links if (link.run, link.process) == (run, self.process)]:
             earlier._wait_for_saves()
@@ -82,6 +83,8 @@ class Link:
             time.sleep(0.2)
         self.launch = str(response.launch)
         self.check_store()
+        for number, (snapshot, metrics) in sorted(self._unwritten.items()):  # the last daemon may have lost them
+            self.attachment.call("Report", number=number, snapshot=snapshot, metrics=metrics)
         threading.Thread(target=self._watch, args=(self.attachment,), name="ckptd-watcher", daemon=True).start()
         return self.launch
 
@@ -147,7 +150,7 @@ class Link:
     def report(self, snapshot: str, metrics: bytes) -> None:
         self._reports += 1
         self.connected().call("Report", number=self._reports, snapshot=snapshot, metrics=metrics)
-        self._unwritten_reports = True
+        self._unwritten[self._reports] = snapshot, metrics
 
     @property
     def has_failures(self) -> bool:
@@ -182,9 +185,8 @@ class Link:
         if self.attachment.is_alive() and not self._lost:
             with contextlib.suppress(DaemonError):
                 self.wait_until(lambda: not self.poll().tidying, "late metrics and retention")
-                self._unwritten_reports = False
-        if self._unwritten_reports:
-            self._unwritten_reports = False
+        if self._unwritten:
+            self._unwritten.clear()
             self._errors.append(f"the daemon at {self.attachment.address} was lost, and late metrics may have been too")
 
     def wait_until(self, done: Callable[[], bool], what: str, progress: Callable[[], object] = tuple) -> None:
@@ -210,8 +212,11 @@ class Link:
         with self._changed:
             seen, unknown_from = self._notices, min(self._pending, default=self.saves + 1)
         attachment = attachment or self.attachment
+        reports = list(self._unwritten)
         response: pb.PollResponse = attachment.call("Poll", unknown_from=unknown_from, notices_seen=seen)
         self._progress = response.progress
+        for number in () if response.tidying else reports:
+            self._unwritten.pop(number, None)
         for outcome in response.outcomes:
             self._settle(outcome.save, outcome.failure or parse(outcome.commit, Commit, "the daemon's answer"))
         with self._changed:
