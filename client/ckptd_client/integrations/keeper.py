@@ -1,0 +1,234 @@
+"""A client that keeps a framework's checkpoints: each is a pointer to a snapshot, and the framework says which go."""
+
+import contextlib
+import logging
+import numbers
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from ckptd.catalog import Catalog
+from ckptd.errors import DamageError, NotFoundError, UsageError, printable, some
+from ckptd.format import keys, limits
+from ckptd.format.metadata import store_metrics
+from ckptd.repository import Repository
+from ckptd.snapshot import Snapshot
+from ckptd.stores import Location, open_store
+from ckptd_client.client import Client
+from ckptd_client.integrations.janitor import Janitor
+from ckptd_client.integrations.pointers import Checkpoint, Pointer
+from ckptd_client.loading import load
+from ckptd_client.matching import Options
+from ckptd_client.pending import PendingSave
+from ckptd_client.restore import Restoration, announce
+from ckptd_client.resume import _settle
+
+T = TypeVar("T")
+
+log = logging.getLogger("ckptd")
+
+
+class Keeper:
+    """Every rank opens it. Only rank 0 touches the framework's files."""
+
+    def __init__(self, run: str, store: Location, address: str | None, timeout: float, *, solo: bool) -> None:
+        self.client = client = Client(run, store=store, address=address, timeout=timeout, solo=solo)
+        self.repository, self.rank = client._link.repository, client._ranks.rank
+        self._janitor = Janitor(self.repository, run, lambda: client._header.lineage)
+        self._newest: PendingSave | None = None
+
+    # Saving and deleting
+
+    def save(
+        self, checkpoint: Checkpoint, state: Mapping[str, Any], *, step: int, epoch: int, metrics: Mapping[str, Any]
+    ) -> None:
+        """Save `state`, and make `checkpoint` point to it. What was there stays until the snapshot has committed."""
+        client, metrics = self.client, dict(_numbers(metrics))
+        if self.rank:
+            client.save(state, step=step, epoch=epoch, metrics=metrics)
+            return
+        self._janitor.keep(checkpoint)
+        old = self._own_pointer(checkpoint)
+        replaces = [id for id in [old.id, *old.replaces] if id not in self._janitor.deleted] if old else []
+        id = keys.snapshot_id(client._link.launch, client._link.saves + 1)
+        pointer = msgspec.structs.replace(self._pointer(id, step, state), replaces=replaces)
+        # Anything but a pointer of this lineage is something that a resume could not fall back on.
+        may_precede = bool(old) or checkpoint.is_link() or not checkpoint.exists()
+        if may_precede:
+            checkpoint.write(pointer)
+        try:
+            self._newest = client.save(state, step=step, epoch=epoch, metrics=metrics)
+        except Exception:
+            if old:
+                checkpoint.write(old)
+            elif may_precede:
+                checkpoint.delete()
+            raise
+        if not may_precede:
+            self._newest.wait()
+            if checkpoint.inside:
+                checkpoint.delete()
+            checkpoint.write(pointer)
+        if replaces:
+            self._janitor.remove(None, replaces, self._newest)
+
+    def remove(self, checkpoint: Checkpoint) -> None:
+        """Delete a checkpoint and its snapshot, once the newest save has committed."""
+        if not self._janitor.is_going(checkpoint):
+            pointer = self._own_pointer(checkpoint)
+            self._janitor.remove(checkpoint, [pointer.id, *pointer.replaces] if pointer else [], self._newest)
+
+    def adopt(self, checkpoint: Checkpoint, snapshot: Snapshot) -> None:
+        """Make a checkpoint for a snapshot that has lost its own."""
+        with contextlib.suppress(DamageError):
+            pointer = self._pointer(snapshot.id, snapshot.step, Catalog(self.repository, snapshot).items)
+            checkpoint.write(msgspec.structs.replace(pointer, lineage=snapshot.lineage))
+
+    def is_going(self, checkpoint: Checkpoint) -> bool:
+        return self._janitor.is_going(checkpoint)
+
+    def wait(self) -> None:
+        """Wait for every commit and every deletion."""
+        self.client.wait()
+        self._janitor.wait()
+
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what ended the training, which a failed save must not hide."""
+        with contextlib.closing(self._janitor):
+            self.client.__exit__(type(error) if error else None, error, None)
+
+    # Reading
+
+    def from_rank_0(self, work: Callable[[], T], kind: Any) -> T:
+        """Collective: the result of `work`, which is of type `kind`, or its error."""
+        ranks = self.client._ranks
+        data = ranks.together(lambda: b"" if ranks.rank else msgspec.json.encode(work()), "resume", slow=True)[0]
+        result: T = msgspec.json.decode(data, type=kind)
+        return result
+
+    def await_commit(self, pointer: Pointer) -> None:
+        """If this launch is still saving the pointer's snapshot, wait for that. Not collective."""
+        link = self.client._link
+        if self.rank == 0:
+            self.client.wait()
+        elif keys.launch_of(pointer.id) == link.launch:
+            deadline = time.monotonic() + link.timeout
+            while not self.repository.is_committed(pointer.run, pointer.id) and time.monotonic() < deadline:
+                time.sleep(0.05)
+
+    def resume(self, path: str, pointer: Pointer | None, use: Callable[[Snapshot], T], *, named: bool) -> T | None:
+        """Collective: call `use` with the snapshot to resume from, and with older ones while it meets damage.
+
+        That is the pointer's snapshot, and only that if the checkpoint was `named`. Without a pointer it is the
+        run's newest, and the result is None if the run has none.
+        """
+        passed: dict[str, str] = {}
+
+        def choose() -> tuple[Snapshot | None, dict[str, str]]:
+            if pointer and named:
+                return pointer.snapshot(self._repository_of(pointer), path), {}
+            return next(self._candidates(path, pointer, passed), None), passed
+
+        self.client._ranks.together(lambda: _settle(self.client._link), "resume", slow=True)
+        while True:
+            snapshot, passed = self.from_rank_0(choose, tuple[Snapshot | None, dict[str, str]])
+            if not snapshot and not passed:
+                return None
+            if not snapshot:
+                raise NotFoundError(
+                    f"nothing is left to resume from: {some(passed.values(), 3)}. "
+                    f"To start afresh, delete {printable(path)} and choose another run name"
+                )
+            for id, reason in passed.items() if self.rank == 0 else ():
+                log.warning("ckptd: passed over %s@%s for step %d: %s", snapshot.run, id, snapshot.step, reason)
+            try:
+                return use(snapshot)
+            except _Unreadable as damage:
+                if named:
+                    raise DamageError(str(damage)) from None
+                passed[snapshot.id] = str(damage)
+
+    def restore(self, state: MutableMapping[str, Any], snapshot: Snapshot, pointer: Pointer | None, rng: bool) -> None:
+        """Collective: fill `state` from a snapshot, which may be another run's, and say nothing of its other items."""
+        others = [name for name in self.items(snapshot, pointer) if name not in state]
+        with _reading():
+            if pointer and pointer.run != self.client.run:
+                ranks, options = self.client._ranks, Options.of(others, True, rng)
+                restoration = Restoration(self._repository_of(pointer), ranks, (ranks.rank, ranks.size), state, options)
+                announce(restoration.attempt(snapshot, []), "loaded", ranks.rank)
+            else:
+                self.client.restore(state, snapshot.id, exclude=others, rng=rng)
+
+    def items(self, snapshot: Snapshot, pointer: Pointer | None) -> list[str]:
+        """Collective."""
+        if pointer and pointer.id == snapshot.id:
+            return pointer.items
+        with _reading():
+            return self.from_rank_0(lambda: list(Catalog(self._repository_of(pointer), snapshot).items), list[str])
+
+    def text(self, snapshot: Snapshot, pointer: Pointer | None, item: str) -> str:
+        """Collective: an item that is a string."""
+        store = self._repository_of(pointer).store.url
+        with _reading():
+            return str(self.from_rank_0(lambda: load(str(snapshot), store=store, items=item)[item], str))
+
+    def _candidates(self, path: str, pointer: Pointer | None, passed: dict[str, str]) -> Iterator[Snapshot]:
+        """The healthy snapshots, newest first, that can stand in for the pointer's. The others go into `passed`."""
+        repository, run = self._repository_of(pointer), pointer.run if pointer else self.client.run
+        ids = repository.ids(run)
+        if pointer:
+            ids = [*(id for id in ids if keys.order(id) < keys.order(pointer.id)), pointer.id]
+        for id in reversed([id for id in ids if id not in passed]):
+            try:
+                own = pointer and id == pointer.id
+                snapshot = pointer.snapshot(repository, path) if pointer and own else repository.snapshot(run, id)
+                if not snapshot or (pointer and snapshot.lineage != pointer.lineage):
+                    continue
+                if not own and not Catalog(repository, snapshot).items.keys() >= set(pointer.items if pointer else ()):
+                    continue
+            except (DamageError, NotFoundError) as error:
+                passed[id] = str(error)
+                continue
+            if snapshot.healthy:
+                yield snapshot
+            else:
+                passed[id] = snapshot.notes[0]
+
+    def _repository_of(self, pointer: Pointer | None) -> Repository:
+        """This run is in the client's store, even if that has moved since the pointer was written."""
+        foreign = pointer and pointer.run != self.client.run
+        return Repository(open_store(pointer.store)) if pointer and foreign else self.repository
+
+    def _pointer(self, id: str, step: int, items: Iterable[str]) -> Pointer:
+        store, lineage = self.repository.store.url, self.client._header.lineage
+        return Pointer(store=store, run=self.client.run, id=id, step=step, lineage=lineage, items=list(items))
+
+    def _own_pointer(self, checkpoint: Checkpoint) -> Pointer | None:
+        """The checkpoint's pointer, if its snapshot is this launch's to delete. A link owns nothing."""
+        with contextlib.suppress(DamageError):
+            pointer = None if checkpoint.is_link() else checkpoint.read()
+            if pointer and (pointer.run, pointer.lineage) == (self.client.run, self.client._header.lineage):
+                return pointer
+        return None
+
+
+class _Unreadable(DamageError):
+    """Damage in the snapshot being resumed, as opposed to any that the training may meet later."""
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except DamageError as error:
+        raise _Unreadable(str(error)) from error
+
+
+def _numbers(metrics: Mapping[str, Any]) -> Iterator[tuple[str, numbers.Real]]:
+    """Frameworks log all sorts of things. Those that a snapshot cannot have as metrics are no reason to lose it."""
+    for name, value in list(metrics.items())[: limits.METRICS]:
+        with contextlib.suppress(UsageError):
+            store_metrics({name: value})
+            yield name, value
