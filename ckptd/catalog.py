@@ -178,7 +178,7 @@ class Catalog:
             f"{printable(path)} was saved as Replicated but differs between ranks, and all get that of rank {rank}"
             for path, rank in self._overruled.items()
         ]
-        mixed = [name for name, source in self._drifted_sources.items() if self._is_mixed(source)]
+        mixed = dict.fromkeys(name for name, source in self._drifted_sources.items() if self._is_mixed(source))
         if mixed:
             notes.append(
                 f"the resume is not exact: replicas of {some(mixed)} had drifted apart, and this snapshot has one "

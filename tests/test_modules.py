@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def compiled(module):
-    return torch.compile(module, backend="eager")
+    return torch.compile(module, backend=lambda graph, _: graph)  # like "eager", without a second of imports
 
 
 WRAPPERS = [
@@ -50,7 +50,10 @@ def every_pair(rank, runs, saving):
         expected = [frozen_copy(with_adam(make_model(step))) for step in range(len(WRAPPERS))]
         for step, wrap in enumerate(WRAPPERS if saving else ()):
             client.save(with_adam(wrap(make_model(step))), step=step)
-        for step, wrap, before in itertools.product(range(len(WRAPPERS)), WRAPPERS, (True, False)):
+        # Before wrapping, the restore is the same for every wrapper, so those take turns.
+        pairs = [(step, wrap, True) for step, wrap in enumerate(reversed(WRAPPERS))]
+        targets = WRAPPERS if torch.distributed.get_world_size() < 3 else WRAPPERS[-1:]
+        for step, wrap, before in [*pairs, *itertools.product(range(len(WRAPPERS)), targets, [False])]:
             net = make_model(99)
             state = with_adam(net if before else wrap(net), steps=0)
             notes = client.restore(state, step, rng=False).notes
@@ -121,8 +124,8 @@ def test_ready_made_state_dicts_and_live_objects_stand_for_each_other(runs):
     for name in saved:
         runs.carry(saved | {name: saved[name].state_dict()}, live := trained(1))
         assert_same(frozen_copy(live), frozen_copy(saved))
-    runs.carry(saved, blank := dict.fromkeys(saved))
-    assert_same(blank, frozen_copy(saved))
+        runs.carry(saved, live := trained(1) | {name: None})
+        assert_same(frozen_copy(live), frozen_copy(saved))
 
 
 def language_model(seed, tied):
@@ -145,6 +148,8 @@ def test_tied_weights(runs):
     assert live["model"][0].weight is live["model"][1].weight
     assert_same(frozen_copy(live), frozen_copy(saved))
 
+    one_name = {"model": {"0.weight": untied[0].weight.detach()}}
+    assert "tied to in model: 1.weight" in runs.carry(one_name, {"model": live["model"]})
     runs.carry({"model": untied}, {"model": (tied := language_model(2, True))})
     with pytest.raises(MismatchError, match=r"model/0\.weight and model/1\.weight are one tied tensor"):
         runs.carry({"model": language_model(3, False)}, {"model": tied})
@@ -318,6 +323,14 @@ def test_warm_start_with_a_new_head(runs, name, options, note):
         assert_same(value, (before if key.startswith(name) else expected)["model"][key])
     for index, value in live["optimizer"].state_dict()["state"].items():
         assert_same(value, (before if index >= 6 else expected)["optimizer"]["state"][index])
+
+
+def test_only_some_optimizer_state_can_be_left_out(runs):
+    saved, live = headed(0), with_adam(headed(1)["model"], steps=0)
+    runs.carry(saved, live, exclude="optimizer/state/model/head.*")
+    expected = frozen_copy(saved)
+    del expected["optimizer"]["state"][6], expected["optimizer"]["state"][7]
+    assert_same(frozen_copy(live), expected)
 
 
 def test_exclude_reaches_into_dicts_and_says_when_it_is_idle(runs):

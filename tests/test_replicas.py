@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
-from ckptd.errors import MismatchError
+from ckptd.errors import MismatchError, SaveError
 from ckptd_client import Loader, Replicated
 from support.jobs import run_ranks
+from support.layouts import mesh
 from support.states import assert_same, frozen_copy, make_model, seed_all, train, trained
 
 pytest_plugins = ["support.runs"]
@@ -74,7 +76,8 @@ def saved(runs):
 
 
 def resume_job(rank, runs):
-    assert runs.restore(state := job_state(rank, 50), "job") == ""
+    state = job_state(rank, 50)
+    assert runs.restore(state, "job") == ""
     return plain(state), draws(state)
 
 
@@ -155,7 +158,8 @@ def solo(rank, runs):
         if rank == 0:
             client.save(saved, step=1)
         expected = torch.rand(1)
-        assert "the resume is not exact" in client.restore(live := build(1)).notes[0]
+        notes = client.restore(live := build(1)).notes
+    assert "the resume is not exact" in notes[0]
     drawn = torch.rand(1)
     return frozen_copy(saved), frozen_copy(live), expected.item(), drawn.item()
 
@@ -208,6 +212,47 @@ def test_drift_is_noted_and_later_snapshots_are_exact(runs):
     for restored, notes in run_ranks(restore_drifted, 3, runs, 2):
         assert_same(restored, own[0])
         assert "all get the first replica's" in notes
+
+
+def drifting_shards(rank, runs):
+    def tensors(offset):
+        placements = [Replicate(), Shard(0)]
+        found = [distribute_tensor(torch.zeros(rows, 70_000), mesh(2, 2), placements) for rows in (1, 5)]
+        return {"tensors": [each + offset + rank // 2 for each in found]}
+
+    with runs.client("shards") as client:
+        for step in (1, 2):
+            client.save(tensors(0), step=step).wait()
+        notes = [" ".join(client.restore(live := tensors(9), step).notes) for step in (1, 2)]
+    assert ["not exact" in each for each in notes] == [True, False]
+    assert_same(*([each.to_local() for each in state["tensors"]] for state in (live, tensors(0))))
+
+
+def test_drifted_shards_give_one_coherent_copy_elsewhere(runs):
+    run_ranks(drifting_shards, 4, runs)
+    assert runs.load("shards@1")["tensors"][1].unique().tolist() == [0, 1]
+    assert [each.unique().tolist() for each in runs.load("shards@2")["tensors"]] == [[0], [0]]
+
+
+def split_by_hand(rank, runs):
+    """Each rank keeps the state of some parameters, as distributed Muon does."""
+
+    def build(seed):
+        model = DistributedDataParallel(make_model(seed))
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    train(*(saved := build(0)).values())
+    for parameter in list(saved["model"].parameters())[rank::2]:
+        del saved["optimizer"].state[parameter]
+    with pytest.raises(SaveError, match="ready-made state_dict"):
+        runs.save(saved, "split")
+    runs.save(saved | {"optimizer": saved["optimizer"].state_dict()}, "split")
+    runs.restore(live := build(1), "split")
+    assert_same(frozen_copy(live), frozen_copy(saved))
+
+
+def test_optimizer_state_that_is_split_by_hand_under_ddp_is_never_stored_in_part(runs):
+    run_ranks(split_by_hand, 2, runs)
 
 
 def data(rank, runs, saving):

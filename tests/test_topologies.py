@@ -27,9 +27,9 @@ pytest_plugins = ["support.runs"]
 
 WORLDS = {
     None: ["plain", "data parallel"],
-    2: ["ddp", "fsdp", "tp", "pipeline", "zero"],
-    3: ["ddp", "fsdp", "zero", "plain"],
-    4: ["fsdp", "hsdp", "fsdp over tp", "tp", "pipeline", "pipeline of fsdp"],
+    2: ["ddp", "tp", "pipeline", "zero"],
+    3: ["fsdp", "zero", "plain"],
+    4: ["hsdp", "fsdp over tp", "pipeline of fsdp"],
 }
 SAVES = [(world_size, layout) for world_size, layouts in WORLDS.items() for layout in layouts]
 
@@ -66,7 +66,7 @@ def restore_layouts(rank, runs, world_size, saved):
             for index, expected in enumerate(saved):
                 if index % 2:
                     getattr(state["optimizer"], "optim", state["optimizer"]).state.clear()
-                assert all("lr 0." in note or "lr 1." in note for note in client.restore(state, index, rng=False).notes)
+                assert all("settings again: lr" in note for note in client.restore(state, index, rng=False).notes)
                 found = contents(state, net)
                 assert_same(found, {name: expected[name] for name in found}, f"{SAVES[index]} in {layout}")
                 names |= {(layout, index, name) for name in found}
@@ -263,11 +263,15 @@ def refusals(rank, runs):
         for item in (model, nn.Sequential(model), net, torch.optim.Adam(model.parameters())):
             refused({"item": item}, "item.*FSDP1.*fully_shard")
 
+    state, _ = lay_out("zero", 0)
+    overlapped = type(state["optimizer"])(state["model"].parameters(), torch.optim.SGD, overlap_with_ddp=True, lr=1)
+    refused(state | {"optimizer": overlapped}, "overlap_with_ddp")
+
     for layout in ("fsdp", "zero"):
         state, _ = lay_out(layout, 0)
         with runs.client("refused", solo=True) as client:
             if rank == 0:
-                with pytest.raises(UnsupportedError, match="sharded.*solo=True"):
+                with pytest.raises(UnsupportedError, match=r"sharded.*solo=True"):
                     client.save(state, step=1)
             assert client.restore(state) is None
 

@@ -71,7 +71,7 @@ HASHABLE = [
         -(2**53),
         2**53 + 1,
         2**127,
-        -(10**5000),
+        -(10**400),
         1.0,
         -0.0,
         5e-324,
@@ -87,7 +87,16 @@ HASHABLE = [
     *(torch.bfloat16, torch.qint8, torch.device("cuda", 3), torch.Size([2, 3]), np.dtype("float16")),
 ]
 OTHERS = [
-    *(float("nan"), struct.unpack("d", b"\1\0\0\0\0\0\xf8\xff")[0], bytearray(b"a"), slice(1, None), {}, [], set()),
+    *(
+        float("nan"),
+        struct.unpack("d", b"\1\0\0\0\0\0\xf8\xff")[0],
+        bytearray(b"a"),
+        slice(1, None),
+        10**5000,
+        {},
+        [],
+        set(),
+    ),
     *(np.float32("nan"), np.float64(0.1), np.int8(-3), np.uint64(2**64 - 1), np.bool_(True), np.complex64(1j)),
     *(np.str_("ab"), np.str_(""), np.bytes_(b"a"), np.datetime64("2020-01-01"), np.zeros((0, 3)), np.array(1.5)),
     *(np.array(["a", "bc"]), np.arange(3, dtype=">i4"), np.ones(2, [("a", "f4"), ("b", "i2", (2,))])),

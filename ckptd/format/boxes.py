@@ -5,8 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 Shape = tuple[int, ...]
 
 
@@ -71,6 +69,8 @@ def tiles(boxes: Sequence[Box], whole: Box) -> bool:
     if all(box.shape[1:] == whole.shape[1:] for box in boxes):
         rows = sorted((box.start[0], box.shape[0]) for box in boxes)
         return all(start + length == after for (start, length), (after, _) in itertools.pairwise(rows))
+    import numpy as np  # only here, since listing snapshots needs none, and it is slow to import
+
     starts = np.array([box.start for box in boxes])
     ends = starts + np.array([box.shape for box in boxes])
     return not any(((starts[:i] < ends[i]) & (starts[i] < ends[:i])).all(axis=1).any() for i in range(1, len(boxes)))

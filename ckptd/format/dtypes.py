@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 
 class Dtype(NamedTuple):
     size: int
@@ -13,14 +11,14 @@ class Dtype(NamedTuple):
     """For narrow floats, the highest bit pattern that is not a NaN, less the sign."""
 
 
-_NATIVE = ["bool", "float32", "float64", "complex64", "complex128"]
-_NATIVE += [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+_NATIVE = {"bool": 1, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
+_NATIVE |= {f"{kind}{bits}": bits // 8 for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _OPAQUE_BYTES = ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"]
 _OPAQUE_BYTES += ["bits8", "bits1x8", "bits2x4", "bits4x2"]
 _OPAQUE_BYTES += [f"{kind}{bits}" for kind in ("int", "uint") for bits in range(1, 8)]
 
 DTYPES = {
-    **{name: Dtype(np.dtype(name).itemsize, name) for name in _NATIVE},
+    **{name: Dtype(size, name) for name, size in _NATIVE.items()},
     **{name: Dtype(1, "uint8") for name in _OPAQUE_BYTES},
     "float16": Dtype(2, "float16", 0x7C00),
     "bfloat16": Dtype(2, "uint16", 0x7F80),
@@ -33,6 +31,8 @@ DTYPES = {
 
 def has_nan(data: memoryview, dtype: str) -> bool:
     """Whether any element of `data`, which is not empty, is a NaN."""
+    import numpy as np  # only here, since listing snapshots needs none, and it is slow to import
+
     size, _, largest = DTYPES[dtype]
     if dtype == "complex32":
         return has_nan(data, "float16")

@@ -1,6 +1,7 @@
 """Matching a live module with what was saved, by name."""
 
 from collections import OrderedDict
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -47,15 +48,13 @@ def match_module(match: Match, item: LiveItem, naming: Naming, live: dict[str, A
     if match.options.exclude:
         skipped = {name for name in names | saved if match.excludes(f"{item.name}/{name}")}
         names, saved = ({k: v for k, v in each.items() if k not in skipped} for each in (names, saved))  # type: ignore[assignment]
-    match.unmatched([f"{item.name}/{name}" for name in names if name not in saved], "not in the snapshot")
+    if left := {name: live[key] for name, key in everything.items() if name not in saved}:
+        _account_for(match, item.name, left, names, [live[key] for name, key in names.items() if name in saved])
     match.unclaimed[item.name] = [
         f"{item.name}/{name}"
         for name in saved
         if name not in names and (match.collective or catalog.rank is None or saved[name].has(catalog.rank))
     ]
-    left = [name for name in everything if name not in saved]
-    if meta := [name for name in left if getattr(live[everything[name]], "is_meta", False)]:
-        match.problem(f"{item.name} has tensors on the meta device that would not be restored: {some(meta)}")
 
     own = {id(each) for _, module in naming.modules for kind in _torch.registered(module) for each in kind.values()}
     custom = [module for _, module in naming.modules if not _torch.loads_by_copying(module)]
@@ -89,6 +88,17 @@ def match_module(match: Match, item: LiveItem, naming: Naming, live: dict[str, A
     plain = type(item.value).load_state_dict is nn.Module.load_state_dict
     if loaded or not plain or custom:
         match.changes.append((item.name, lambda: _load(item.value, live, loaded)))
+
+
+def _account_for(match: Match, item: str, left: dict[str, Any], wanted: Collection[str], restored: list[Any]) -> None:
+    """The live entries that are excluded, or that the snapshot lacks. safetensors, for one, keeps one name of a tie."""
+    filled = {id(value) for value in restored if isinstance(value, torch.Tensor)}
+    if tied := [name for name, value in left.items() if id(value) in filled]:
+        match.note(f"restored only through the tensors that they are tied to in {item}: {some(tied)}")
+    left = {name: value for name, value in left.items() if id(value) not in filled}
+    match.unmatched([f"{item}/{name}" for name in left if name in wanted], "not in the snapshot")
+    if meta := [name for name, value in left.items() if isinstance(value, torch.Tensor) and value.is_meta]:
+        match.problem(f"{item} has tensors on the meta device that would not be restored: {some(meta)}")
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

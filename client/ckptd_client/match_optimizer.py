@@ -56,8 +56,8 @@ def _pair(match: Match, item: LiveItem, saved: SavedOptimizer) -> dict[int, str]
         else:
             keys[id(parameter)] = key
             del free[key]
-    # A parameter has only a position if the item that holds it was missing from either state.
-    nameless = [k for k in free if k in saved.own and (k.startswith("#") or k.partition("/")[0] not in match.items)]
+    # A parameter has only a position if the module that holds it was missing from either state.
+    nameless = [k for k in free if k in saved.own and (k.startswith("#") or k.partition("/")[0] not in match.modules)]
     # One that is new in a module has a name that was not saved, unless the optimizer was saved with no names at all.
     modules = {name for name, each in match.filler.catalog.items.items() if each.kind == "module" and saved.type}
     unplaced = [

@@ -30,7 +30,7 @@ def match_state(
 ) -> Match:
     """`place` is this rank and the world size."""
     items = live_items(state)
-    match = Match(Filler(catalog), options, set(state), collective)
+    match = Match(Filler(catalog), options, {item.name for item in items if item.kind == "module"}, collective)
     modules = {item.name: name_parameters(match, item) for item in items if item.kind == "module"}
     for item in items:
         for path, parameter in loose_parameters(item.value, item.name) if item.kind == "value" else ():

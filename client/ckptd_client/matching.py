@@ -26,8 +26,8 @@ class Options(NamedTuple):
 class Match:
     filler: Filler
     options: Options
-    items: Collection[str]
-    """The names of the live items."""
+    modules: Collection[str]
+    """The names of the live modules."""
     collective: bool
     """Whether the other ranks take part, and so claim their own pipeline stages."""
     changes: list[tuple[str, Callable[[], object]]] = field(default_factory=list)
