@@ -1,0 +1,60 @@
+"""LoRA fine-tuning whose snapshots hold only the adapter and its optimizer, not the base model.
+
+python examples/with_peft.py
+torchrun --nproc-per-node 2 examples/with_peft.py
+"""
+
+import argparse
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ckptd_client import Client, Loader, Replicated
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("--model", default="distilbert/distilgpt2")
+parser.add_argument("--run", default="lora")
+parser.add_argument("--store", default="checkpoints")
+parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--output", default="adapter")
+args = parser.parse_args()
+
+if dist.is_torchelastic_launched():
+    dist.init_process_group("gloo")
+rank = dist.get_rank() if dist.is_initialized() else 0
+torch.manual_seed(rank)
+
+tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)("\n".join(topics.values()), verbose=False).input_ids)
+loader = Loader(tokens.unfold(0, 64, 64), batch_size=2, shuffle=True)
+config = LoraConfig(r=8, lora_dropout=0.05, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+net = get_peft_model(AutoModelForCausalLM.from_pretrained(args.model), config).train()
+model = torch.nn.parallel.DistributedDataParallel(net) if dist.is_initialized() else net
+
+# A restore fills these parameters in place, and matches the optimizer's state to them by name.
+adapter = {name: parameter for name, parameter in net.named_parameters() if parameter.requires_grad}
+optimizer = torch.optim.AdamW(adapter.values(), lr=1e-3)
+state = {"adapter": Replicated(adapter), "optimizer": optimizer, "loader": loader}
+
+with Client(args.run, store=args.store, keep_last=2) as client:
+    resumed = client.restore(state)
+    step = resumed.step if resumed else 0
+    while step < args.steps:
+        for batch in loader:
+            loss = model(batch, labels=batch).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            step += 1
+            if step % 10 == 0 or step == args.steps:
+                client.save(state, step=step, epoch=loader.epoch, metrics={"loss": loss})
+            if step == args.steps:
+                break
+
+if rank == 0:
+    net.save_pretrained(args.output)
+    print(f"step {step}: the adapter is in {args.output}")
+if dist.is_initialized():
+    dist.destroy_process_group()

@@ -1,0 +1,93 @@
+"""A small Lightning job, in which the weights depend on every RNG stream, the data's order and the schedule."""
+
+import random
+import time
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from ckptd_client import Loader
+from ckptd_client.integrations.lightning import CkptdCallback
+from support.jobs import die
+from support.states import frozen_copy, seed_all
+
+BATCHES = 4
+"""In an epoch, on each rank."""
+
+
+class Net(pl.LightningModule):
+    def __init__(self, width=16, activation=None, loader="ckptd", scores=(), nan_from=None):
+        super().__init__()
+        self.save_hyperparameters("width", "activation", logger=False)
+        middle = activation() if activation else nn.ReLU()
+        self.layers = nn.Sequential(nn.Linear(8, width), middle, nn.Dropout(0.5), nn.Linear(width, 1))
+        self.loader, self.scores, self.nan_from = loader, scores, nan_from
+        self.seen = []
+
+    def training_step(self, batch, index):
+        self.seen.append(batch[0][:, 0].tolist())
+        loss = self.layers(batch[0] * random.random() + np.random.standard_normal()).square().mean()
+        self.log("loss", loss)
+        return loss * float("nan") if self.nan_from is not None and self.global_step >= self.nan_from else loss
+
+    def validation_step(self, batch, index):
+        score = self.scores[self.current_epoch] if self.scores else self.layers(batch[0]).square().mean()
+        self.log("score", score, sync_dist=True)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    def train_dataloader(self):
+        return (Loader if self.loader == "ckptd" else DataLoader)(self.data(), batch_size=2, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(self.data(), batch_size=8)
+
+    def data(self):
+        samples = 2 * BATCHES * self.trainer.world_size
+        return TensorDataset(torch.randn(samples, 8, generator=torch.Generator().manual_seed(0)))
+
+
+class Interrupt(pl.Callback):
+    """When a batch is about to start, be killed, or stay until someone else does that."""
+
+    def __init__(self, batch, how):
+        self.batch, self.how = batch, how
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.fit_loop.total_batch_idx == self.batch:
+            if self.how == "die":
+                if trainer.is_global_zero:
+                    trainer.strategy.checkpoint_io._keeper._newest.wait_staged()
+                die()
+            Path("waiting").touch()
+            time.sleep(100)
+
+
+def make_trainer(callbacks, **options):
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "limit_val_batches": 0}
+    defaults = {"accelerator": "cpu", "devices": size, "strategy": "ddp" if size > 1 else "auto", "max_epochs": 3}
+    return pl.Trainer(callbacks=callbacks, **quiet | defaults | options)
+
+
+def fit(store, *, seed=0, run="run", resume=None, kill=None, hold=None, ema=False, net=(), saving=(), **options):
+    """Without a `store`, it is plain Lightning."""
+    seed_all(seed + (dist.get_rank() if dist.is_initialized() else 0))
+    model = Net(**dict(net))
+    callbacks = [ModelCheckpoint(**{"dirpath": "files", "save_last": True} | dict(saving))]
+    callbacks += [CkptdCallback(run, store=store)] if store else []
+    callbacks += [EMAWeightAveraging(decay=0.5)] if ema else []
+    callbacks += [Interrupt(kill, "die")] if kill else [Interrupt(hold, "hold")] if hold else []
+    trainer = make_trainer(callbacks, **options)
+    trainer.fit(model, ckpt_path=resume)
+    state = {"model": model, "optimizer": trainer.optimizers[0], "scheduler": trainer.lr_scheduler_configs[0].scheduler}
+    return frozen_copy(state) | {"step": trainer.global_step, "seen": model.seen}

@@ -1,0 +1,230 @@
+"""Lightning with `CkptdCallback`: resumes are exact, and its files never promise more than the store holds."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import ckptd
+import ckptd_client
+from ckptd.repository import Repository
+from ckptd.stores import open_store
+from support.daemons import stop_daemons
+from support.frameworks import call, damage, frameworks, launch, lose_node, snapshots, steps  # noqa: F401
+from support.jobs import eventually
+from support.states import assert_same, frozen_copy
+
+EVERY_3 = {"every_n_train_steps": 3}
+
+
+def fit(*args, **options):
+    from support.lightning_jobs import fit  # only in the jobs, which have Lightning already
+
+    return fit(*args, **options)
+
+
+def fit_error(*args, **options):
+    with pytest.raises(ckptd.CkptdError) as caught:
+        fit(*args, **options)
+    return f"{caught.typename}: {caught.value}"
+
+
+def files():
+    return sorted(os.listdir("files"))
+
+
+def assert_continues(resumed, straight, batches):
+    """Each rank has taken the last `batches` of the uninterrupted run, and ended where that did."""
+    assert_same(resumed, [each | {"seen": each["seen"][-batches:]} for each in straight])
+
+
+RESUMES = {
+    # The options, the batch before which the job is killed, and how many batches are left after the last checkpoint.
+    "epoch end, DataLoader": ({"net": {"loader": "torch"}, "limit_val_batches": 1}, 6, 8),
+    "epoch end": ({}, 6, 8),
+    "mid-epoch, last is a link": ({"saving": EVERY_3 | {"save_last": "link"}}, 7, 6),
+    "last batch of an epoch": ({"saving": {"every_n_train_steps": 4}}, 6, 8),
+    "after validation, EMA": ({"ema": True, "limit_val_batches": 1, "val_check_interval": 2}, 7, 6),
+    "after the last validation": ({"limit_val_batches": 1, "val_check_interval": 2}, 5, 8),
+    "accumulating": ({"saving": EVERY_3, "accumulate_grad_batches": 2}, 7, 6),
+}
+
+
+@pytest.mark.parametrize("world_size", [None, 2])
+def test_resumed_fit_equals_plain_lightning(store, world_size):
+    for number, (name, (options, kill, left)) in enumerate(RESUMES.items()):
+        if world_size and number in (1, 3, 5):
+            continue
+        print(name)
+        run = f"run{number}"
+        straight, _ = call(fit, world_size, None, **options | {"saving": {"dirpath": "plain"}})
+        assert not any(call(fit, world_size, store, run=run, kill=kill, **options)[0])
+        resumed, said = call(fit, world_size, store, run=run, seed=99, resume="last", **options)
+        assert_continues(resumed, straight, left)
+        assert f"resumed {run}@" in said and "accumulated" not in said
+        assert all(Path("files", each).stat().st_size < 1000 for each in files())
+        shutil.rmtree("files")
+
+
+def test_another_world_size_gets_new_streams(store):
+    call(fit, 2, store, max_epochs=1, net={"loader": "torch"})
+    (resumed,), said = call(fit, None, store, resume="last", net={"loader": "torch"})
+    assert resumed["step"] == 12
+    assert "the world size was 2 and is 1" in said
+
+
+def best_at_once(store):
+    from ckptd_client.integrations.lightning import load_from_checkpoint
+    from support.lightning_jobs import CkptdCallback, ModelCheckpoint, Net, make_trainer, pl
+
+    weights = {}
+
+    class Reader(pl.Callback):
+        def on_train_epoch_end(self, trainer, model):
+            weights[trainer.current_epoch] = frozen_copy({"model": model})["model"]
+
+        def on_train_end(self, trainer, model):
+            assert_same(trainer.strategy.load_checkpoint(saving.last_model_path)["state_dict"], weights[3])
+
+    saving = ModelCheckpoint("files", monitor="score", save_last=True)
+    trainer = make_trainer([CkptdCallback("run", store=store), saving, Reader()], max_epochs=4, limit_val_batches=1)
+    model = Net(width=5, activation=torch.nn.Tanh, scores=(3.0, 1.0, 2.0, 0.5))
+    trainer.fit(model)
+    with pytest.raises(ckptd.UsageError, match="pass them: activation"):
+        load_from_checkpoint(Net, saving.best_model_path)
+    assert_same(load_from_checkpoint(Net, saving.best_model_path, activation=None).state_dict(), weights[3])
+
+    model.layers.apply(lambda layer: getattr(layer, "reset_parameters", list)())
+    streams = torch.get_rng_state()
+    model.scores += (0.0,)
+    model.val_dataloader = lambda: ckptd_client.Loader(model.data(), batch_size=8)
+    trainer.validate(model, ckpt_path="best", verbose=False)
+    assert_same(model.state_dict(), weights[3])
+    assert torch.equal(torch.get_rng_state(), streams)
+    return weights[3]
+
+
+@pytest.mark.parametrize("world_size", [None, 2])
+def test_best_and_last_on_a_slow_store(s3_url, s3_proxy, world_size):
+    s3_proxy.delay = 0.01
+    weights, said = call(best_at_once, world_size, s3_url)
+    assert files() == ["epoch=3-step=16.ckpt", "last.ckpt"]
+    assert [(each.step, each.epoch, each.metrics["score"]) for each in snapshots(s3_url)] == [(16, 4, 0.5)] * 2
+    assert_same(ckptd_client.load("run", store=s3_url)["model"], weights[0])
+    assert said.count("not plain data, and are not saved: activation") == 1
+
+
+@pytest.mark.parametrize("last", [True, "link"])
+def test_node_lost_before_a_commit(s3_url, s3_proxy, runtime_dir, last):
+    saving = EVERY_3 | {"save_last": last}
+    straight, _ = call(fit, None, None, saving={"dirpath": "plain"})
+    stalled = s3_proxy.inject("stall", "PUT", rf"-00000[{'34' if last is True else '2'}]/rank", times=None)
+    with launch(fit, None, s3_url, hold=7, saving=saving) as job:
+        eventually(lambda: os.path.exists("waiting") and stalled.hits and len(steps(s3_url)) == 1 + (last is True))
+        lose_node(job, runtime_dir)
+    s3_proxy.heal()
+    assert files() == ["epoch=0-step=3.ckpt", "epoch=1-step=6.ckpt", "last.ckpt"]
+    assert set(steps(s3_url)) == {3}
+
+    (error,), _ = call(fit_error, None, s3_url, resume="files/epoch=1-step=6.ckpt", saving=saving)
+    assert error.startswith("NotFoundError") and "(step 6)" in error and "did not commit" in error
+    resumed, said = call(fit, None, s3_url, seed=99, resume="last", saving=saving)
+    assert_continues(resumed, straight, 9)
+    assert "passed over run@" in said
+    assert set(steps(s3_url)) == {12}
+
+
+def test_failed_save_fails_the_fit_and_deletes_nothing(s3_url, s3_proxy):
+    s3_proxy.inject("error", "PUT", "-000002/rank", times=None, status=403, code="AccessDenied")
+    (error,), _ = call(fit_error, None, s3_url, max_epochs=2, saving={"save_last": False})
+    assert error.startswith("SaveError: the save of step 8")
+    assert "epoch=0-step=4.ckpt" in files()
+    assert steps(s3_url) == [4]
+
+
+def test_last_falls_back_from_nan_and_damage(store):
+    straight, _ = call(fit, None, None, saving={"dirpath": "plain"}, max_epochs=4)
+    call(fit, None, store, net={"nan_from": 4}, max_epochs=4, saving={"save_top_k": 0, "every_n_train_steps": 2})
+    assert [(each.step, each.healthy) for each in snapshots(store)] == [(4, True), (16, False)]
+    resumed, said = call(fit, None, store, resume="last", max_epochs=4, saving={"save_top_k": -1, "save_last": "link"})
+    assert_continues(resumed, straight, 12)
+    assert "NaN" in said
+
+    stop_daemons(store)
+    damage(store, snapshots(store)[-1])
+    (error,), _ = call(fit_error, None, store, resume="files/epoch=3-step=16.ckpt", max_epochs=4)
+    assert error.startswith("DamageError")
+    assert_continues(call(fit, None, store, resume="last", max_epochs=4)[0], straight, 4)
+
+    shutil.move(store, "moved")
+    stop_daemons(store)
+    (error,), _ = call(fit_error, None, "elsewhere", resume="last")
+    assert "nothing is left to resume from" in error and f"is still in {store}" in error
+
+
+def test_only_its_own_untagged_snapshots_are_deleted(store):
+    saving = {"filename": "only", "save_last": False, "enable_version_counter": False}
+    call(fit, None, store, max_epochs=1, saving=saving)
+    call(fit, None, store, max_epochs=2, saving=saving)
+    assert steps(store) == [4, 8]
+    Repository(open_store(store)).tag(snapshots(store)[-1], "keep")
+    call(fit, None, store, max_epochs=4, saving=saving, resume="files/only.ckpt")
+    assert steps(store) == [4, 8, 16]
+
+    (forked,), said = call(fit, None, "other", run="fork", max_epochs=5, saving=saving, resume="files/only.ckpt")
+    assert (forked["step"], len(forked["seen"])) == (20, 4) and "loaded run@" in said
+    assert (steps(store), steps("other", "fork")) == ([4, 8, 16], [20])
+
+
+def test_an_ordinary_file_is_replaced_only_by_a_commit(s3_url, s3_proxy, runtime_dir):
+    options = {"saving": {"save_top_k": 0, "every_n_train_steps": 4}, "net": {"loader": "torch"}}
+    call(fit, None, None, max_epochs=1, **options)
+    ordinary = Path("files/last.ckpt").read_bytes()
+    stalled = s3_proxy.inject("stall", "PUT", "/rank", times=None)
+    with launch(fit, None, s3_url, resume="last", **options) as job:
+        eventually(lambda: stalled.hits)
+        lose_node(job, runtime_dir)
+    assert (files(), Path("files/last.ckpt").read_bytes()) == (["last.ckpt"], ordinary)
+    s3_proxy.heal()
+    call(fit, None, s3_url, resume="last", **options)
+    assert json.loads(Path("files/last.ckpt").read_text())["step"] == steps(s3_url)[-1] == 12
+
+
+def around_fit(store):
+    from lightning.pytorch.plugins.io import AsyncCheckpointIO
+    from lightning.pytorch.strategies import ModelParallelStrategy
+
+    from ckptd_client.integrations.lightning import CkptdIO, load_from_checkpoint
+    from support.lightning_jobs import CkptdCallback, ModelCheckpoint, Net, make_trainer
+
+    callback, model = CkptdCallback("run", store=store), Net()
+    saving = ModelCheckpoint("files", every_n_train_steps=1)
+    trainer = make_trainer([callback, saving], strategy="ddp_fork", devices=2, max_steps=2)
+    trainer.fit(model)
+    assert_same(load_from_checkpoint(Net, saving.best_model_path).state_dict(), model.state_dict())
+
+    trainer = make_trainer(
+        [callback], max_steps=2, accumulate_grad_batches=3, val_check_interval=1, limit_val_batches=1
+    )
+    trainer.fit(model)
+    trainer.save_checkpoint("final.ckpt")
+    assert_same(torch.load("final.ckpt")["state_dict"], model.state_dict())
+    assert_same(load_from_checkpoint(Net, "final.ckpt").state_dict(), model.state_dict())
+
+    Path("cut.ckpt").write_bytes(Path(saving.best_model_path).read_bytes()[:40])
+    with pytest.raises(ckptd.DamageError, match=r"cut\.ckpt is malformed"):
+        make_trainer([callback]).fit(Net(), ckpt_path="cut.ckpt")
+    with pytest.raises(ckptd.UsageError, match="remove AsyncCheckpointIO"):
+        make_trainer([callback], plugins=[AsyncCheckpointIO()]).fit(Net())
+    with pytest.raises(ckptd.UsageError, match="add CkptdCallback"):
+        CkptdIO("run")
+    with pytest.raises(ckptd.UnsupportedError, match="ModelParallelStrategy writes its own"):
+        callback.setup(make_trainer([callback], strategy=ModelParallelStrategy()), model, "fit")
+    return True
+
+
+def test_launchers_files_and_refusals(store):
+    assert call(around_fit, None, store)[0] == [True]

@@ -1,0 +1,145 @@
+"""`CkptdTrainer`: resumes are exact, and its folders never promise more than the store holds."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import ckptd
+import ckptd_client
+from support.daemons import stop_daemons
+from support.frameworks import call, damage, frameworks, launch, lose_node, snapshots, steps  # noqa: F401
+from support.jobs import eventually
+from support.states import assert_same
+
+
+def train(*args, **options):
+    from support.trainer_jobs import train  # only in the jobs, which have transformers already
+
+    return train(*args, **options)
+
+
+def train_error(*args, **options):
+    with pytest.raises(ckptd.CkptdError) as caught:
+        train(*args, **options)
+    return f"{caught.typename}: {caught.value}"
+
+
+def folders():
+    return sorted(int(name.removeprefix("checkpoint-")) for name in os.listdir("out"))
+
+
+def assert_continues(resumed, straight, taken):
+    assert_same(resumed, [each | {"taken": taken} for each in straight])
+
+
+@pytest.mark.parametrize("world_size", [None, 2])
+@pytest.mark.parametrize("lora", [False, True])
+def test_resumed_training_equals_plain_trainer(store, world_size, lora):
+    options = {"lora": lora, "save_total_limit": 2, "save_steps": 2}
+    straight, _ = call(train, world_size, None, **options)
+    assert not any(call(train, world_size, store, resume=True, kill=(5, 4), **options)[0])
+    # From the end of an epoch, and then from the middle of one.
+    assert not any(call(train, world_size, store, resume=True, kill=(7, 6), seed=7, **options)[0])
+    resumed, said = call(train, world_size, store, resume="out/checkpoint-6", seed=99, **options)
+    assert_continues(resumed, straight, 4)
+    assert [line for line in said.splitlines() if line.startswith("ckptd")] == [
+        f"ckptd: resumed run@{snapshots(store)[0].commit.parent} at step 6"
+    ]
+    assert folders() == steps(store) == [8, 10]
+    assert (snapshots(store)[-1].epoch, snapshots(store)[-1].metrics["loss"]) == (2, straight[0]["losses"][-1])
+    saved = ckptd_client.load("run", store=store, items="model")["model"]
+    assert len(saved) == (2 if lora else len(straight[0]["model"]))
+
+
+@pytest.mark.parametrize("world_size", [None, 2])
+def test_limit_of_one_and_best_model_on_a_slow_store(s3_url, s3_proxy, world_size):
+    s3_proxy.delay = 0.01
+    options = {"scores": {3: 1.0, 6: 3.0, 9: 2.0, 12: 2.0}, "max_steps": 30, "save_total_limit": 1}
+    straight, _ = call(train, world_size, None, **options)
+    assert straight[0]["taken"] == 12
+    call(train, world_size, s3_url, kill=(10, 9), **options)
+    shutil.rmtree("out")  # it went with the node
+    resumed, _ = call(train, world_size, s3_url, resume=True, seed=99, **options)
+    assert_continues(resumed, straight, 3)
+    assert folders() == steps(s3_url) == [6]
+    assert_same(dict(ckptd_client.load("run", store=s3_url, items="model")["model"]), dict(straight[0]["model"]))
+
+
+def test_node_lost_before_a_commit(s3_url, s3_proxy, runtime_dir):
+    straight, _ = call(train, None, None)
+    stalled = s3_proxy.inject("stall", "PUT", "-000002/rank", times=None)
+    with launch(train, None, s3_url, hold=7, save_total_limit=1) as job:
+        eventually(lambda: os.path.exists("waiting") and stalled.hits and steps(s3_url))
+        lose_node(job, runtime_dir)
+    s3_proxy.heal()
+    assert (folders(), steps(s3_url)) == ([3, 6], [3])
+
+    (error,), _ = call(train_error, None, s3_url, resume="out/checkpoint-6", output_dir="other")
+    assert error.startswith("NotFoundError") and "(step 6)" in error and "did not commit" in error
+    resumed, said = call(train, None, s3_url, resume="out/checkpoint-6", seed=99, save_total_limit=1)
+    assert_continues(resumed, straight, 7)
+    assert "passed over run@" in said
+    assert folders() == steps(s3_url) == [10]
+
+
+def test_failed_save_fails_the_training_and_deletes_nothing(s3_url, s3_proxy):
+    s3_proxy.inject("error", "PUT", "-000002/rank", times=None, status=403, code="AccessDenied")
+    (error,), _ = call(train_error, None, s3_url, max_steps=6, save_total_limit=1)
+    assert error.startswith("SaveError: the save of step 6")
+    assert 3 in folders() and steps(s3_url) == [3]
+
+
+@pytest.mark.parametrize("world_size", [None, 2])
+def test_damage_rollback_and_half_made_folder(store, world_size):
+    straight, _ = call(train, world_size, store)
+    stop_daemons(store)
+    damage(store, snapshots(store)[-1])
+    Path("out/checkpoint-12").mkdir()
+    errors, _ = call(train_error, world_size, store, resume="out/checkpoint-10")
+    assert all(error.startswith("DamageError") for error in errors)
+    resumed, said = call(train, world_size, store, resume="out/checkpoint-12", seed=99)
+    assert_continues(resumed, straight, 1)
+    assert "passed over run@" in said
+    assert steps(store) == [3, 6, 9, 10]
+
+    # After a rollback the newest checkpoint has a lower step than others, and must be kept and found all the same.
+    call(train, world_size, store, resume="out/checkpoint-3", save_total_limit=2, kill=(7, 6))
+    assert_continues(call(train, world_size, store, resume=True, seed=99, save_strategy="no")[0], straight, 4)
+
+
+def test_moving_from_ordinary_checkpoints(store):
+    straight, _ = call(train, None, None, output_dir="out")
+    shutil.rmtree("out/checkpoint-10")
+    assert_continues(call(train, None, store, resume=True, seed=99, save_strategy="no")[0], straight, 1)
+    resumed, _ = call(train, None, store, resume="out/checkpoint-6", seed=99, save_total_limit=2)
+    assert_continues(resumed, straight, 4)
+    assert folders() == steps(store) == [9, 10]
+    assert sorted(os.listdir("out/checkpoint-9")) == ["ckptd.json", "config.json", "trainer_state.json"]
+
+    (error,), _ = call(train_error, None, "empty", resume=True)
+    assert "nothing is left to resume from" in error
+    call(train, None, store, max_steps=2, save_only_model=True, save_total_limit=1)
+    assert (folders(), steps(store)) == ([2], [9, 10, 2])
+    (resumed,), said = call(train, None, store, resume=True, max_steps=3)
+    assert resumed["taken"] == 1 and "the optimizer starts afresh" in said
+
+
+def refusals():
+
+    from support.trainer_jobs import CkptdTrainer, TrainingArguments, make_model
+
+    trainer = CkptdTrainer(make_model(False), TrainingArguments("out", use_cpu=True), run="run")
+    trainer.args.push_to_hub = True
+    with pytest.raises(ckptd.UnsupportedError, match="hub_strategy='end'"):
+        trainer.train()
+    sys.modules[CkptdTrainer.__module__].transformers.__version__ = "4.57.1"
+    with pytest.raises(ckptd.UnsupportedError, match=r"transformers 5\.27, not 4\.57\.1"):
+        CkptdTrainer(make_model(False), run="run")
+    return True
+
+
+def test_refusals():
+    assert call(refusals, None)[0] == [True]
