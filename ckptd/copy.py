@@ -12,7 +12,7 @@ import msgspec
 
 from ckptd.errors import CkptdError, DamageError, NotFoundError, StoreError, UsageError, some
 from ckptd.format import keys
-from ckptd.format.metadata import parse_part, seal, store_metrics
+from ckptd.format.metadata import parse_part, parse_table, seal, store_metrics
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
 from ckptd.threads import run_each
@@ -103,6 +103,8 @@ class Copier:
         parts = [
             parse_part(data, rank, f"rank {rank}'s part of {snapshot}") for rank, data in enumerate(part_documents)
         ]
+        for part in parts:
+            parse_table(part, len(parts), f"rank {part.rank}'s part of {snapshot}")
         shards = [shard for part in parts for shard in shards_of(part)]
         marker = f"{run}/.copies/{id}"
         if not copied.existed:
