@@ -71,5 +71,5 @@ def kill(pid: Any) -> None:
 
 
 def _serve(_: int, settings: Settings) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(message)s", filename=f"{settings.address.path}.log")
+    logging.basicConfig(filename=f"{settings.address.path}.log")
     serve(settings, lambda: None)

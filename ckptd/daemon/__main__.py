@@ -29,7 +29,7 @@ def main(store: str, socket_path: str) -> None:
         os.dup2(2, 1)
 
     handler = logging.handlers.RotatingFileHandler(socket_path + ".log", maxBytes=4 << 20, backupCount=1)
-    logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[handler])
+    logging.basicConfig(handlers=[handler])
     try:
         budget = choose_budget(os.environ.get("CKPTD_BUDGET"))
         drain = parse_duration(os.environ.get("CKPTD_DRAIN") or str(DRAIN))

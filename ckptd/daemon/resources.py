@@ -42,8 +42,26 @@ class Resources:
 
 def log_event(event: str, level: int = logging.INFO, **fields: object) -> None:
     """One line of JSON, in which no name can pass for another line or field."""
-    now = datetime.now(UTC).isoformat(timespec="milliseconds")
-    log.log(level, json.dumps({"time": now, "level": logging.getLevelName(level).lower(), "event": event, **fields}))
+    log.log(level, event, extra={"fields": fields})
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        if hasattr(record, "fields"):
+            entry = {"event": record.msg, **record.fields}
+        else:
+            entry = {"event": "message", "logger": record.name, "text": super().format(record)}
+        return json.dumps({"time": time, "level": record.levelname.lower(), **entry})
+
+
+def structure_log() -> None:
+    """Make every line JSON, tracebacks and libraries' warnings too, and leave out libraries' chatter."""
+    logging.captureWarnings(True)
+    logging.root.setLevel(logging.WARNING)
+    log.setLevel(logging.INFO)
+    for handler in logging.root.handlers:
+        handler.setFormatter(_JsonLines())
 
 
 def explain(error: Exception) -> str:

@@ -23,7 +23,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from ckptd import addresses
 from ckptd.addresses import PROTOCOL, Address
 from ckptd.daemon import claim
-from ckptd.daemon.resources import Resources, log_event
+from ckptd.daemon.resources import Resources, log_event, structure_log
 from ckptd.daemon.service import Service
 from ckptd.daemon.session import Session
 from ckptd.errors import CkptdError, DaemonError
@@ -60,6 +60,7 @@ def serve(settings: Settings, ready: Callable[[], None]) -> bool:
 
     The caller then leaves with `os._exit`, since a writer may be stuck in the store for good.
     """
+    structure_log()
     # Each client takes three descriptors, and services often start with room for only 1,024.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
