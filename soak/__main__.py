@@ -16,7 +16,7 @@ RUNS = {
 }
 
 
-def main() -> int:
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m soak", description=__doc__)
     runs = parser.add_subparsers(dest="run", required=True)
     for name, (count, what) in RUNS.items():
@@ -25,7 +25,7 @@ def main() -> int:
         run.add_argument("--seed", type=int, default=0)
         if name != "fuzz":
             run.add_argument("--s3", action="store_true", help="use an S3 server on loopback in place of a folder")
-    options, began = parser.parse_args(), time.monotonic()
+    options, began = parser.parse_args(arguments), time.monotonic()
     importlib.import_module("conftest")  # which keeps S3 clients and gloo on loopback
     with open_site(s3=getattr(options, "s3", False)) as site:
         importlib.import_module(f"soak.{options.run}").run(site, random.Random(options.seed), options.count)

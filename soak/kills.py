@@ -75,6 +75,7 @@ def _save_until_killed(client: Client, trainee: Trainee, launch: Launch, step: i
         except RuntimeError:
             raise _PeerGone from None
         trainee.set((launch.number, step))
+        journal.write("saving", step=step)
         habit = habits.choice(["go on", "go on", "stage", "commit"])
         try:
             pending.append(client.save(trainee.state, step=step, metrics={"launch": launch.number}))
@@ -132,27 +133,28 @@ class History:
         """Kill until the job has ended. True if a daemon was among the victims."""
         rng, size, lost_daemon = self._rng, len(job.processes), False
 
-        def reach(event: str, times: int) -> None:
-            def over() -> bool:
-                return not all(process.is_alive() for process in job.processes)
+        def reach(event: str, times: int, after_step: int = -1) -> None:
+            def count() -> int:
+                return sum(entry.get("step", 0) > after_step for entry in journal.read(event))
 
-            reached = comes_true(lambda: len(journal.read(event)) >= times or over())
+            reached = comes_true(lambda: count() >= times or not all(each.is_alive() for each in job.processes))
             assert reached, f"no {event!r} came: {journal.read('error')[-3:]}\n{job.output()[-3000:]}"
             time.sleep(rng.random() ** 2 * 0.05)
 
         event = rng.choice(["started", "opened", "restored", *["committed", "staged"] * 3])
         reach(event, size * (rng.randint(1, 3) if event in ("committed", "staged") else 1))
         self._expect_no_errors(journal)
+        attached = event != "started"
         while rng.random() < 0.35 and (daemons := self._site.daemons()):
             self._kill("daemons", [rng.choice(daemons)])
             lost_daemon = True
             self._serve()
-            if rng.random() < 0.8:  # the job must get going again
-                reach("committed", len(journal.read("committed")) + 2 * size)
+            if attached := rng.random() < 0.8:  # the job must get going again
+                reach("committed", size, max((entry["step"] for entry in journal.read("saving")), default=0))
         ranks = [process.pid for process in job.processes]
-        # A rank that dies before the process group is whole leaves the others waiting for torch's own timeout.
         victim = rng.choice(["trainers", "trainers", "whole nodes", *["single ranks"] * 4 * (size > 1)])
-        if victim == "single ranks" and event != "started":
+        # No daemon sees the death of a rank that is not attached to it, so the others would wait out their timeout.
+        if victim == "single ranks" and attached:
             self._kill(victim, [rng.choice(ranks)])
         elif victim == "whole nodes":
             self._kill(victim, rng.sample(everyone := ranks + self._site.daemons(), len(everyone)))
