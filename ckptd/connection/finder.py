@@ -7,11 +7,12 @@ import select
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from ckptd import addresses
 from ckptd.addresses import Address
 from ckptd.connection.greeting import Greeting, greet
-from ckptd.errors import DaemonError, rebuild
+from ckptd.errors import DaemonError, printable, rebuild
 from ckptd.v1 import daemon_pb2 as pb
 
 _START_PATIENCE = 60.0
@@ -82,6 +83,7 @@ def _start(store: str, address: Address, deadline: float) -> None:
     try:
         error = json.loads(said)
     except ValueError:
-        raise DaemonError(f"the daemon did not start; see {address.path}.log") from None
+        last = Path(log.name).read_text(errors="replace").strip().rpartition("\n")[2]
+        raise DaemonError(f"the daemon did not start; {log.name} ends with: {printable(last):.300}") from None
     if error:
         raise rebuild(*error)
