@@ -26,6 +26,7 @@ from ckptd import MismatchError, NotFoundError, UsageError, hierarchy
 from ckptd.export import blocks, export
 from ckptd_client import Client, load
 from ckptd_client.importing import import_checkpoint
+from support.files import read
 from support.jobs import run_ranks
 from support.states import assert_same, frozen_copy, make_model, train, trained
 
@@ -108,6 +109,7 @@ def test_tensors_of_any_type_and_shape_cross_blocks_shards_and_chunks(store, tmp
     monkeypatch.setattr(hierarchy, "CHUNK", 1000)
     torch.manual_seed(0)
     dtypes = "bool uint8 int16 uint32 int64 float16 bfloat16 float32 float64 complex64 float8_e4m3fn float8_e5m2fnuz"
+    dtypes += " float8_e5m2 float8_e4m3fnuz float8_e8m0fnu"
     weights = {
         f"{name}.{'x'.join(map(str, shape))}": torch.rand(shape).mul(100).to(getattr(torch, name))
         for name in dtypes.split()
@@ -116,6 +118,10 @@ def test_tensors_of_any_type_and_shape_cross_blocks_shards_and_chunks(store, tmp
     save(store, {"model": weights})
     export("run", tmp_path / "one.safetensors", store=store)
     assert_same(safetensors.torch.load_file(tmp_path / "one.safetensors"), weights)
+
+    safetensors.torch.save_file(weights, tmp_path / "stock.safetensors")
+    for name in ("one.safetensors", "stock.safetensors"):
+        assert_same(read(tmp_path / name), weights)
 
     exported = export("run", f"{tmp_path}/many/", store=store, max_shard_bytes=20_000)
     *shards, index = exported.paths
@@ -280,10 +286,10 @@ def test_sharded_snapshots_export_whole(store, tmp_path):
     assert arrays["norm/running_mean"][0] == file["norm"]["running_mean"][0] == 1
     assert "same" in arrays and "same" in file and "seen" not in arrays and "seen" not in file
 
-    for name, read in {"rank.pt": torch.load, "rank.safetensors": safetensors.torch.load_file}.items():
+    for name, open_it in {"rank.pt": torch.load, "rank.safetensors": safetensors.torch.load_file}.items():
         with pytest.raises(MismatchError, match="--rank"):
             export("apart", tmp_path / name, store=store)
         export("apart", tmp_path / name, store=store, items="model", rank=2)
-        assert_same(dict(read(tmp_path / name)), dict(make_model(seed=2).state_dict()))
+        assert_same(dict(open_it(tmp_path / name)), dict(make_model(seed=2).state_dict()))
         export("stages", tmp_path / name, store=store, items="model", force=True)
-        assert list(read(tmp_path / name)) == [f"stage{rank}.weight" for rank in range(3)]
+        assert list(open_it(tmp_path / name)) == [f"stage{rank}.weight" for rank in range(3)]

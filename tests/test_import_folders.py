@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import resource
 import shutil
 
 import numpy as np
@@ -17,10 +18,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from ckptd import CkptdError, DamageError, UnsupportedError
+from ckptd.export import export
 from ckptd_client import importing, load, load_into
 from ckptd_client.importing import import_checkpoint
 from support.files import MakesAFolder, read
-from support.jobs import run_ranks
+from support.jobs import run_alone, run_ranks
 from support.states import assert_same, frozen_copy, make_model, train, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -66,6 +68,28 @@ def test_shards_by_their_index_or_folder(tmp_path):
     for path in index.parent.iterdir():
         (linked / path.name).symlink_to(path)
     assert_same(read(linked), weights)
+
+
+def test_a_trainers_folder_gives_its_step_and_says_what_stays_behind(tmp_path, s3_url):
+    folder, weights = tmp_path / "checkpoint-500", make_model().state_dict()
+    write_shards(folder, weights)
+    torch.save({}, folder / "optimizer.pt")
+    (folder / "trainer_state.json").write_text('{"epoch": 2.5, "global_step": 500, "best_metric": NaN}')
+    imported = import_checkpoint(folder, "run", store=s3_url)
+    assert (imported.snapshot.step, imported.snapshot.epoch) == (500, 2)
+    assert imported.notes[0].endswith("and not optimizer.pt")
+    export("run", tmp_path / "back.safetensors", store=s3_url)
+    assert_same(safetensors.torch.load_file(tmp_path / "back.safetensors"), dict(weights))
+
+
+def test_a_file_larger_than_memory_is_only_mapped(tmp_path):
+    size = 1 << 40
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    with (tmp_path / "sparse.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + size)
+    assert read(tmp_path / "sparse.safetensors")["w"].shape == (size,)
+    (tmp_path / "sparse.safetensors").unlink()
 
 
 def test_broken_shards_are_named(tmp_path):
@@ -160,6 +184,23 @@ def test_a_dcp_of_plain_state_dicts_gets_its_integer_keys_back(tmp_path, store):
             train(state["model"], state["optimizer"])
             state["scheduler"].step()
     assert_same(frozen_copy(new), frozen_copy(old))
+
+
+def read_with_few_descriptors(_, folder):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    return {name: tensor.item() for name, tensor in read(folder).items()}
+
+
+def test_a_dcp_with_more_files_than_descriptors(tmp_path):
+    writer = dcp.FileSystemWriter(tmp_path, single_file_per_rank=False, sync_files=False)
+    dcp.save({f"w{number}": torch.tensor(number) for number in range(100)}, storage_writer=writer)
+    assert run_alone(read_with_few_descriptors, tmp_path) == {f"w{number}": number for number in range(100)}
+
+
+def test_a_value_that_dcp_stored_whole_stays_as_it_is(tmp_path):
+    state = {"labels": {0: "cat", 5: "dog"}, "w": torch.ones(1)}
+    dcp.save(state, checkpoint_id=tmp_path, planner=dcp.DefaultSavePlanner(False, False))
+    assert_same(read(tmp_path), state)
 
 
 def test_broken_dcp_folders_are_named_and_no_code_is_run(tmp_path):

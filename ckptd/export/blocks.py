@@ -2,7 +2,9 @@
 
 import functools
 import mmap
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +14,10 @@ from ckptd.export.tensors import Chosen
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER, widen
+from ckptd.format.shard import PAGE
 from ckptd.memory import address_of, prefer_huge_pages
 from ckptd.reader import Elements, Reading
+from ckptd.stores.local import direct_if_possible
 from ckptd.threads import run_each
 
 BLOCK = 64 << 20
@@ -56,6 +60,19 @@ def stream_blocks(request: Request, blocks: Sequence[Block]) -> None:
 
     request.begin(sum(run.nbytes for block in blocks for run in block.runs))
     run_each(work, blocks, _AT_ONCE)
+
+
+def write_pages(path: Path, offset: int, buffer: memoryview, nbytes: int) -> None:
+    """Write `nbytes` and the rest of their last page, to bypass the page cache. The caller cuts the file."""
+
+    def write(flags: int) -> None:
+        rest = buffer[: nbytes + -nbytes % PAGE]
+        with open(path, "r+b", buffering=0, opener=lambda name, usual: os.open(name, usual | flags)) as file:
+            file.seek(offset)
+            while rest:
+                rest = rest[file.write(rest) :]
+
+    direct_if_possible(write)
 
 
 def _fill(request: Request, runs: list[Run], buffer: memoryview) -> None:

@@ -19,10 +19,8 @@ from ckptd.export.output import Output
 from ckptd.export.request import Request, within
 from ckptd.export.tensors import Chosen, choose_tensors
 from ckptd.format.dtypes import DTYPES
-from ckptd.format.shard import PAGE
-from ckptd.stores.local import direct_if_possible
 
-_TYPES = {
+TYPES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
     "complex64": "C64",
@@ -30,9 +28,11 @@ _TYPES = {
     "float8_e4m3fnuz": "F8_E4M3FNUZ",
     "float8_e5m2": "F8_E5M2",
     "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
+"""The format's name for each dtype that it has."""
 _LARGEST_HEADER = 100_000_000
 """What readers accept."""
 
@@ -46,7 +46,7 @@ def write_safetensors(request: Request, output: Output, shard_bytes: int) -> Non
     shard = re.compile(rf"{re.escape(target.stem)}-[0-9]{{5,}}-of-[0-9]{{5,}}{re.escape(target.suffix)}")
     output.claim_files([target.name, index], shard)
     request.wanted = request.wanted or [_the_model(request)]
-    tensors, aliases = _named(request, choose_tensors(request, lambda dtype: dtype if dtype in _TYPES else None))
+    tensors, aliases = _named(request, choose_tensors(request, lambda dtype: dtype if dtype in TYPES else None))
     shards = _split(tensors, shard_bytes)
     names = [f"{target.stem}-{number + 1:05d}-of-{len(shards):05d}{target.suffix}" for number in range(len(shards))]
     files = dict(zip(names if len(shards) > 1 else [target.name], shards, strict=True))
@@ -126,7 +126,7 @@ def _lay_out(tensors: _Tensors, aliases: dict[str, str]) -> tuple[bytes, list[tu
     placed, offset = [], 0
     for name, tensor in sorted(tensors.items(), key=lambda pair: -DTYPES[pair[1].dtype].size):
         span = [offset, offset + tensor.nbytes]
-        header[name] = {"dtype": _TYPES[tensor.dtype], "shape": tensor.source.tensor.shape, "data_offsets": span}
+        header[name] = {"dtype": TYPES[tensor.dtype], "shape": tensor.source.tensor.shape, "data_offsets": span}
         placed.append((tensor, offset))
         offset = span[1]
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -150,14 +150,6 @@ def _blocks(path: Path, header: bytes, placed: list[tuple[Chosen, int]]) -> Iter
     def write(start: int, buffer: memoryview) -> None:
         head, length = header[start : start + step], min(step, size - start)
         buffer[: len(head)] = head
-        # In whole pages, which lets the write bypass the page cache. The file is cut to its size afterwards.
-        direct_if_possible(functools.partial(_write_at, path, start, buffer[: length + -length % PAGE]))
+        blocks.write_pages(path, start, buffer, length)
 
     return (Block(each, functools.partial(write, block * step)) for block, each in enumerate(runs))
-
-
-def _write_at(path: Path, offset: int, data: memoryview, flags: int) -> None:
-    with open(path, "r+b", buffering=0, opener=lambda name, usual: os.open(name, usual | flags)) as file:
-        file.seek(offset)
-        while data:
-            data = data[file.write(data) :]

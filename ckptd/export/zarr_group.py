@@ -22,6 +22,7 @@ from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER
 from ckptd.format.metadata import store_metrics
+from ckptd.format.shard import PAGE
 
 _MARK = "exported_by"
 _OWN_FILE = re.compile(r"zarr\.json|c(\.[0-9]+)*")
@@ -91,15 +92,16 @@ def _blocks(arrays: dict[Path, Chosen]) -> Iterator[Block]:
                 yield Block([run for _, run, _ in chunks], functools.partial(_write, chunks))
                 chunks, offset = [], 0
             chunks.append((folder / hierarchy.chunk_name(index), Run(tensor, *box.span(whole), offset), nbytes))
-            offset += nbytes + -nbytes % 64
+            offset += nbytes + -nbytes % PAGE
     yield Block([run for _, run, _ in chunks], functools.partial(_write, chunks))
 
 
 def _write(chunks: list[_Chunk], buffer: memoryview) -> None:
     for path, run, nbytes in chunks:
-        with open(path, "xb") as file:
-            file.write(buffer[run.offset : run.offset + run.nbytes])
-            file.truncate(nbytes)
+        path.touch(exist_ok=False)
+        blocks.write_pages(path, 0, buffer[run.offset :], run.nbytes)
+        os.truncate(path, run.nbytes)
+        os.truncate(path, nbytes)  # with zeros
 
 
 def _add_notes(request: Request, arrays: dict[str, Chosen]) -> None:

@@ -59,7 +59,7 @@ def import_checkpoint(
     origin = Origin(Path(os.path.expanduser(path)), [exclude] if isinstance(exclude, str) else list(exclude))
     saved = read_source(origin, str(path))
     origin.note_exclusions()
-    step, epoch = counters(saved, origin.notes, step, epoch)
+    step, epoch = counters(origin.trainer_state or saved, origin.notes, step, epoch)
     state = into_items(saved, origin, item, keep_names)
     tie_optimizers(state, origin.notes, keep_names)
     snapshot = saving.save(state, origin, run, url, step, epoch, force=force, progress=progress)

@@ -61,6 +61,11 @@ def as_bytes(data: memoryview) -> torch.Tensor:
         return torch.frombuffer(data, dtype=torch.uint8) if len(data) else torch.empty(0, dtype=torch.uint8)
 
 
+def elements_of(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    count = len(data) // dtype.itemsize
+    return data[: count * dtype.itemsize].view(dtype) if count else torch.empty(0, dtype=dtype)
+
+
 def storage_dtype(storage_type: Any) -> torch.dtype:
     return _STORAGES[str(name_of(storage_type)).rpartition(".")[2].removesuffix("Storage")]
 
@@ -91,8 +96,7 @@ def essentials(record: Record) -> tuple[str, tuple[Any, ...], Any]:
 def _tensor(storage: Storage, offset: int, size: Any, stride: Any, learns: bool = False, *rest: Any) -> torch.Tensor:
     dtype = next((each for each in rest if isinstance(each, torch.dtype)), storage.dtype)
     flags = rest[-1] if len(rest) > 1 and isinstance(rest[-1], dict) else {}
-    flat = storage.data[: len(storage.data) // dtype.itemsize * dtype.itemsize]
-    flat = flat.view(dtype) if len(flat) else torch.empty(0, dtype=dtype)
+    flat = elements_of(storage.data, dtype)
     tensor = flat.as_strided(size, stride, offset + flat.storage_offset())
     if tensor.nbytes > flat.nbytes + _MOST_REPEATED:
         raise UnsupportedError(f"repeats {format_size(flat.nbytes)} of elements to {format_size(tensor.nbytes)}")

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import resource
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -37,11 +38,15 @@ class _Entry(NamedTuple):
     """Each with its file, offset and length."""
 
 
+class _Flattened(dict[Any, Any]):
+    """A dict or list that DCP took apart, unlike one that it stored whole."""
+
+
 def is_dcp(folder: Path) -> bool:
     return os.path.lexists(folder / METADATA) or any(folder.glob("*.distcp"))
 
 
-def read_dcp(origin: Origin, folder: Path) -> dict[str, Any]:
+def read_dcp(origin: Origin, folder: Path) -> Any:
     listing = folder / METADATA
     if not os.path.lexists(listing):
         if any(folder.glob(f"__*{METADATA}")):
@@ -56,13 +61,13 @@ def read_dcp(origin: Origin, folder: Path) -> dict[str, Any]:
         raise UnsupportedError(f"{shown(listing)} is a pickled {found:.200}, not DCP's Metadata; none of it was run")
     try:
         entries = [entry for entry in _entries(metadata.state) if not _is_excluded(origin, entry.path)]
-        state: dict[Any, Any] = {}
+        state = _Flattened()
         for entry, value in zip(entries, _Reader(origin, listing).values(entries), strict=True):
             inner = state
             for key in entry.path[:-1]:
-                inner = inner.setdefault(key, {})
+                inner = inner.setdefault(key, _Flattened())
             inner[entry.path[-1]] = value
-        return {key: _unflattened(value, key, origin.notes) for key, value in state.items()}
+        return _unflattened(state, "", origin.notes)
     except CkptdError:
         raise
     except MALFORMED as error:
@@ -105,6 +110,8 @@ class _Reader:
     def __init__(self, origin: Origin, listing: Path) -> None:
         self._origin, self._listing = origin, listing
         self._files: dict[str, memoryview] = {}
+        # Each rank wrote at least one file, and each mapping holds a descriptor.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
     def values(self, entries: list[_Entry]) -> list[Any]:
         pieces = [self._pieces(entry) for entry in entries]
@@ -172,7 +179,7 @@ def _scratch(size: int) -> memoryview:
 
 def _unflattened(value: Any, path: str, notes: list[str]) -> Any:
     """DCP turns every key into a string and drops empty dicts. An integer in a path is an index into a list."""
-    if type(value) is not dict:
+    if type(value) is not _Flattened:
         return value
     value = {key: _unflattened(child, f"{path}/{key}", notes) for key, child in value.items()}
     if value and all(type(key) is int for key in value):
@@ -188,7 +195,7 @@ def _unflattened(value: Any, path: str, notes: list[str]) -> Any:
         if path.endswith("/milestones"):  # of MultiStepLR, which would never meet a step that is a string
             return Counter({int(key): count for key, count in value.items()})
         if not path.endswith("/state") and not all(isinstance(each, torch.Tensor) for each in value.values()):
-            notes.append(f"DCP stores keys as strings, so those of {path} are, even if they were integers")
+            notes.append(f"DCP stores keys as strings, so those of {path[1:]} are, even if they were integers")
     return value
 
 

@@ -7,6 +7,7 @@ import os
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from ckptd.errors import DamageError, NotFoundError, StoreError, UsageError, printable, some
 
@@ -16,6 +17,8 @@ class Origin:
     path: Path
     exclude: list[str]
     notes: list[str] = field(default_factory=list)
+    trainer_state: dict[str, Any] = field(default_factory=dict)
+    """What a Hugging Face Trainer recorded beside the weights."""
     _opened: dict[Path, os.stat_result] = field(default_factory=dict)
     _excluded: list[str] = field(default_factory=list)
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ckptd.errors import CkptdError, DamageError, UsageError, some
-from ckptd.format import keys
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
 from ckptd.stores import open_store
@@ -32,9 +31,7 @@ class _Importer(Client):
 
 
 def check_no_job(run: str, url: str) -> None:
-    repository = Repository(open_store(url))
-    launches = {*repository.launches(run), *map(keys.launch_of, repository.ids(run))}
-    if any(repository.store.read(_mark(run, launch), 1) is None for launch in launches):
+    if Repository(open_store(url)).job_launches(run):
         raise UsageError(
             f"a job has used run {run!r}. An import would become its latest snapshot, and if the job is still "
             "training its saves would fail. Import into a new run, or stop the job and pass --force"
@@ -56,7 +53,7 @@ def save(
     if not force:
         _check_order(repository, run, step, epoch)
     with _Importer(run, store=url, overlap="none") as client:
-        repository.store.publish(_mark(run, client.launch), b"")
+        repository.mark_import(run, client.launch)
         if not force:  # a job may have started while the file was being read
             check_no_job(run, url)
         with _reporting(repository, run, origin.bytes, progress) if progress else contextlib.nullcontext():
@@ -67,10 +64,6 @@ def save(
         repository.remove(run, snapshot.id)
         raise DamageError(f"{some(rewritten)} changed while it was being imported; import a copy that no job writes to")
     return snapshot
-
-
-def _mark(run: str, launch: str) -> str:
-    return f"{run}/.launches/{launch}.import"
 
 
 def _check_order(repository: Repository, run: str, step: int, epoch: int | None) -> None:

@@ -37,6 +37,8 @@ def read_source(origin: Origin, typed: str) -> Any:
     if path.is_dir():
         if dcp.is_dcp(path):
             return dcp.read_dcp(origin, path)
+        if (record := path / "trainer_state.json").is_file():
+            origin.trainer_state = _json_object(record, origin.map(record))
         path = _weights_in(origin, path)
     elif re.search(r"-[0-9]{5}-of-(?!00001)[0-9]{5}\.", path.name):
         origin.notes.append(f"{path.name} is one shard of a model; to import them all, give their index or folder")
@@ -62,7 +64,7 @@ def _read_file(origin: Origin, path: Path, *, index: bool) -> Any:
     data = origin.map(path)
     head = data[:512].tobytes()
     if looks_like_safetensors(data):
-        return read_safetensors(origin, path)
+        return read_safetensors(origin, path, data)
     if re.match(re.escape(ZIP) + rb"|\x80[\x02-\x05]", head):
         return read_torch(origin, data, shown(path))
     for start, verdict in _OTHER_FORMATS.items():
@@ -77,12 +79,16 @@ def _are_equal(one: Any, other: Any) -> bool:
     return isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor) and torch.equal(one, other)
 
 
-def _weight_map(path: Path, data: memoryview) -> dict[str, str]:
+def _json_object(path: Path, data: memoryview) -> dict[str, Any]:
     try:
         document = json.loads(data.tobytes())
     except (ValueError, RecursionError) as error:
         raise DamageError(f"{shown(path)} is cut short, or is not valid JSON: {error!s:.200}") from None
-    files = document.get("weight_map") if isinstance(document, dict) else None
+    return document if isinstance(document, dict) else {}
+
+
+def _weight_map(path: Path, data: memoryview) -> dict[str, str]:
+    files = _json_object(path, data).get("weight_map")
     if not (files and isinstance(files, dict) and all(isinstance(name, str) for name in files.values())):
         raise UsageError(f"{shown(path)} is not an index of weights: it has no weight_map from names to files")
     return files
