@@ -11,6 +11,7 @@ from ckptd.export import export
 from ckptd_client import Client, load_into
 from ckptd_client.importing import import_checkpoint
 from ckptd_client.importing.counters import counters
+from ckptd_client.integrations.lightning import CkptdCallback
 from support.files import read
 from support.states import assert_same
 
@@ -92,3 +93,12 @@ def test_lightning_resumes_from_a_checkpoint_that_went_in_and_out(store, tmp_pat
     resumed = fit(tmp_path, 3, resume=tmp_path / "back.ckpt")
     assert_same(resumed.lightning_module.state_dict(), straight.lightning_module.state_dict())
     assert Regression.load_from_checkpoint(tmp_path / "back.ckpt").hparams.lr == 0.1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_stock_lightning_resumes_from_a_run_that_was_saved_through_ckptd(store, tmp_path):
+    straight = fit(tmp_path / "straight", 2)
+    fit(tmp_path / "first", 1, CkptdCallback("run", store=store))
+    export("run", tmp_path / "left.ckpt", store=store)
+    resumed = fit(tmp_path / "second", 2, resume=tmp_path / "left.ckpt")
+    assert_same(resumed.lightning_module.state_dict(), straight.lightning_module.state_dict())
