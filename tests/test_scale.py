@@ -106,7 +106,7 @@ def restore_on_all_ranks(repository, ranks):
 
 
 def test_requests_and_metadata_reads_grow_with_the_ranks_and_not_their_square(monkeypatch):
-    totals = {}
+    totals, restored = {}, {}
     for ranks in (128, 1024):
         repository, commits = save_on_all_nodes(monkeypatch, ranks)
         store = repository.store
@@ -124,7 +124,9 @@ def test_requests_and_metadata_reads_grow_with_the_ranks_and_not_their_square(mo
         print(f"{ranks} ranks: restoring {store.requests}, {store.bytes_read} B of metadata")
         assert store.requests == {"GET": 1 + 2 * ranks, "LIST": 3}
         assert store.bytes_read == parts + commit
+        restored[ranks] = store.bytes_read
     assert totals[1024] <= 8 * totals[128]
+    assert restored[1024] <= 8.1 * restored[128]
     assert totals[1024] / SPREAD < 1000, "well within what S3 allows one prefix"
 
 

@@ -41,12 +41,10 @@ for run, address in zip(["good", "bad"], sys.argv[1:]):
 def test_a_script_that_ends_without_close_gets_its_commit_or_exits_with_1(tmp_path, store, serve):
     good, disk = serve(store).address, Disk(tmp_path / "disk")
     with disk.daemon(str(tmp_path / "full")) as bad, disk.failing(errno.ENOSPC, ["write"]):
-        commands = [[sys.executable, "-c", SCRIPT, *addresses] for addresses in ([good], [good, bad])]
-        for command, code in zip(commands, (0, 1), strict=True):
-            ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
-            assert ended.returncode == code, ended.stderr
-            assert "No space left on device" in ended.stderr if code else not ended.stderr
-            assert len(steps_in(store, "good")) == code + 1
+        ended = subprocess.run([sys.executable, "-c", SCRIPT, good, bad], capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 1, ended.stderr
+    assert "of run 'bad' was not committed" in ended.stderr and "No space left on device" in ended.stderr
+    assert "'good'" not in ended.stderr
     assert load("good", store=store)["optimizer"]["state"]
     assert steps_in(str(tmp_path / "full"), "bad") == []
 

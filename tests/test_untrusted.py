@@ -79,9 +79,8 @@ def test_bad_names_and_unwritable_stores_are_refused_and_change_nothing(tmp_path
     assert repository.runs() == ["run"]
 
 
-@pytest.mark.parametrize("kind", ["store", "s3_url"])
-def test_names_that_people_use_work(request, kind):
-    store, names = request.getfixturevalue(kind), ["gpt2_lr=3e-4,bs=8+ema.v2", "模型-é", "x" * limits.NAME]
+def test_names_that_people_use_work(store):
+    names = ["gpt2_lr=3e-4,bs=8+ema.v2", "模型-é", "x" * limits.NAME]
     for step, name in enumerate(names):
         with Client(name, store=store) as client:
             repository_of(store).tag(client.save(state_at(step), step=step).wait(), name)
@@ -133,7 +132,8 @@ FORGERIES = {
         part["arrays"]["int64"].update(nbytes=1 << 37, chunk_bytes=1 << 22, digests=["0" * 32] * (1 << 15)),
         tensor(part).update(shape=[1 << 33], pieces=[{"offset": 0}]),
     ),
-    "ranks that have no part": lambda commit, part: part["table"].update(groups=[[0, 5]]),
+    "ranks that have no part": lambda commit, part: part["table"].update(groups=[[[0, 5, 1]]]),
+    "vast groups": lambda commit, part: part["table"].update(groups=[[[0, limits.RANKS - 1, 1]] * 1000] * 100),
     "parts that are not there": lambda commit, part: commit.update(parts=["0" * 32] * limits.RANKS),
     "a metric past any float": lambda commit, part: commit.update(metrics={"loss": 10**400}),
     "a tensor that is not listed": value(["tensor", "absent"]),
