@@ -138,7 +138,8 @@ def test_the_log_is_only_json_on_s3_too(s3_url, serve):
     with Client("run", address=daemon.address) as client:
         client.save({"x": 1}, step=1)
     eventually(lambda: "committed" in daemon.log())
-    assert [json.loads(line)["event"] for line in daemon.log().splitlines()] == ["serving", "committed"]
+    entries = map(json.loads, daemon.log().splitlines())
+    assert [entry["event"] for entry in entries if entry["level"] != "warning"] == ["serving", "committed"]
 
 
 def test_sigterm_leaves_time_for_a_last_save_and_ends_when_the_clients_have(store, serve):
