@@ -145,6 +145,11 @@ class Catalog:
     def group(self, source: Source) -> tuple[int, ...]:
         return self.table(source.rank).groups[source.tensor.group]
 
+    def is_one_piece(self, source: Source) -> bool:
+        """Whether the reader gets the tensor's only piece, which is all of it."""
+        pieces = source.tensor.pieces
+        return len(pieces) == 1 and pieces[0].shape is None and not source.tensor.own
+
     def locate(self, source: Source, box: Box) -> list[Located]:
         """The stored pieces that together hold a box of a tensor."""
         name, tensor, rank = source

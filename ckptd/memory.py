@@ -29,6 +29,15 @@ def view_of(address: int, nbytes: int) -> memoryview:
     return _ALL[address - _START : address - _START + nbytes]
 
 
+def aligned_buffer(nbytes: int) -> memoryview:
+    """Fresh memory that direct I/O accepts."""
+    import numpy as np  # which asks for huge pages
+
+    alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else mmap.PAGESIZE
+    memory = np.empty(nbytes + alignment, np.uint8)
+    return memory[-memory.ctypes.data % alignment :][:nbytes].data
+
+
 def advise(address: int, nbytes: int, advice: int) -> None:
     """`madvise`, which the kernel is free to ignore."""
     _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), advice)
@@ -36,7 +45,7 @@ def advise(address: int, nbytes: int, advice: int) -> None:
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
     """For fresh memory that is about to be filled: a fault for each 4 KiB would cost more than the copy."""
-    if nbytes >= HUGE_PAGE and sys.platform == "linux":
+    if sys.platform == "linux":
         advise(address - address % mmap.PAGESIZE, nbytes, mmap.MADV_HUGEPAGE)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-import mmap
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -16,7 +16,7 @@ from ckptd.format import keys
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.shard import CHUNK, digest
-from ckptd.memory import address_of, move, view_of
+from ckptd.memory import address_of, aligned_buffer, move, view_of
 from ckptd.spans import Span
 from ckptd.threads import run_each
 
@@ -38,10 +38,8 @@ class Cache(Protocol):
         """Fill `buffers`, one after another, with what may be that chunk, or return False."""
 
 
-class _Move(NamedTuple):
-    offset: int
-    nbytes: int
-    address: int
+_Move = tuple[int, int, int]
+"""Bytes of a chunk, as an offset and a count, and the address that they go to."""
 
 
 class _Scatter(NamedTuple):
@@ -65,30 +63,31 @@ class Reading:
         self._uses: defaultdict[_Chunk, list[_Move | _Scatter]] = defaultdict(list)
         self._owners: list[Put] = []
 
-    def add(self, source: Source, box: Box, put: Put, address: int = 0) -> None:
-        """Ask for a box. `address`, if given, is that of row-major host memory for it, which `put` keeps alive."""
+    def add(self, source: Source, box: Box | None, put: Put, address: int = 0) -> None:
+        """Ask for a box, or the whole tensor. `address`, if given, is that of row-major host memory for it, which
+        `put` keeps alive."""
         self._owners.append(put)
-        dtype = source.tensor.dtype
+        tensor, dtype = source.tensor, source.tensor.dtype
         size = DTYPES[dtype].size
+        if address and not box and self._catalog.is_one_piece(source):
+            self._add_moves(source.rank, dtype, tensor.pieces[0].offset * size, math.prod(tensor.shape) * size, address)
+            return
+        box = box or Box.whole(tensor.shape)
         for located in self._catalog.locate(source, box) if 0 not in box.shape else ():
             rank, offset, piece, wanted = located
-            step = self._catalog.parts[rank].arrays[dtype].chunk_bytes
-            count = wanted.size
-            first, last = (0, count) if wanted is piece else wanted.span(piece)
-            begin, end = (0, count) if wanted is box else wanted.span(box)
-            low, high = (offset + first) * size, (offset + last) * size
-            for chunk in range(low // step, (high - 1) // step + 1):
-                start, stop = max(low, chunk * step), min(high, (chunk + 1) * step)
-                if address and last - first == end - begin == count:
-                    target = address + begin * size + start - low
-                    self._uses[rank, dtype, chunk].append(_Move(start - chunk * step, stop - start, target))
-                elif boxes := _boxes_between(located, start // size, stop // size, chunk * step // size):
+            (first, last), (begin, end) = wanted.span(piece), wanted.span(box)
+            if address and last - first == end - begin == wanted.size:
+                self._add_moves(rank, dtype, (offset + first) * size, (last - first) * size, address + begin * size)
+                continue
+            step = self._catalog.parts[rank].arrays[dtype].chunk_bytes // size
+            for chunk in range((offset + first) // step, (offset + last - 1) // step + 1):
+                start, stop = max(offset + first, chunk * step), min(offset + last, (chunk + 1) * step)
+                if boxes := _boxes_between(located, start, stop, chunk * step):
                     self._uses[rank, dtype, chunk].append(_Scatter(boxes, dtype, box, put))
 
     def add_array(self, source: Source, box: Box | None = None) -> Elements:
         """Ask for a box as a new array, which is filled by `run`."""
-        box = box or Box.whole(source.tensor.shape)
-        array = np.empty(box.shape, DTYPES[source.tensor.dtype].zarr)
+        array = np.empty(box.shape if box else source.tensor.shape, DTYPES[source.tensor.dtype].zarr)
         self.add(source, box, array.__setitem__, array.ctypes.data)
         return array
 
@@ -128,13 +127,21 @@ class Reading:
             try:
                 buffer = buffers.pop()
             except IndexError:
-                buffer = memoryview(mmap.mmap(-1, min(longest, max(store.read_size, CHUNK))))
+                buffer = aligned_buffer(min(longest, max(store.read_size, CHUNK)))
             self._read_span(*work, buffer, cache)
             buffers.append(buffer)
             if progress:
                 progress(len(work[1]) * work[0].chunk_bytes)
 
         run_each(read, spans, store.readers)
+
+    def _add_moves(self, rank: int, dtype: str, start: int, nbytes: int, address: int) -> None:
+        step = self._catalog.parts[rank].arrays[dtype].chunk_bytes
+        chunk, offset = divmod(start, step)
+        while offset + nbytes > step:
+            self._uses[rank, dtype, chunk].append((offset, step - offset, address))
+            chunk, offset, nbytes, address = chunk + 1, 0, nbytes - step + offset, address + step - offset
+        self._uses[rank, dtype, chunk].append((offset, nbytes, address))
 
     def _read_span(self, span: Span, chunks: list[_Chunk], buffer: memoryview, cache: Cache | None) -> None:
         step, missed = span.chunk_bytes, list(range(len(chunks)))
@@ -169,8 +176,8 @@ class Reading:
     def _deliver(self, chunk: _Chunk, data: memoryview) -> None:
         base = address_of(data)
         for use in self._uses[chunk]:
-            if isinstance(use, _Move):
-                move(use.address, base + use.offset, use.nbytes)
+            if not isinstance(use, _Scatter):
+                move(use[2], base + use[0], use[1])
                 continue
             elements = np.frombuffer(data, DTYPES[use.dtype].zarr)
             for offset, box, wanted in use.boxes:
@@ -183,7 +190,7 @@ class Reading:
 
 def _places(uses: list[_Move | _Scatter], spare: memoryview) -> list[memoryview] | None:
     """Where a chunk's bytes go, in order, with `spare` for those that go nowhere. None if it is not that simple."""
-    moves = sorted(use for use in uses[:_DIRECT_MOVES] if isinstance(use, _Move))
+    moves = sorted(use for use in uses[:_DIRECT_MOVES] if not isinstance(use, _Scatter))
     places, done = [], 0
     for offset, nbytes, address in moves:
         if offset < done:

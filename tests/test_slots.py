@@ -1,5 +1,6 @@
 """The way from a trainer's memory to the daemon's: the budget, slow ranks, kills and forks."""
 
+import gc
 import os
 import random
 import resource
@@ -123,6 +124,27 @@ def test_forked_loader_workers_cause_no_hang_and_no_noise(store):
     with Job(forking_workers, None, store) as job:
         assert job.results() == [True]
         assert job.output() == ""
+
+
+class Forking:
+    def state_dict(self):
+        if not (child := os.fork()):
+            os._exit(gc.isenabled())
+        return {"collects": os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])}
+
+
+def save_forking(rank, store):
+    with Client("run", store=store) as client:
+        client.save({"loader": Forking()}, step=1)
+        after = gc.isenabled()
+        gc.disable()
+        client.save({}, step=2)
+    return after, gc.isenabled()
+
+
+def test_the_garbage_collector_is_left_as_it_was_also_for_a_child(store):
+    assert run_alone(save_forking, store) == (True, False)
+    assert load("run@1", store=store) == {"loader": {"collects": 1}}
 
 
 def leaving_a_child_behind(rank, store, note):

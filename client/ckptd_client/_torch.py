@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+_USUAL = frozenset([torch.Tensor, nn.Parameter, type(None)])
+
 
 def _loaded(module: str, name: str) -> tuple[type, ...]:
     """A class, for `isinstance`. If its module has not been imported, it has no instances, and need not be."""
@@ -17,7 +19,7 @@ def _loaded(module: str, name: str) -> tuple[type, ...]:
 
 
 def is_dtensor(value: object) -> bool:
-    return isinstance(value, _loaded("torch.distributed.tensor", "DTensor"))
+    return type(value) not in _USUAL and isinstance(value, _loaded("torch.distributed.tensor", "DTensor"))
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:

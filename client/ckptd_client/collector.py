@@ -1,8 +1,8 @@
 """Encoding a rank's values, and gathering the tensors in them."""
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import nn
@@ -13,16 +13,15 @@ from ckptd.format.values import Encoder, Node, is_text
 from ckptd_client import _torch
 from ckptd_client.items import Replicated, is_stateful
 from ckptd_client.placement import Placement, Placements, flat_parameters
-from ckptd_client.tensors import DTYPE_NAMES, SPARSE_LAYOUTS, identity
+from ckptd_client.tensors import DTYPE_NAMES, PLAIN, SPARSE_LAYOUTS, Ties
 
 FROZEN, TRAINABLE, BUFFER, VALUE, OPTIMIZER = range(5)
 """What a tensor is for. Arrays are laid out in this order."""
 
 _INLINE_BYTES = 4096
-_PLAIN = (torch.Tensor, nn.Parameter)
 
 
-class Leaf(NamedTuple):
+class Leaf(msgspec.Struct, gc=False):
     """All that the layout of a part depends on, for one tensor."""
 
     name: str
@@ -45,8 +44,13 @@ class Collector(Encoder):
         """The first path and the leaf of each module's parameter, by `id`."""
         self._placements, self._solo = placements, solo
         self._names: set[str] = set()
-        self._first_at: dict[int, int] = {}
-        self._ties: dict[Hashable, int] = {}
+        self._ties = Ties[int]()
+
+    def encode(self, value: Any, path: str, depth: int = 0) -> Node:
+        # Most of a state's values, by the shortest way.
+        if type(value) is torch.Tensor and value.layout is torch.strided and not value.requires_grad:
+            return ["tensor", self.leaves[self.add(value, path, self.purpose, self.placement)].name]
+        return super().encode(value, path, depth)
 
     def other(self, value: Any, path: str, depth: int) -> Node:
         kind = type(value)
@@ -73,20 +77,14 @@ class Collector(Encoder):
     def add(self, tensor: torch.Tensor, path: str, purpose: int, placement: Placement | None) -> int:
         """The index of a dense tensor's leaf. A tensor that is tied to an earlier one has that one's."""
         local = tensor
-        if type(tensor) not in _PLAIN or tensor.is_nested:
+        if type(tensor) not in PLAIN or tensor.is_nested:
             local, placement = self._unwrap(tensor, path, placement)
         if local.layout is not torch.strided or local.dtype not in DTYPE_NAMES:
             self.refuse(tensor, path, f"its layout is {local.layout} and its dtype {local.dtype}; convert it first")
         index, address, shape = len(self.leaves), local.data_ptr(), tensor.shape
         if address < 1 << 32:
             self._check_has_data(local, path)
-        if local is not tensor:
-            tied = self._ties.setdefault(identity(tensor), index)
-        elif (tied := self._first_at.setdefault(address, index)) != index:
-            # Comparing addresses is enough to tell most tensors apart, and much cheaper.
-            self._ties.setdefault(identity(self.tensors[tied]), tied)
-            tied = self._ties.setdefault(identity(tensor), index)
-        if tied != index:
+        if (tied := self._ties.first(tensor, address, index)) != index:
             return tied
         if path in self._names or not path.isascii() or len(path) > limits.TENSOR_NAME:
             path = self._usable_name(path)
@@ -110,7 +108,7 @@ class Collector(Encoder):
         return ["parameter" if isinstance(tensor, nn.Parameter) else "tensor", self.leaves[index].name, learns]
 
     def _sparse(self, tensor: torch.Tensor, path: str) -> Node:
-        if type(tensor) not in _PLAIN:
+        if type(tensor) not in PLAIN:
             self.refuse(tensor, path, "it is a sparse tensor subclass; convert it to a plain sparse tensor")
         # Each rank keeps its own: equal sparse tensors need not have equal components.
         components = _torch.sparse_components(tensor.detach())
@@ -136,7 +134,7 @@ class Collector(Encoder):
             local = _torch.local_tensor(tensor)
         else:
             local = _torch.unmarked(tensor)
-        if type(local) not in _PLAIN or local.is_nested:
+        if type(local) not in PLAIN or local.is_nested:
             self.refuse(local, path, "tensor subclasses and nested tensors are not stored; save their plain tensors")
         return local, placement
 

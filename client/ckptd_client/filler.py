@@ -1,5 +1,6 @@
 """Turning saved trees into live values. Tensors are placed and their reads listed first, and filled later."""
 
+import functools
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
@@ -11,11 +12,11 @@ from ckptd.errors import UnsupportedError, printable
 from ckptd.format.boxes import Box
 from ckptd.format.decoder import Decoder
 from ckptd.format.values import Node
-from ckptd.memory import prefer_huge_pages
+from ckptd.memory import HUGE_PAGE, prefer_huge_pages
 from ckptd.reader import Elements, Reading
 from ckptd_client import _torch, rng
 from ckptd_client.placement import Placements
-from ckptd_client.tensors import SPARSE_LAYOUTS, TORCH_DTYPES, as_bits, host_address, identity
+from ckptd_client.tensors import PLAIN, SPARSE_LAYOUTS, TORCH_DTYPES, Ties, as_bits, host_address
 
 Place = Callable[[Source, Any], torch.Tensor]
 """Gives the tensor that a stored one goes into, given the live value in its position."""
@@ -28,8 +29,10 @@ class Filler(Decoder):
         self.problems: list[str] = []
         """Mismatches, gathered so that one error can list them all."""
         self.targets: list[torch.Tensor] = []
+        """The live tensors that are filled in place."""
+        self.devices: set[torch.device] = set()
         self._placements = Placements()
-        self._filled: dict[Hashable, Source] = {}
+        self._filled = Ties[Source]()
         self._new: dict[Hashable, torch.Tensor] = {}
         self._holders: frozenset[int] = frozenset()
         self._sharers: Collection[int] = ()
@@ -42,7 +45,7 @@ class Filler(Decoder):
         return self.decode(node, live)
 
     def source(self, name: str, holders: frozenset[int], live: Any, sharers: Collection[int] = ()) -> Source:
-        return self.catalog.source(name, holders, self.sharers_of(live, name) or sharers)
+        return self.catalog.source(name, holders, (live is not None and self.sharers_of(live, name)) or sharers)
 
     def sharers_of(self, live: Any, path: str) -> tuple[int, ...]:
         """The ranks that hold a live DTensor together."""
@@ -66,21 +69,20 @@ class Filler(Decoder):
                 f"{printable(path)} has shape {tuple(target.shape)}, but was saved with {stored.shape}"
             )
             return False
-        local, box = target, Box.whole(stored.shape)
-        if type(target) not in (torch.Tensor, nn.Parameter):
-            local = _torch.unmarked(_torch.local_tensor(target))
-            box = (_torch.is_dtensor(target) and self._placements.of(target, path).box) or box
+        local, box = self._local(target, path)
         if local.is_meta:
             self.problems.append(f"{printable(path)} is on the meta device: call to_empty(device=...) before restoring")
             return False
-        if type(local) not in (torch.Tensor, nn.Parameter) or local.layout is not torch.strided or local.is_quantized:
+        if type(local) not in PLAIN or local.layout is not torch.strided or local.is_quantized:
             raise UnsupportedError(f"cannot restore into {printable(path)}: it is not a plain, dense tensor")
-        if local.data_ptr() < 1 << 32 and local.numel() and not local.untyped_storage().nbytes():
+        address = local.data_ptr()
+        if address < 1 << 32 and local.numel() and not local.untyped_storage().nbytes():
             raise UnsupportedError(f"cannot restore into {printable(path)}: its storage has been freed")
-        earlier = self._filled.setdefault(identity(target), source)
+        earlier = self._filled.first(target, address, source)
         if earlier is source:
             self._read(self.reading, source, box, local)
             self.targets.append(target)
+            self.devices.add(local.device)
         elif (earlier.name, earlier.rank) != (source.name, source.rank):
             names = f"{printable(earlier.name)} and {printable(source.name)}"
             complaint = f"{names} are one tied tensor here, but were saved with different values; untie or exclude one"
@@ -94,29 +96,36 @@ class Filler(Decoder):
         dtype = dtype or TORCH_DTYPES[source.tensor.dtype]
         layout = (like.device_mesh, like.placements) if _torch.is_dtensor(like) else None
         key = source.name, source.rank, device, dtype, layout
-        if key not in self._new:
-            if not layout:  # so that metadata cannot ask for more memory than there are stored bytes
+        if (tensor := self._new.get(key)) is not None:
+            return tensor
+        if like is not None:
+            tensor = torch.empty_like(like, dtype=dtype)
+        else:
+            if not self.catalog.is_one_piece(source):  # or metadata could ask for more memory than there are bytes
                 self.catalog.locate(source, Box.whole(source.tensor.shape))
-            if like is None:
-                tensor = torch.empty(source.tensor.shape, dtype=dtype, device=device)
-            else:
-                tensor = torch.empty_like(like, dtype=dtype, requires_grad=False)
+            tensor = torch.empty(source.tensor.shape, dtype=dtype, device=device)
+        self._new[key] = tensor
+        if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_meta:
+            local = tensor
+            self._read(self.reading, source, None, tensor)
+            self.devices.add(device)
+        else:
             local = _torch.local_tensor(tensor)
-            if local.is_cpu:
-                prefer_huge_pages(local.data_ptr(), local.nbytes)
             self.fill(source, tensor, source.name)
-            self._new[key] = tensor
-        return self._new[key]
+        if local.nbytes >= HUGE_PAGE and local.is_cpu:
+            prefer_huge_pages(local.data_ptr(), local.nbytes)
+        return tensor
 
-    def can_reuse(self, source: Source, live: Any) -> bool:
-        """Whether a live tensor can take a stored one exactly, which saves the memory of a second copy."""
+    def reuse(self, source: Source, live: Any) -> bool:
+        """Fill a live tensor if it can take a stored one exactly, which saves the memory of a second copy."""
         return (
-            (type(live) in (torch.Tensor, nn.Parameter) or _torch.is_dtensor(live))
+            (type(live) in PLAIN or _torch.is_dtensor(live))
             and (live.shape, live.dtype) == (source.tensor.shape, TORCH_DTYPES[source.tensor.dtype])
             and live.layout is torch.strided
             and not live.is_meta
-            and 0 not in _torch.local_tensor(live).stride()
-            and self._filled.get(identity(live), source)[::2] == source[::2]
+            and 0 not in (local := _torch.local_tensor(live)).stride()
+            and self._filled.first(live, local.data_ptr(), source)[::2] == source[::2]
+            and self.fill(source, live, source.name)
         )
 
     def as_value(self, source: Source, live: Any) -> torch.Tensor:
@@ -129,16 +138,19 @@ class Filler(Decoder):
         return self.new(source, self._device(source.tensor.device, live))
 
     def as_object_state(self, source: Source, live: Any) -> torch.Tensor:
-        if self.can_reuse(source, live):
-            self.fill(source, live, source.name)
-            return live  # type: ignore[no-any-return]
-        return self.as_value(source, live)
+        return live if self.reuse(source, live) else self.as_value(source, live)
+
+    def value(self, node: Node, live: Any, depth: int) -> Any:
+        # Most of a state's values, by the shortest way.
+        if type(node) is list and len(node) == 2 and node[0] == "tensor":
+            return self._place(self.source(node[1], self._holders, live, self._sharers), live)
+        return super().value(node, live, depth)
 
     def tagged(self, node: Node, live: Any, depth: int) -> Any:
         tag = node[0]
         if tag in ("tensor", "parameter"):
             tensor = self._place(self.source(node[1], self._holders, live, self._sharers), live)
-            if tensor is live or len(node) == 2:
+            if tensor is live:
                 return tensor
             # One object for each, so that a parameter stays tied to itself, and its `detach()` stays detached.
             learner = nn.Parameter(tensor, node[2]) if tag == "parameter" else tensor.detach().requires_grad_(node[2])
@@ -165,17 +177,18 @@ class Filler(Decoder):
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
 
-    def _read(self, reading: Reading, source: Source, box: Box, local: torch.Tensor) -> None:
+    def _local(self, target: torch.Tensor, path: str) -> tuple[torch.Tensor, Box | None]:
+        """This rank's elements of a tensor, and their box unless they are all of it."""
+        if type(target) in PLAIN:
+            return target, None
+        box = self._placements.of(target, path).box if _torch.is_dtensor(target) else None
+        return _torch.unmarked(_torch.local_tensor(target)), box
+
+    def _read(self, reading: Reading, source: Source, box: Box | None, local: torch.Tensor) -> None:
         dtype = TORCH_DTYPES[source.tensor.dtype]
-
-        def put(index: tuple[slice, ...], elements: Elements) -> None:
-            stored, target = torch.from_numpy(elements).view(dtype), local.detach()[index]
-            with torch.inference_mode(local.is_inference()):
-                if dtype == local.dtype and not (target.is_conj() or target.is_neg()):
-                    stored, target = as_bits(stored), as_bits(target)
-                _without_repeats(target, target).copy_(_without_repeats(stored, target))
-
-        reading.add(source, box, put, host_address(local) if dtype == local.dtype else 0)
+        reading.add(
+            source, box, functools.partial(_put, local, dtype), host_address(local) if dtype is local.dtype else 0
+        )
 
     def _sparse(self, node: Node, live: Any) -> torch.Tensor:
         """Read at once, since torch must see the indices to check them."""
@@ -184,7 +197,7 @@ class Filler(Decoder):
         sources = [self.source(name, self._holders, None) for _, name in components]
         for source in sources:
             parts.append(torch.empty(source.tensor.shape, dtype=TORCH_DTYPES[source.tensor.dtype], device="cpu"))
-            self._read(reading, source, Box.whole(source.tensor.shape), parts[-1])
+            self._read(reading, source, None, parts[-1])
         reading.run()
         options = {"size": shape, "device": self._device(sources[0].tensor.device, live), "check_invariants": True}
         if layout == "sparse_coo":
@@ -202,6 +215,14 @@ class Filler(Decoder):
             )
             generator.manual_seed(rng.derive_seed(state, 0, 0))
         return self.in_place(generator, live, lambda: live.set_state(generator.get_state()))
+
+
+def _put(local: torch.Tensor, dtype: torch.dtype, index: tuple[slice, ...], elements: Elements) -> None:
+    stored, target = torch.from_numpy(elements).view(dtype), local.detach()[index]
+    with torch.inference_mode(local.is_inference()):
+        if dtype == local.dtype and not (target.is_conj() or target.is_neg()):
+            stored, target = as_bits(stored), as_bits(target)
+        _without_repeats(target, target).copy_(_without_repeats(stored, target))
 
 
 def _without_repeats(tensor: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

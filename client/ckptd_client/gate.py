@@ -48,7 +48,7 @@ def sole_owned(optimizer: Optimizer) -> set[int]:
 
 def _is_alone(entry: dict[str, Any], key: str) -> bool:
     references, tensor = _references(entry, key), entry[key]
-    if type(tensor) is not torch.Tensor and _torch.is_dtensor(tensor):
+    if _torch.is_dtensor(tensor):
         if references != _TENSOR_ALONE[0] or _torch.owners(tensor)[0] != _TENSOR_ALONE[1][0]:
             return False
         references, tensor = _torch.local_references(tensor), _torch.local_tensor(tensor)

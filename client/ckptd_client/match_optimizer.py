@@ -16,6 +16,8 @@ from ckptd_client.matching import Match
 from ckptd_client.optimizers import EXECUTION_FLAGS, parameters_of, state_holder
 from ckptd_client.saved_optimizer import SavedOptimizer
 
+_CPU = torch.device("cpu")
+
 
 def match_optimizer(match: Match, item: LiveItem) -> None:
     optimizer, holder = item.value, state_holder(item.value, item.name)
@@ -171,10 +173,10 @@ def _parameter_state(
         if [source.name] == counter and not stored:
             # Fused and capturable steps count on the device, and fused ones only in float32.
             beside = group.get("fused") or group.get("capturable") or isinstance(holder, torch.optim.ASGD)
-            device = parameter.device if beside else torch.device("cpu")
+            device = parameter.device if beside else _CPU
             return _reuse_or_new(filler, source, old, device, dtype=torch.float32 if group.get("fused") else None)
         if not stored and source.tensor.device == "cpu" and not group.get("capturable") and _is_on_host(source, holder):
-            return _reuse_or_new(filler, source, old, torch.device("cpu"))
+            return _reuse_or_new(filler, source, old, _CPU)
         if same_shard and len(filler.catalog.group(source)) < len(sharers):
             return _reuse_or_new(filler, source, old, parameter.device)
         dtype = parameter.dtype if source.tensor.dtype == cast_from and (stored or not shape) else None
@@ -198,9 +200,13 @@ def _is_on_host(source: Source, optimizer: Optimizer) -> bool:
 def _reuse_or_new(
     filler: Filler, source: Source, old: Any, device: torch.device, like: Any = None, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    if filler.can_reuse(source, old) and old.device == device and dtype in (None, old.dtype):
-        filler.fill(source, old, source.name)
-        return old  # type: ignore[no-any-return]
+    if (
+        isinstance(old, torch.Tensor)
+        and old.device == device
+        and dtype in (None, old.dtype)
+        and filler.reuse(source, old)
+    ):
+        return old
     return filler.new(source, device, like, dtype)
 
 

@@ -87,7 +87,7 @@ def match_streams(match: Match, place: tuple[int, int]) -> None:
     rng.check_streams(streams)
     if streams["cuda"] and torch.cuda.is_available():
         torch.cuda.init()
-    gpus = rng.rank_gpus({tensor.device for tensor in match.filler.targets}, alone=world_size == 1)
+    gpus = rng.rank_gpus(match.filler.devices, alone=world_size == 1)
     if bool(gpus) != bool(streams["cuda"]):
         match.note(f"the resume is not exact: the snapshot was saved with{'out' * bool(gpus)} a GPU's RNG stream")
     match.changes.append(("the RNG", functools.partial(rng.set_streams, streams, gpus)))

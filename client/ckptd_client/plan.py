@@ -44,7 +44,7 @@ class Plan:
 
         def pack(index: int, begin: int, end: int) -> tuple[Piece, ...]:
             leaf = leaves[index]
-            dtype, size, local = DTYPE_NAMES[leaf.dtype], leaf.dtype.itemsize, _local_box(leaf)
+            dtype, size = DTYPE_NAMES[leaf.dtype], leaf.dtype.itemsize
             if begin == end:
                 return ()
             offset, pieces = lengths[dtype], []
@@ -54,14 +54,14 @@ class Plan:
                 trainable[dtype] = trainable.get(dtype, (offset * size,))[0], lengths[dtype] * size
             if end - begin == math.prod(leaf.shape):
                 return (Piece(offset),)
-            for box in local.cut(begin, end):
+            for box in _local_box(leaf).cut(begin, end):
                 pieces.append(Piece(offset, *box))
                 offset += box.size
             return tuple(pieces)
 
         for index in sorted(range(len(leaves)), key=lambda index: leaves[index].purpose):
-            name, dtype, shape, purpose, device, placement = leaves[index]
-            everything = 0, _local_box(leaves[index]).size
+            name, dtype, shape, purpose, device, placement = msgspec.structs.astuple(leaves[index])
+            everything = 0, _local_size(leaves[index])
             tensors[name] = Tensor(
                 dtype=DTYPE_NAMES[dtype],
                 shape=tuple(shape),
@@ -94,6 +94,10 @@ def _local_box(leaf: Leaf) -> Box:
     return (leaf.placement and leaf.placement.box) or Box.whole(tuple(leaf.shape))
 
 
+def _local_size(leaf: Leaf) -> int:
+    return leaf.placement.box.size if leaf.placement and leaf.placement.box else leaf.shape.numel()
+
+
 def _share_out(leaves: list[Leaf], replicated: list[int], rank: int) -> dict[int, tuple[int, int]]:
     """This rank's range of the local elements of each replicated leaf. Every holder works out the same cuts.
 
@@ -109,7 +113,7 @@ def _share_out(leaves: list[Leaf], replicated: list[int], rank: int) -> dict[int
     for (_, _, replicas), indices in rows.items():
         # By name, so that nothing depends on the order in which a rank happened to create its tensors.
         indices.sort(key=lambda index: leaves[index].name)
-        sizes = [_local_box(leaves[index]).size * leaves[index].dtype.itemsize for index in indices]
+        sizes = [_local_size(leaves[index]) * leaves[index].dtype.itemsize for index in indices]
         cuts = [sum(sizes) * (replicas.index(rank) + edge) // len(replicas) for edge in (0, 1)]
         position = 0
         for index, nbytes in zip(indices, sizes, strict=True):

@@ -15,9 +15,11 @@ from ckptd.reader import check_matches, content_digests
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
 from ckptd_client import devices, rng
+from ckptd_client.garbage import collection_paused
 from ckptd_client.match_state import match_state, match_streams
 from ckptd_client.matching import Match, Options
 from ckptd_client.ranks import Ranks
+from ckptd_client.tensors import Footprint
 
 if TYPE_CHECKING:
     from ckptd.connection.cache import DaemonCache
@@ -52,7 +54,10 @@ class Restoration:
         self._state, self._options = state, options
         self.written: set[str] = set()
         """The live tensors that a failed attempt may have changed."""
+        self.footprint: Footprint | None = None
+        """That of this rank's part, once it has been restored at the same world size."""
 
+    @collection_paused()
     def attempt(self, snapshot: Snapshot, notes: list[str], cache: "DaemonCache | None" = None) -> Restored:
         catalog = self._catalog(snapshot)
         with rng.undisturbed():
@@ -61,16 +66,19 @@ class Restoration:
             if cache and self._ranks.size > 1:
                 cache.locate(span for span, _ in reading.spans())
             self.written |= match.written
-            gpus = {tensor.device for tensor in targets}
-            devices.synchronize(gpus)
+            devices.synchronize(match.filler.devices)
             try:
                 self._ranks.together(lambda: reading.run(cache), _DOING, slow=True)
             except CkptdError as error:
                 error.add_note("The live state may have been overwritten in part; do not train on it.")
                 raise
-            devices.synchronize(gpus)
+            devices.synchronize(match.filler.devices)
             torch.autograd.graph.increment_version([tensor for tensor in targets if not tensor.is_inference()])
         self._ranks.together(lambda: self._apply(match), _DOING)
+        if catalog.rank is not None:
+            self.footprint = Footprint(
+                [a.nbytes for a in catalog.parts[catalog.rank].arrays.values()], match.filler.devices
+            )
         notes = list(dict.fromkeys(notes + snapshot.notes + match.filler.notes))
         return Restored(snapshot.step, snapshot.epoch, snapshot.metrics, snapshot, notes)
 

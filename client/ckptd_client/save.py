@@ -18,6 +18,7 @@ from ckptd.v1 import daemon_pb2 as pb
 from ckptd_client.capture import Capture, Doomed, Stopping
 from ckptd_client.collector import FROZEN, OPTIMIZER, TRAINABLE, Leaf
 from ckptd_client.devices import pinner
+from ckptd_client.garbage import collection_paused
 from ckptd_client.link import Link
 from ckptd_client.pending import PendingSave
 from ckptd_client.plan import Plan
@@ -35,6 +36,7 @@ class Saver:
         self._warming = threading.Event()
         self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 
+    @collection_paused()
     def save(self, state: Mapping[str, Any], save: PendingSave, header: Header, *, rng: bool) -> None:
         self._warming.clear()
         self.finish_copy()
@@ -140,7 +142,7 @@ def _expected_state(walked: Walked) -> list[Leaf]:
     if any(leaf.purpose == OPTIMIZER for leaf in walked.leaves):
         return []
     return [
-        leaf._replace(name=f"#{moment}/{leaf.name}", purpose=OPTIMIZER)
+        msgspec.structs.replace(leaf, name=f"#{moment}/{leaf.name}", purpose=OPTIMIZER)
         for moment in range(max(moments, default=0))
         for leaf in (walked.leaves[index] for index in sorted(walked.stepped))
         if leaf.purpose == TRAINABLE

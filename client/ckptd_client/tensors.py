@@ -1,17 +1,28 @@
 """Small facts about tensors that saving and restoring share."""
 
 from collections.abc import Hashable
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
 from ckptd.format.dtypes import DTYPES
 from ckptd_client import _torch
 
+T = TypeVar("T")
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 SPARSE_LAYOUTS = {f"sparse_{kind}": getattr(torch, f"sparse_{kind}") for kind in ("coo", "csr", "csc", "bsr", "bsc")}
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Footprint(NamedTuple):
+    """What a save of a rank's state can be expected to need."""
+
+    array_bytes: list[int]
+    devices: set[torch.device]
 
 
 def host_address(tensor: torch.Tensor) -> int:
@@ -28,7 +39,25 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
-def identity(tensor: torch.Tensor) -> Hashable:
+class Ties(Generic[T]):
+    """Remembers a value for each tensor, which the tensors that are tied to it share."""
+
+    def __init__(self) -> None:
+        self._by_address: dict[int, tuple[torch.Tensor, T]] = {}
+        self._by_identity: dict[Hashable, T] = {}
+
+    def first(self, tensor: torch.Tensor, address: int, value: T) -> T:
+        """The value of the first such tensor. `address` is that of its local elements."""
+        # Addresses are enough to tell most tensors apart, and much cheaper.
+        if address not in self._by_address:
+            self._by_address[address] = tensor, value
+            return value
+        earlier, its_value = self._by_address[address]
+        self._by_identity.setdefault(_identity(earlier), its_value)
+        return self._by_identity.setdefault(_identity(tensor), value)
+
+
+def _identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are the same elements in memory: tied weights, or a parameter and its `detach()`."""
     local = _torch.local_tensor(tensor)
     view = local.storage_offset(), local.stride(), local.is_conj(), local.is_neg()
