@@ -18,8 +18,8 @@ from ckptd_client import Client, Loader
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--model", default="distilbert/distilgpt2")
-parser.add_argument("--run", default="gpt2")
-parser.add_argument("--store", default="checkpoints")
+parser.add_argument("--name", default="gpt2", help="of the run")
+parser.add_argument("--store", help="by default CKPTD_STORE, else ./checkpoints")
 parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--save-every", type=int, default=10)
 parser.add_argument("--fsdp", action="store_true")
@@ -46,7 +46,7 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=30)
 state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
 
-with Client(args.run, store=args.store, keep_last=2) as client:
+with Client(args.name, store=args.store, keep_last=2) as client:
     resumed = client.restore(state)
     step = resumed.step if resumed else 0
     while step < args.steps:

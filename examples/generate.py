@@ -20,4 +20,8 @@ print(f"missing: {sorted(loading['missing_keys'])}, unexpected: {sorted(loading[
 print(f"tied: {model.get_output_embeddings().weight is model.get_input_embeddings().weight}")
 
 prompt = tokenizer("A class definition", return_tensors="pt")
-print(tokenizer.decode(model.generate(**prompt, max_new_tokens=20, pad_token_id=config.eos_token_id)[0]))
+print(
+    tokenizer.decode(
+        model.generate(**prompt, max_new_tokens=20, no_repeat_ngram_size=1, pad_token_id=config.eos_token_id)[0]
+    )
+)

@@ -16,8 +16,8 @@ from torch.utils.data import TensorDataset
 from ckptd_client import Client, Loader, load_into
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("--run", default="resnet")
-parser.add_argument("--store", default="checkpoints")
+parser.add_argument("--name", default="resnet", help="of the run")
+parser.add_argument("--store", help="by default CKPTD_STORE, else ./checkpoints")
 parser.add_argument("--epochs", type=int, default=8)
 parser.add_argument("--samples", type=int, default=1024)
 parser.add_argument("--width", type=int, default=16)
@@ -67,7 +67,7 @@ net = resnet(args.width).to(device)
 ema = AveragedModel(net, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=True)
 
 if args.evaluate:
-    loaded = load_into({"ema": ema}, f"{args.run}@{args.evaluate}", store=args.store)
+    loaded = load_into({"ema": ema}, f"{args.name}@{args.evaluate}", store=args.store)
     print(f"epoch {loaded.epoch}: {validate(ema)}")
     sys.exit()
 
@@ -78,7 +78,7 @@ scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=args
 scaler = torch.amp.GradScaler(device)
 state = {"model": model, "ema": ema, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler, "loader": loader}
 
-with Client(args.run, store=args.store, keep_last=1, keep_best=2, best="val_loss:min") as client:
+with Client(args.name, store=args.store, keep_last=1, keep_best=2, best="val_loss:min") as client:
     resumed = client.restore(state)
     step = resumed.step if resumed else 0
     while loader.epoch < args.epochs:

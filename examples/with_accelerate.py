@@ -15,8 +15,8 @@ from torch.utils.data import TensorDataset
 from ckptd_client import Client, Loader
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("--run", default="accelerate")
-parser.add_argument("--store", default="checkpoints")
+parser.add_argument("--name", default="accelerate", help="of the run")
+parser.add_argument("--store", help="by default CKPTD_STORE, else ./checkpoints")
 parser.add_argument("--steps", type=int, default=100)
 args = parser.parse_args()
 
@@ -36,7 +36,7 @@ state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader
 if accelerator.scaler:
     state["scaler"] = accelerator.scaler
 
-with Client(args.run, store=args.store, keep_last=2) as client:
+with Client(args.name, store=args.store, keep_last=2) as client:
     resumed = client.restore(state)
     step = resumed.step if resumed else 0
     while step < args.steps:

@@ -16,8 +16,8 @@ from ckptd_client import Client, Loader, Replicated
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--model", default="distilbert/distilgpt2")
-parser.add_argument("--run", default="lora")
-parser.add_argument("--store", default="checkpoints")
+parser.add_argument("--name", default="lora", help="of the run")
+parser.add_argument("--store", help="by default CKPTD_STORE, else ./checkpoints")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--output", default="adapter")
 args = parser.parse_args()
@@ -38,7 +38,7 @@ adapter = {name: parameter for name, parameter in net.named_parameters() if para
 optimizer = torch.optim.AdamW(adapter.values(), lr=1e-3)
 state = {"adapter": Replicated(adapter), "optimizer": optimizer, "loader": loader}
 
-with Client(args.run, store=args.store, keep_last=2) as client:
+with Client(args.name, store=args.store, keep_last=2) as client:
     resumed = client.restore(state)
     step = resumed.step if resumed else 0
     while step < args.steps:

@@ -53,7 +53,7 @@ def load(ref, store="checkpoints"):
 def test_finetune_kill_resume_reshard_and_export(s3_url):
     call(make_tiny_gpt2, None)
     job = ["--model", "tiny", "--store", s3_url, "--save-every", 2]
-    straight = run("finetune_gpt2.py", 2, *job, "--steps", 6, "--run", "straight")
+    straight = run("finetune_gpt2.py", 2, *job, "--steps", 6, "--name", "straight")
     run("finetune_gpt2.py", 2, *job, "--steps", 6, "--kill-at", 3)
     resumed = run("finetune_gpt2.py", 2, *job, "--steps", 6)
     assert lines(resumed, "step") == lines(straight, "step")[2:] != []
@@ -90,7 +90,7 @@ def preempted(*arguments):
 
 def test_resnet_preempted_resumed_and_evaluated():
     job = ["--epochs", 5, "--samples", 64, "--width", 2]
-    straight = lines(run("resnet.py", None, *job, "--run", "straight"), "epoch")
+    straight = lines(run("resnet.py", None, *job, "--name", "straight"), "epoch")
     first = call(preempted, None, *job)[1]
     assert "preempted at step 3" in first
     assert lines(first + run("resnet.py", None, *job, "--data-parallel"), "epoch") == straight
@@ -119,7 +119,7 @@ def test_torch_save_checkpoint_continues_under_ddp():
 
 @pytest.mark.parametrize("world_size", [None, 2])
 def test_accelerate_resumes_exactly(world_size):
-    run("with_accelerate.py", world_size, "--steps", 12, "--run", "straight")
+    run("with_accelerate.py", world_size, "--steps", 12, "--name", "straight")
     run("with_accelerate.py", world_size, "--steps", 5)
     assert "at step 5" in run("with_accelerate.py", world_size, "--steps", 12)
     assert_same(load("accelerate"), load("straight"))
@@ -129,7 +129,7 @@ def test_accelerate_resumes_exactly(world_size):
 @pytest.mark.parametrize("world_size", [None, 2])
 def test_peft_resumes_exactly_and_saves_only_the_adapter(world_size):
     call(make_tiny_gpt2, None)
-    run("with_peft.py", world_size, "--model", "tiny", "--steps", 4, "--run", "straight", "--output", "straight")
+    run("with_peft.py", world_size, "--model", "tiny", "--steps", 4, "--name", "straight", "--output", "straight")
     run("with_peft.py", world_size, "--model", "tiny", "--steps", 2)
     assert "at step 2" in run("with_peft.py", world_size, "--model", "tiny", "--steps", 4)
     assert_same(load("lora"), load("straight"))

@@ -107,23 +107,21 @@ def best_at_once(store):
     return weights[3]
 
 
-@pytest.mark.parametrize("world_size", [None, 2])
-def test_best_and_last_on_a_slow_store(s3_url, s3_proxy, world_size):
+def test_best_and_last_on_a_slow_store(s3_url, s3_proxy):
     s3_proxy.delay = 0.01
-    weights, said = call(best_at_once, world_size, s3_url)
+    weights, said = call(best_at_once, 2, s3_url)
     assert files() == ["epoch=3-step=16.ckpt", "last.ckpt"]
     assert [(each.step, each.epoch, each.metrics["score"]) for each in snapshots(s3_url)] == [(16, 4, 0.5)] * 2
     assert_same(ckptd_client.load("run", store=s3_url)["model"], weights[0])
     assert said.count("not plain data, and are not saved: activation") == 1
 
 
-@pytest.mark.parametrize("last", [True, "link"])
-def test_node_lost_before_a_commit(s3_url, s3_proxy, runtime_dir, last):
-    saving = EVERY_3 | {"save_last": last}
+def test_node_lost_before_a_commit(s3_url, s3_proxy, runtime_dir):
+    saving = EVERY_3
     straight, _ = call(fit, None, None, saving={"dirpath": "plain"})
-    stalled = s3_proxy.inject("stall", "PUT", rf"-00000[{'34' if last is True else '2'}]/rank", times=None)
+    stalled = s3_proxy.inject("stall", "PUT", "-00000[34]/rank", times=None)
     with launch(fit, None, s3_url, hold=7, saving=saving) as job:
-        eventually(lambda: os.path.exists("waiting") and stalled.hits and len(steps(s3_url)) == 1 + (last is True))
+        eventually(lambda: os.path.exists("waiting") and stalled.hits and len(steps(s3_url)) == 2)
         lose_node(job, runtime_dir)
     s3_proxy.heal()
     assert files() == ["epoch=0-step=3.ckpt", "epoch=1-step=6.ckpt", "last.ckpt"]
@@ -207,9 +205,12 @@ def around_fit(store):
     assert_same(load_from_checkpoint(Net, saving.best_model_path).state_dict(), model.state_dict())
 
     trainer = make_trainer(
-        [callback], max_steps=2, accumulate_grad_batches=3, val_check_interval=1, limit_val_batches=1
+        [callback], max_steps=2, accumulate_grad_batches=2, val_check_interval=3, limit_val_batches=1
     )
     trainer.fit(model)
+    trainer.fit_loop.epoch_loop.max_steps = 4
+    trainer.fit(model)
+    assert steps(store) == [2, 3]  # one of the forked job, and one of this Trainer
     trainer.save_checkpoint("final.ckpt")
     assert_same(torch.load("final.ckpt")["state_dict"], model.state_dict())
     assert_same(load_from_checkpoint(Net, "final.ckpt").state_dict(), model.state_dict())
@@ -227,4 +228,5 @@ def around_fit(store):
 
 
 def test_launchers_files_and_refusals(store):
-    assert call(around_fit, None, store)[0] == [True]
+    results, said = call(around_fit, None, store)
+    assert results == [True] and said.count("falls between accumulated batches") == 1

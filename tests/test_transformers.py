@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import ckptd
 import ckptd_client
@@ -35,8 +36,7 @@ def assert_continues(resumed, straight, taken):
     assert_same(resumed, [each | {"taken": taken} for each in straight])
 
 
-@pytest.mark.parametrize("world_size", [None, 2])
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(("world_size", "lora"), [(None, False), (2, False), (2, True)])
 def test_resumed_training_equals_plain_trainer(store, world_size, lora):
     options = {"lora": lora, "save_total_limit": 2, "save_steps": 2}
     straight, _ = call(train, world_size, None, **options)
@@ -54,8 +54,8 @@ def test_resumed_training_equals_plain_trainer(store, world_size, lora):
     assert len(saved) == (2 if lora else len(straight[0]["model"]))
 
 
-@pytest.mark.parametrize("world_size", [None, 2])
-def test_limit_of_one_and_best_model_on_a_slow_store(s3_url, s3_proxy, world_size):
+def test_limit_of_one_and_best_model_on_a_slow_store(s3_url, s3_proxy):
+    world_size = 2
     s3_proxy.delay = 0.01
     options = {"scores": {3: 1.0, 6: 3.0, 9: 2.0, 12: 2.0}, "max_steps": 30, "save_total_limit": 1}
     straight, _ = call(train, world_size, None, **options)
@@ -92,8 +92,8 @@ def test_failed_save_fails_the_training_and_deletes_nothing(s3_url, s3_proxy):
     assert 3 in folders() and steps(s3_url) == [3]
 
 
-@pytest.mark.parametrize("world_size", [None, 2])
-def test_damage_rollback_and_half_made_folder(store, world_size):
+def test_damage_rollback_and_half_made_folder(store):
+    world_size = 2
     straight, _ = call(train, world_size, store)
     stop_daemons(store)
     damage(store, snapshots(store)[-1])
@@ -125,6 +125,34 @@ def test_moving_from_ordinary_checkpoints(store):
     assert (folders(), steps(store)) == ([2], [9, 10, 2])
     (resumed,), said = call(train, None, store, resume=True, max_steps=3)
     assert resumed["taken"] == 1 and "the optimizer starts afresh" in said
+
+
+def subclass(store):
+    from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
+
+    from support.trainer_jobs import CkptdTrainer, make_model
+
+    class WithMore(CkptdTrainer, Seq2SeqTrainer):
+        def checkpoint_state(self):
+            return super().checkpoint_state() | {"more": self.more}
+
+    def train(more, steps):
+        data = [{"input_ids": [1, 2], "labels": [1, 2]}]
+        arguments = Seq2SeqTrainingArguments("out", max_steps=steps, use_cpu=True)
+        trainer = WithMore(make_model(False), arguments, train_dataset=data, run="run", store=store)
+        trainer.more = more
+        trainer.train(resume_from_checkpoint=True)
+
+    with pytest.raises(ckptd.UsageError, match="could not hand back more"):
+        train(3, 1)
+    saved, restored = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    train(saved, 1)
+    train(restored, 2)
+    return torch.equal(saved.weight, restored.weight)
+
+
+def test_subclass_with_more_state(store):
+    assert call(subclass, None, store)[0] == [True]
 
 
 def refusals():

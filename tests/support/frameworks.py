@@ -1,5 +1,6 @@
 """Jobs for the tests of frameworks, which take seconds to import: they come from a fork server of their own."""
 
+import gc
 import multiprocessing.forkserver
 import os
 import runpy
@@ -53,6 +54,7 @@ def call(function, world_size, *args, **options):
 
 
 def _as_under_torchrun(rank, function, args, options):
+    gc.freeze()  # or each collection, and accelerate asks for many, goes through all that was imported
     if dist.is_initialized():
         size = str(dist.get_world_size())
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, GROUP_RANK="0")

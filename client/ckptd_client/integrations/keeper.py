@@ -36,8 +36,16 @@ class Keeper:
     def __init__(self, run: str, store: Location, address: str | None, timeout: float, *, solo: bool) -> None:
         self.client = client = Client(run, store=store, address=address, timeout=timeout, solo=solo)
         self.repository, self.rank = client._link.repository, client._ranks.rank
-        self._janitor = Janitor(self.repository, run, lambda: client._header.lineage)
+        self._janitor = Janitor(self.repository, run, lambda: self.lineage)
         self._newest: PendingSave | None = None
+
+    @property
+    def lineage(self) -> str:
+        return self.client._header.lineage
+
+    def continue_lineage(self, lineage: str) -> None:
+        """For training that goes on from an earlier launch in memory, without a restore."""
+        self.client._header = msgspec.structs.replace(self.client._header, lineage=lineage)
 
     # Saving and deleting
 
@@ -202,14 +210,14 @@ class Keeper:
         return Repository(open_store(pointer.store)) if pointer and foreign else self.repository
 
     def _pointer(self, id: str, step: int, items: Iterable[str]) -> Pointer:
-        store, lineage = self.repository.store.url, self.client._header.lineage
-        return Pointer(store=store, run=self.client.run, id=id, step=step, lineage=lineage, items=list(items))
+        store, run = self.repository.store.url, self.client.run
+        return Pointer(store=store, run=run, id=id, step=step, lineage=self.lineage, items=list(items))
 
     def _own_pointer(self, checkpoint: Checkpoint) -> Pointer | None:
         """The checkpoint's pointer, if its snapshot is this launch's to delete. A link owns nothing."""
         with contextlib.suppress(DamageError):
             pointer = None if checkpoint.is_link() else checkpoint.read()
-            if pointer and (pointer.run, pointer.lineage) == (self.client.run, self.client._header.lineage):
+            if pointer and (pointer.run, pointer.lineage) == (self.client.run, self.lineage):
                 return pointer
         return None
 

@@ -53,6 +53,7 @@ class CkptdIO(TorchCheckpointIO):
         self._callback = callback
         self._keeper: Keeper | None = None
         self._resuming = False
+        self._lineage = ""
         self._trainer: Trainer | None = None
         self._left_out: set[str] = set()
         self.metrics: Mapping[str, Any] = {}
@@ -61,6 +62,8 @@ class CkptdIO(TorchCheckpointIO):
     def open(self, trainer: Trainer) -> None:
         options = self._callback
         self._keeper = Keeper(options.run, options.store, options.address, options.timeout, solo=True)
+        if trainer.global_step and self._lineage:  # another call of `fit` carries on where the last one stopped
+            self._keeper.continue_lineage(self._lineage)
         self._trainer, self._resuming, self.error = trainer, True, None
 
     def resumed(self) -> None:
@@ -109,6 +112,7 @@ class CkptdIO(TorchCheckpointIO):
         keeper, error = self._keeper, self.error
         self._keeper = self._trainer = self.error = None
         if keeper:
+            self._lineage = keeper.lineage
             keeper.close(error)
 
 
@@ -135,10 +139,11 @@ class CkptdCallback(Callback):
             raise UsageError(f"CkptdCallback installs its own plugin; remove {type(strategy.checkpoint_io).__name__}")
         if sum(isinstance(each, CkptdCallback) for each in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise UsageError("a Trainer takes one CkptdCallback, which serves all of its ModelCheckpoints")
-        strategy.checkpoint_io = plugin = CkptdIO(self)
+        if not isinstance(strategy.checkpoint_io, CkptdIO):
+            strategy.checkpoint_io = CkptdIO(self)
         self._loaders = None
         if stage == TrainerFn.FITTING:
-            plugin.open(trainer)
+            _plugin(trainer).open(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _plugin(trainer).resumed()

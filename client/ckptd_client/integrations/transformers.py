@@ -1,5 +1,6 @@
 """Hugging Face's `Trainer` with its checkpoints as snapshots: `CkptdTrainer(model, args, ..., run="run")`."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -25,14 +26,14 @@ from transformers.trainer_utils import (
 )
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
-from ckptd.errors import UnsupportedError
+from ckptd.errors import DamageError, UnsupportedError, UsageError, some
 from ckptd.format import keys
 from ckptd.snapshot import Snapshot
 from ckptd.stores import Location
 from ckptd_client import rng
 from ckptd_client.integrations.keeper import Keeper
 from ckptd_client.integrations.pointers import Checkpoint, Pointer
-from ckptd_client.items import Replicated
+from ckptd_client.items import Replicated, is_stateful
 
 __all__ = ["CkptdTrainer"]
 
@@ -169,6 +170,12 @@ class CkptdTrainer(Trainer):
             if keeper.from_rank_0(lambda: best == checkpoint or best.exists(), bool):
                 self.state.best_model_checkpoint = best.path
         state = self.checkpoint_state()
+        if plain := [
+            name for name, value in state.items() if not isinstance(value, Replicated) and not is_stateful(value)
+        ]:
+            raise UsageError(
+                f"a resume could not hand back {some(plain)}: checkpoint_state takes objects with a state_dict"
+            )
         if self.args.save_only_model:
             state = {"model": state["model"]}
         if keeper.rank == 0:
@@ -212,7 +219,9 @@ class CkptdTrainer(Trainer):
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
         if keeper := self._keeper:
             keeper.client.wait()
-            best = self.state.best_model_checkpoint
+            # Another node may not see the folder, and all ranks must load the best model or none.
+            best = keeper.from_rank_0(lambda: self.state.best_model_checkpoint, str | None)
+            self.state.best_model_checkpoint = best
             # The Trainer is about to delete all folders but the best, and would leave their snapshots behind.
             if keeper.rank == 0 and best and self.args.save_total_limit == 1:
                 self._rotate(keeper, self._get_output_dir(trial), {best})
@@ -283,5 +292,7 @@ def _checkpoint(top: str, step: int) -> Checkpoint:
 
 def _age(checkpoint: Checkpoint) -> tuple[int, str, int]:
     """The order of saving, which after a rollback is not that of the steps. Ordinary checkpoints come first."""
-    pointer = checkpoint.read()
-    return keys.order(pointer.id) if pointer else (0, "", 0)
+    with contextlib.suppress(DamageError):
+        if pointer := checkpoint.read():
+            return keys.order(pointer.id)
+    return 0, "", 0
