@@ -13,10 +13,11 @@ import msgspec
 from ckptd.errors import CkptdError, DamageError, NotFoundError, StoreError, UsageError, some
 from ckptd.format import keys
 from ckptd.format.metadata import parse_part, parse_table, seal, store_metrics
+from ckptd.memory import Buffers
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
 from ckptd.threads import run_each
-from ckptd.verify import Buffers, Progress, Shard, array_documents, check_shard, damage_in, shards_of
+from ckptd.verify import Progress, Shard, array_documents, check_shard, damage_in, shards_of
 
 _MEMORY = 1 << 30
 """For shards in flight."""

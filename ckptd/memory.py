@@ -1,9 +1,11 @@
 """Raw memory, for copies that neither make an object per tensor nor hold the GIL."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import sys
+from collections.abc import Iterator
 
 _START = mmap.PAGESIZE
 _ALL = memoryview((ctypes.c_char * (sys.maxsize - _START)).from_address(_START)).cast("B")
@@ -36,6 +38,22 @@ def aligned_buffer(nbytes: int) -> memoryview:
     alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else mmap.PAGESIZE
     memory = np.empty(nbytes + alignment, np.uint8)
     return memory[-memory.ctypes.data % alignment :][:nbytes].data
+
+
+class Buffers:
+    """Aligned buffers of whole pages for threads to share, since fresh pages cost more than a read does."""
+
+    def __init__(self, least: int) -> None:
+        self._size, self._idle = least + -least % mmap.PAGESIZE, list[memoryview]()
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[memoryview]:
+        try:
+            buffer = self._idle.pop()
+        except IndexError:
+            buffer = aligned_buffer(self._size)
+        yield buffer
+        self._idle.append(buffer)
 
 
 def advise(address: int, nbytes: int, advice: int) -> None:

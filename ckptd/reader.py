@@ -16,7 +16,7 @@ from ckptd.format import keys
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.shard import CHUNK, digest
-from ckptd.memory import address_of, aligned_buffer, move, view_of
+from ckptd.memory import Buffers, address_of, move, view_of
 from ckptd.spans import Span
 from ckptd.threads import run_each
 
@@ -121,15 +121,11 @@ class Reading:
         """Do the reads, in parallel and through bounded buffers. `progress` is told of the bytes as they come."""
         store, spans = self._catalog.repository.store, self.spans()
         longest = max((len(span.digests) * span.chunk_bytes for span, _ in spans), default=0)
-        buffers: list[memoryview] = []
+        buffers = Buffers(min(longest, max(store.read_size, CHUNK)))
 
         def read(work: tuple[Span, list[_Chunk]]) -> None:
-            try:
-                buffer = buffers.pop()
-            except IndexError:
-                buffer = aligned_buffer(min(longest, max(store.read_size, CHUNK)))
-            self._read_span(*work, buffer, cache)
-            buffers.append(buffer)
+            with buffers.borrow() as buffer:
+                self._read_span(*work, buffer, cache)
             if progress:
                 progress(len(work[1]) * work[0].chunk_bytes)
 

@@ -79,8 +79,12 @@ class Repository:
         return commit
 
     def snapshot(self, run: str, id: str) -> Snapshot | None:
-        commit = self.commit(run, id)
-        return self._annotate(History([Snapshot(run, commit)]), run).snapshots[0] if commit else None
+        if not (commit := self.commit(run, id)):
+            return None
+        history = self._annotate(History([Snapshot(run, commit)]), run)
+        for fault in history.damaged.values():
+            log.warning("%s@%s lacks some of its late metrics: %s", run, id, fault)
+        return history.snapshots[0]
 
     def history(self, run: str) -> History:
         def read(id: str) -> Commit | DamageError | None:

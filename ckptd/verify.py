@@ -1,7 +1,6 @@
 """Checking stored objects against what their snapshot's commit says of them."""
 
 import contextlib
-import mmap
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.metadata import Part, parse_part, parse_table
 from ckptd.format.shard import CHUNK, HEADER, PAGE, Array
-from ckptd.memory import address_of, prefer_huge_pages
+from ckptd.memory import Buffers
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
 from ckptd.stores import Store
@@ -63,23 +62,6 @@ class Flaw(NamedTuple):
     fault: str
     chunks: Collection[int] = ()
     """Those that are lost."""
-
-
-class Buffers:
-    """Page-aligned, as O_DIRECT needs, and used again, since fresh pages cost more than a read does."""
-
-    def __init__(self, least: int) -> None:
-        self._size, self._idle = _whole_pages(least), list[memoryview]()
-
-    @contextlib.contextmanager
-    def borrow(self) -> Iterator[memoryview]:
-        try:
-            buffer = self._idle.pop()
-        except IndexError:
-            buffer = memoryview(mmap.mmap(-1, self._size, access=mmap.ACCESS_COPY))
-            prefer_huge_pages(address_of(buffer), self._size)
-        yield buffer
-        self._idle.append(buffer)
 
 
 def shards_of(part: Part) -> list[Shard]:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import logging
-import mmap
 import re
 import threading
 from collections import OrderedDict
@@ -26,6 +25,7 @@ from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER, widen
 from ckptd.format.keys import Ref
 from ckptd.format.shard import digest
+from ckptd.memory import aligned_buffer
 from ckptd.reader import Reading
 from ckptd.repository import Repository
 from ckptd.spans import Span
@@ -183,7 +183,7 @@ class _RecentChunks:
                     self._chunks.popitem(last=False)
             with turn:
                 if not held:
-                    buffer = memoryview(mmap.mmap(-1, span.chunk_bytes))
+                    buffer = aligned_buffer(span.chunk_bytes)
                     # The reader meets any damage again, and reports it.
                     if span.cut(index, index + 1).fetch(self._store, buffer) and digest(buffer) == expected:
                         held.append(buffer)

@@ -1,7 +1,6 @@
 """Streaming tensors into an output, a block at a time, so that memory does not grow with the snapshot."""
 
 import functools
-import mmap
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER, widen
 from ckptd.format.shard import PAGE
-from ckptd.memory import address_of, prefer_huge_pages
+from ckptd.memory import Buffers
 from ckptd.reader import Elements, Reading
 from ckptd.stores.local import direct_if_possible
 from ckptd.threads import run_each
@@ -45,17 +44,12 @@ class Block(NamedTuple):
 
 
 def stream_blocks(request: Request, blocks: Sequence[Block]) -> None:
-    buffers: list[memoryview] = []
+    buffers = Buffers(BLOCK)
 
     def work(block: Block) -> None:
-        try:
-            buffer = buffers.pop()
-        except IndexError:
-            buffer = memoryview(mmap.mmap(-1, BLOCK, access=mmap.ACCESS_COPY))
-            prefer_huge_pages(address_of(buffer), BLOCK)
-        _fill(request, block.runs, buffer)
-        block.write(buffer)
-        buffers.append(buffer)
+        with buffers.borrow() as buffer:
+            _fill(request, block.runs, buffer)
+            block.write(buffer)
         request.advance(sum(run.nbytes for run in block.runs))
 
     request.begin(sum(run.nbytes for block in blocks for run in block.runs))

@@ -45,6 +45,9 @@ class Store(ABC):
     def publish(self, key: str, data: bytes) -> None:
         """Make an object appear whole and durably, never before the earlier writes to its folder and subfolders."""
 
+    def secure(self, key: str) -> None:  # noqa: B027
+        """Make durable a published object that can be seen, though its writer may have died in `publish`."""
+
     @abstractmethod
     def reuse(self, source: str, stamp: str, key: str) -> str | None:
         """Like `write`, with the bytes of `source` but without sending them again.

@@ -88,6 +88,10 @@ class LocalStore(Store):
                 raise
             sync(folders[-1])
 
+    def secure(self, key: str) -> None:
+        with self._doing("sync", key) as path:
+            sync(os.path.dirname(path))
+
     def reuse(self, source: str, stamp: str, key: str) -> str | None:
         with self._doing("link", key) as path:
             self._make_folders(key)

@@ -26,7 +26,7 @@ from ckptd_client.link import Link
 from ckptd_client.matching import Options
 from ckptd_client.pending import PendingSave
 from ckptd_client.ranks import Ranks
-from ckptd_client.restore import Restored
+from ckptd_client.restore import Restoration, Restored
 from ckptd_client.resume import resume
 from ckptd_client.save import Saver
 from ckptd_client.stopping import SignalWatch
@@ -162,14 +162,16 @@ class Client:
         if isinstance(ref, str):
             ref = ref.removeprefix(f"{self.run}@")
         named = None if ref is None else Ref.within(self.run, ref)
-        restored = resume(link, self._ranks, state, named, Options.of(exclude, strict, rng))
+        ranks, options = self._ranks, Options.of(exclude, strict, rng)
+        restoration = Restoration(link.repository, ranks, (ranks.rank, ranks.size), state, options)
+        restored = resume(link, ranks, restoration, named)
         if restored:
             commit = restored.snapshot.commit
             self._header = msgspec.structs.replace(self._header, lineage=commit.lineage, parent=commit.id)
             self._ids = {commit.step: commit.id}
             link.drifted = link.drifted.union(commit.drifted)
         if self._saves_here and not link.saves:
-            self._saver.warm(state)
+            self._saver.warm(state, restoration.footprint)
         return restored
 
     def report(self, step: int, metrics: Mapping[str, Any]) -> None:

@@ -5,22 +5,25 @@ import functools
 import logging
 import threading
 from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 
-from ckptd.connection.attachment import Pin
-from ckptd.slots import Mapping
 from ckptd_client import _torch
+
+if TYPE_CHECKING:  # reading uses this module too, and needs neither gRPC nor Linux
+    from ckptd.connection.attachment import Pin
+    from ckptd.slots import Mapping
 
 log = logging.getLogger("ckptd")
 
 
-def pinner(devices: Collection[torch.device]) -> Pin | None:
+def pinner(devices: Collection[torch.device]) -> "Pin | None":
     gpus = [device for device in devices if device.type == "cuda"]
     return functools.partial(_pin, gpus[0]) if gpus else None
 
 
-def _pin(device: torch.device, mapping: Mapping) -> Callable[[], None]:
+def _pin(device: torch.device, mapping: "Mapping") -> Callable[[], None]:
     pinned = []
 
     def register() -> None:

@@ -65,8 +65,7 @@ class Link:
         self._attach(min(timeout, _FIRST_CONNECT_PATIENCE))
         self.repository = Repository(open_store(store or self.attachment.store, timeout))
         self.copier, self.courier = Worker("ckptd-copy"), Worker("ckptd-stage")
-        self.workers = [self.copier, self.courier]
-        """The threads that may still be copying to the attachment's slots."""
+        """The threads that go on with a save after its call, and so may be using the attachment's slots."""
         _links.add(self)
 
     def open(self, launch: str = "", saves: int = 0) -> str:
@@ -232,8 +231,8 @@ class Link:
             if clean and self.attachment.is_alive():
                 self.attachment.call("Close", 1.0)
         self._detach()
-        for worker in self.workers:
-            worker.close()
+        self.copier.close()
+        self.courier.close()
 
     def _wait_for_saves(self) -> None:
         for save in list(self._pending.values()):
@@ -250,8 +249,8 @@ class Link:
 
     def _detach(self) -> None:
         self.attachment.end_calls()
-        for worker in self.workers:
-            worker.join()
+        self.copier.join()
+        self.courier.join()
         self.attachment.close()
 
     def _watch(self, attachment: Attachment) -> None:
@@ -270,7 +269,9 @@ class Link:
         for count in orphans:
             commit = None
             with contextlib.suppress(CkptdError):
-                commit = self.repository.commit(self.run, keys.snapshot_id(self.launch, count))
+                if found := self.repository.commit(self.run, keys.snapshot_id(self.launch, count)):
+                    self.repository.store.secure(keys.commit_key(self.run, found.id))
+                    commit = found
             if not commit and count in self._pending:
                 self._give_up(count)
             self._settle(count, commit or reason or f"the daemon at {attachment.address} went away")

@@ -77,7 +77,7 @@ class Restoration:
         self._ranks.together(lambda: self._apply(match), _DOING)
         if catalog.rank is not None:
             self.footprint = Footprint(
-                [a.nbytes for a in catalog.parts[catalog.rank].arrays.values()], match.filler.devices
+                [a.nbytes for a in catalog.parts[catalog.rank].arrays.values() if a.nbytes], match.filler.devices
             )
         notes = list(dict.fromkeys(notes + snapshot.notes + match.filler.notes))
         return Restored(snapshot.step, snapshot.epoch, snapshot.metrics, snapshot, notes)

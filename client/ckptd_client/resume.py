@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, MutableMapping
-from typing import Any
+from collections.abc import Iterator
 
 import msgspec
 
@@ -13,7 +12,6 @@ from ckptd.format.keys import Ref
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
 from ckptd_client.link import Link
-from ckptd_client.matching import Options
 from ckptd_client.ranks import Ranks
 from ckptd_client.restore import Restoration, Restored, announce
 
@@ -23,11 +21,8 @@ _RACES = 3
 """How often to start over when retention takes the chosen snapshot away."""
 
 
-def resume(
-    link: Link, ranks: Ranks, state: MutableMapping[str, Any], ref: Ref | None, options: Options
-) -> Restored | None:
+def resume(link: Link, ranks: Ranks, restoration: Restoration, ref: Ref | None) -> Restored | None:
     ranks.together(lambda: _settle(link), "call restore", slow=True)
-    restoration = Restoration(link.repository, ranks, (ranks.rank, ranks.size), state, options)
     passed: dict[str, str] = {}
     races = 0
 

@@ -13,6 +13,7 @@ from ckptd.commit import Header
 from ckptd.errors import CkptdError, DaemonError, UnsupportedError
 from ckptd.format import limits
 from ckptd.format.metadata import Part
+from ckptd.format.shard import Array
 from ckptd.units import format_size
 from ckptd.v1 import daemon_pb2 as pb
 from ckptd_client.capture import Capture, Doomed, Stopping
@@ -23,6 +24,7 @@ from ckptd_client.link import Link
 from ckptd_client.pending import PendingSave
 from ckptd_client.plan import Plan
 from ckptd_client.schedule import Schedule
+from ckptd_client.tensors import Footprint
 from ckptd_client.walk import Walked, Walker
 
 
@@ -72,22 +74,23 @@ class Saver:
             self._capture.finish_copy()
             self._capture = None
 
-    def warm(self, state: Mapping[str, Any]) -> None:
+    def warm(self, state: Mapping[str, Any], footprint: Footprint | None) -> None:
         """Have slots ready for the first save: fresh pages cost many times more to copy into than warm ones."""
         try:
-            walked = self._walker.walk(state)
-            plan = self._plan_for(walked.leaves + _expected_state(walked))
+            array_bytes, devices = footprint or self._expect(state)
         except CkptdError:  # lazy modules, say, which will have values by the first save
             return
+        arrays = [Array.holding(nbytes, self._link.attachment.largest_shard) for nbytes in array_bytes]
+        sizes = [array.slot_bytes(shard) for array in arrays for shard in range(array.shards)]
         self._warming.clear()
         self._warming = warming = threading.Event()
         warming.set()
-        attachment, pin = self._link.attachment, pinner(walked.devices)
+        attachment, pin = self._link.attachment, pinner(devices)
 
         def work() -> None:
             with contextlib.suppress(CkptdError):
                 while warming.is_set():
-                    response = attachment.call("Warm", sizes=plan.sizes)
+                    response = attachment.call("Warm", sizes=sizes)
                     for slot in response.slots:
                         if warming.is_set():
                             attachment.map(slot, pin)
@@ -101,6 +104,11 @@ class Saver:
         self.finish_copy()
         for hook in self._hooks.values():
             hook.remove()
+
+    def _expect(self, state: Mapping[str, Any]) -> Footprint:
+        walked = self._walker.walk(state)
+        plan = self._plan_for(walked.leaves + _expected_state(walked))
+        return Footprint([array.nbytes for array in plan.arrays.values()], walked.devices)
 
     def _plan_for(self, leaves: list[Leaf]) -> Plan:
         plan, largest, drifted = self._plan, self._link.attachment.largest_shard, self._link.drifted
