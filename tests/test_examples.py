@@ -24,10 +24,7 @@ def command(*arguments):
     from ckptd.cli import main
 
     sys.argv = ["ckptd", *arguments]
-    try:
-        main()
-    except SystemExit as exit:
-        assert not exit.code
+    assert main() == 0
 
 
 def make_tiny_gpt2():
