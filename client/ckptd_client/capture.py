@@ -57,6 +57,8 @@ class Capture:
         self._filled: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._copied = threading.Event()
         self._error: BaseException | None = None
+        self.streamed = False
+        """Whether there were too few slots to hold the whole part at once."""
 
     def run(self) -> None:
         """Return once nothing that training does can change the snapshot."""
@@ -65,7 +67,7 @@ class Capture:
         while self._reserve(wait=len(self._slots) == first) < len(plan.shards):
             self._copy_now(schedule.now[first] + schedule.later[first])
             self._stage([first])
-            first += 1
+            first, self.streamed = first + 1, True
         now, later = ([job for jobs in each[first:] for job in jobs] for each in (schedule.now, schedule.later))
         self._jobs_left = {shard: len(schedule.later[shard]) for shard in range(first, len(plan.shards))}
         self._copy_now(now)

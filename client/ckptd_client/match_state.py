@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from ckptd.catalog import Catalog, Held, names_in
-from ckptd.errors import MismatchError, UsageError, printable, some
+from ckptd.errors import MismatchError, UsageError, name_ranks, printable, some
 from ckptd.format.metadata import parse
 from ckptd.format.values import GENERATOR_TAGS, TENSOR_TAGS, tag_of, tensor_nodes
 from ckptd_client import _torch, rng
@@ -77,8 +77,8 @@ def match_streams(match: Match, place: tuple[int, int]) -> None:
         return
     if len(catalog.parts) != world_size:
         match.note(
-            f"the resume is not exact: the snapshot has the RNG streams of {len(catalog.parts)} of "
-            f"{catalog.snapshot.world_size} ranks, and there are {world_size} now; ranks without their own get new ones"
+            f"the resume is not exact: the snapshot has the RNG streams of {name_ranks(range(len(catalog.parts)))}, "
+            f"and the world size is {world_size} now; ranks without their own get new ones"
         )
         if rank >= len(saved) or saved[rank] in saved[:rank]:
             match.changes.append(("the RNG", functools.partial(rng.seed_streams, rng.derive_seed(saved[0], *place))))

@@ -22,7 +22,7 @@ _RACES = 3
 
 
 def resume(link: Link, ranks: Ranks, restoration: Restoration, ref: Ref | None) -> Restored | None:
-    ranks.together(lambda: _settle(link), "call restore", slow=True)
+    ranks.together(lambda: settle(link), "call restore", slow=True)
     passed: dict[str, str] = {}
     races = 0
 
@@ -62,7 +62,7 @@ def resume(link: Link, ranks: Ranks, restoration: Restoration, ref: Ref | None) 
             return restored
 
 
-def _settle(link: Link) -> None:
+def settle(link: Link) -> None:
     """Wait for this client's saves, and for any that the job's last launch had staged before it died."""
     link.connected()
     link.wait_all()

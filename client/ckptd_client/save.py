@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+import torch
 from torch.optim import Optimizer
 
 from ckptd.commit import Header
@@ -67,6 +68,8 @@ class Saver:
                 continue
             self._capture = capture
             capture.start(self._link.copier, self._link.courier)
+            if capture.streamed:  # so that the next save finds a slot for every shard
+                self._warm(plan.sizes, walked.devices)
             return
 
     def finish_copy(self) -> None:
@@ -81,7 +84,9 @@ class Saver:
         except CkptdError:  # lazy modules, say, which will have values by the first save
             return
         arrays = [Array.holding(nbytes, self._link.attachment.largest_shard) for nbytes in array_bytes]
-        sizes = [array.slot_bytes(shard) for array in arrays for shard in range(array.shards)]
+        self._warm([array.slot_bytes(shard) for array in arrays for shard in range(array.shards)], devices)
+
+    def _warm(self, sizes: list[int], devices: set[torch.device]) -> None:
         self._warming.clear()
         self._warming = warming = threading.Event()
         warming.set()

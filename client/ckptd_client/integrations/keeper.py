@@ -23,7 +23,7 @@ from ckptd_client.loading import load
 from ckptd_client.matching import Options
 from ckptd_client.pending import PendingSave
 from ckptd_client.restore import Restoration, announce
-from ckptd_client.resume import _settle
+from ckptd_client.resume import settle
 
 T = TypeVar("T")
 
@@ -139,7 +139,7 @@ class Keeper:
                 return pointer.snapshot(self._repository_of(pointer), path), {}
             return next(self._candidates(path, pointer, passed), None), passed
 
-        self.client._ranks.together(lambda: _settle(self.client._link), "resume", slow=True)
+        self.client._ranks.together(lambda: settle(self.client._link), "resume", slow=True)
         while True:
             snapshot, passed = self.from_rank_0(choose, tuple[Snapshot | None, dict[str, str]])
             if not snapshot and not passed:
