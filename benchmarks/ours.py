@@ -1,6 +1,5 @@
-"""ckptd as a contender, driven through its client and command line only."""
+"""ckptd as a contender."""
 
-import json
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ import psutil
 import ckptd_client
 from benchmarks.contender import Contender, Finish, barrier, files, is_leader
 from benchmarks.jobs import Job
+from ckptd.connection import control
 
 RUN = "benchmark"
 _COMMAND = str(Path(sys.executable).with_name("ckptd")) if Path(sys.executable).with_name("ckptd").exists() else "ckptd"
@@ -32,8 +32,8 @@ class Daemon:
             note.with_suffix(".store").write_text(store)
 
     def find(self) -> psutil.Process | None:
-        serving = json.loads(command("status", "--store", self.store, "--json"))
-        return psutil.Process(serving[0]["pid"]) if serving else None
+        serving = control.running(self.store)
+        return psutil.Process(control.status(serving[0]).pid) if serving else None
 
     def start(self) -> psutil.Process:
         if found := self.find():
@@ -46,16 +46,13 @@ class Daemon:
             if process.poll() is not None or time.monotonic() > deadline:
                 process.kill()
                 raise RuntimeError(f"ckptd serve did not start:\n{self.log.read_text()}")
+            time.sleep(0.02)
+        time.sleep(0.1)  # It listens a moment before it is ready.
         return found
 
     def stop(self) -> None:
-        if not self.find():
-            return
-        command("stop", "--store", self.store)
-        deadline = time.monotonic() + 30
-        while self.find():
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"the daemon of {self.store} did not stop")
+        for address in control.running(self.store):
+            control.stop(address, 60)
 
 
 def stop_all(root: Path) -> None:

@@ -169,3 +169,52 @@ def test_saves_that_race_with_steps_each_hold_their_own(store):
             state["optimizer"].step()
     for step, saved in expected.items():
         assert_same(load(f"run@{step}", store=store), saved)
+
+
+def tie(state):
+    state["model"][4].bias = state["model"][0].bias
+
+
+def reshape_in_place(state):
+    weight = state["model"][3].weight
+    weight.data = weight.data.view(8, 32)
+
+
+def rename_state(state):
+    entry = state["optimizer"].state[big(state["optimizer"])]
+    entry["renamed"] = entry.pop("exp_avg_sq")
+
+
+def swap_state(state):
+    entry = state["optimizer"].state[big(state["optimizer"])]
+    entry["exp_avg"], entry["renamed"] = entry["renamed"], entry["exp_avg"]
+
+
+CHANGES = [
+    lambda state: train(state["model"], state["optimizer"]),
+    lambda state: state["model"][3].weight.data.t_(),
+    lambda state: setattr(state["model"][3].weight, "data", state["model"][3].weight.data.t()),
+    lambda state: setattr(state["model"][3].weight, "data", state["model"][3].weight.data.t()),
+    lambda state: state["model"][0].half(),
+    lambda state: state["model"].register_buffer("added", torch.ones(3)),
+    lambda state: setattr(state["model"], "added", state["model"].added.view(torch.int32)),
+    lambda state: state.update(alias=state["model"].added, moment=state["optimizer"].state_dict()["state"][2]),
+    rename_state,
+    swap_state,
+    lambda state: state.update(alias=None, moment=None),
+    lambda state: state["optimizer"].state.pop(state["model"][4].weight),
+    reshape_in_place,
+    lambda state: state["optimizer"].param_groups[0]["params"].pop() is state["optimizer"].state.popitem(),
+    tie,
+]
+
+
+def test_what_is_kept_between_saves_follows_every_change_of_structure(store):
+    state = trained()
+    with Client("run", store=store) as client:
+        for step, change in enumerate(CHANGES):
+            client.save(state, step=step)
+            change(state)
+            saved = load(str(client.save(state, step=step).wait()), store=store)
+            assert_same(saved, frozen_copy(state), f"change {step}")
+    assert saved["model"]["4.bias"] is saved["model"]["0.bias"]

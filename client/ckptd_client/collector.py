@@ -1,6 +1,8 @@
 """Encoding a rank's values, and gathering the tensors in them."""
 
-from typing import Any
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,7 +20,10 @@ from ckptd_client.tensors import DTYPE_NAMES, PLAIN, SPARSE_LAYOUTS, Ties
 FROZEN, TRAINABLE, BUFFER, VALUE, OPTIMIZER = range(5)
 """What a tensor is for. Arrays are laid out in this order."""
 
+T = TypeVar("T")
+
 _INLINE_BYTES = 4096
+_FACTS = operator.attrgetter("__class__", "dtype", "shape", "device", "requires_grad")
 
 
 class Leaf(msgspec.Struct, gc=False):
@@ -32,8 +37,17 @@ class Leaf(msgspec.Struct, gc=False):
     placement: Placement | None
 
 
+class Section(NamedTuple):
+    """What encoding a run of plain tensors gave. It refers to none of them, which would keep them from the gate."""
+
+    signature: tuple[object, ...]
+    leaves: list[Leaf]
+    names: set[str]
+    result: Any
+
+
 class Collector(Encoder):
-    def __init__(self, placements: Placements, *, solo: bool) -> None:
+    def __init__(self, placements: Placements, *, solo: bool, sections: dict[str, Section] | None = None) -> None:
         self.leaves: list[Leaf] = []
         self.tensors: list[torch.Tensor] = []
         """This rank's elements of each leaf."""
@@ -43,6 +57,7 @@ class Collector(Encoder):
         self.parameter_names: dict[int, tuple[str, int]] = {}
         """The first path and the leaf of each module's parameter, by `id`."""
         self._placements, self._solo = placements, solo
+        self._sections = {} if sections is None else sections
         self._names: set[str] = set()
         self._ties = Ties[int]()
 
@@ -97,6 +112,33 @@ class Collector(Encoder):
         self.leaves.append(Leaf(path, local.dtype, shape, purpose, local.device, None if self._solo else placement))
         self.tensors.append(local)
         return index
+
+    def section(self, name: str, structure: object, values: list[Any], encode: Callable[[], T]) -> T:
+        """The result of `encode`, which adds `values` in order and depends on nothing else but `structure`.
+
+        If they are the same plain tensors as in the last save, it is not called, and its leaves are added again.
+        """
+        first, distinct = len(self.leaves), dict(zip(map(id, values), values, strict=True))
+        tensors, earlier = list(distinct.values()), self._sections.pop(name, None)
+        try:
+            if not set(map(type, tensors)).issubset(PLAIN):
+                raise TypeError
+            addresses, facts = list(map(torch.Tensor.data_ptr, tensors)), list(map(_FACTS, tensors))
+        except (TypeError, RuntimeError):  # other values, or sparse or nested tensors
+            return encode()
+        if len(set(addresses) - {0}) < len(tensors) or not self._ties.are_new(addresses):
+            return encode()
+        signature = structure, first, list(map(id, values)), addresses, facts
+        if earlier and earlier.signature == signature:
+            self.leaves += earlier.leaves
+            self.tensors += tensors
+            self._names |= earlier.names
+            self._ties.add_new(tensors, addresses, range(first, len(self.leaves)))
+        else:
+            result, leaves = encode(), self.leaves[first:]
+            earlier = Section(signature, leaves, {leaf.name for leaf in leaves}, result)
+        self._sections[name] = earlier
+        return earlier.result  # type: ignore[no-any-return]
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> Node:
         if tensor.layout is not torch.strided and tensor.layout in SPARSE_LAYOUTS.values():

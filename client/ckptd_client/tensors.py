@@ -1,6 +1,6 @@
 """Small facts about tensors that saving and restoring share."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -55,6 +55,12 @@ class Ties(Generic[T]):
         earlier, its_value = self._by_address[address]
         self._by_identity.setdefault(_identity(earlier), its_value)
         return self._by_identity.setdefault(_identity(tensor), value)
+
+    def are_new(self, addresses: Iterable[int]) -> bool:
+        return self._by_address.keys().isdisjoint(addresses)
+
+    def add_new(self, tensors: Iterable[torch.Tensor], addresses: Iterable[int], values: Iterable[T]) -> None:
+        self._by_address.update(zip(addresses, zip(tensors, values, strict=True), strict=True))
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:

@@ -1,6 +1,8 @@
 """One pass over a state at the moment of a save: its values as trees, and its tensors by name."""
 
 import contextlib
+import functools
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +17,7 @@ from ckptd.errors import UnsupportedError
 from ckptd.format.metadata import Item
 from ckptd.format.values import Encoder, Node
 from ckptd_client import _torch, gate, rng
-from ckptd_client.collector import BUFFER, FROZEN, OPTIMIZER, TRAINABLE, VALUE, Collector, Leaf
+from ckptd_client.collector import BUFFER, FROZEN, OPTIMIZER, TRAINABLE, VALUE, Collector, Leaf, Section
 from ckptd_client.items import LiveItem, live_items
 from ckptd_client.naming import loose_parameters, name_module
 from ckptd_client.optimizers import parameters_of, read_optimizer, state_holder
@@ -53,10 +55,11 @@ class Walker:
         self._solo, self._defer = solo, defer
         self._placements = Placements()
         self._modules: dict[str, _ModuleNames] = {}
+        self._sections: dict[str, Section] = {}
 
     def walk(self, state: Mapping[str, Any]) -> Walked:
         items = live_items(state)
-        collector = Collector(self._placements, solo=self._solo)
+        collector = Collector(self._placements, solo=self._solo, sections=self._sections)
         walked = Walked(collector.leaves, collector.tensors)
         foreign = any(
             item.kind == "stateful" and not type(item.value).__module__.startswith("torch.") for item in items
@@ -65,7 +68,7 @@ class Walker:
         with rng.undisturbed() if foreign else contextlib.nullcontext():
             for item in items:
                 collector.purpose, collector.placement = VALUE, self._everyone if item.replicated else None
-                tree = msgspec.Raw(msgspec.json.encode(self._item(item, items, collector, walked)))
+                tree = _raw(self._item(item, items, collector, walked))
                 kind = type(state_holder(item.value, item.name) if item.kind == "optimizer" else item.value)
                 encoded[item.name] = Item(item.kind, tree, f"{kind.__module__}.{kind.__name__}", item.replicated)
         walked.items = {name: encoded[name] for name in state}
@@ -96,19 +99,11 @@ class Walker:
             unusual = {naming.bare(f"{key}.")[:-1]: value for key, value in versions.items() if value != {"version": 1}}
             attributes = collector.encode({"_metadata": unusual} if unusual else None, item.name)
             known = self._modules[item.name] = _ModuleNames(weakref.ref(item.value), list(entries), names, attributes)
-        tree, declared, leaves = {}, collector.placement, collector.leaves
-        collector.purpose, collector.placement = VALUE, None
-        for (name, path, placement), value in zip(known.entries, entries.values(), strict=True):
-            if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
-                collector.purpose = BUFFER if isinstance(value, torch.Tensor) else VALUE
-                tree[name] = collector.encode(value.detach() if isinstance(value, nn.Parameter) else value, path)
-                continue
-            if isinstance(value, nn.Parameter):
-                index = collector.add(value, path, TRAINABLE if value.requires_grad else FROZEN, placement or declared)
-                collector.parameter_names.setdefault(id(value), (path, index))
-            else:
-                index = collector.add(value, path, VALUE if name.endswith("_extra_state") else BUFFER, None)
-            tree[name] = ["tensor", leaves[index].name]
+        declared, values = collector.placement, list(entries.values())
+        tree, parameters = collector.section(
+            item.name, (known, declared), values, lambda: _encode_module(known, values, declared, collector)
+        )
+        collector.parameter_names = parameters | collector.parameter_names
         return ["OrderedDict", tree, known.attributes]
 
     def _optimizer(self, item: LiveItem, items: list[LiveItem], collector: Collector, walked: Walked) -> Node:
@@ -120,15 +115,19 @@ class Walker:
         alone = gate.sole_owned(holder) if self._defer else set()
         owned, settings, loose, extra = read_optimizer(optimizer, item.name)
         keys, unnamed = self._parameter_keys(item, items, collector)
-        first, state = len(collector.leaves), {}
-        collector.purpose = OPTIMIZER
-        for parameter in parameters_of(optimizer):
-            key, index = keys[id(parameter)]
-            walked.stepped.add(index)
-            if id(parameter) in owned and key not in state:
-                shared = (collector.leaves[index].placement or declared) if holder is optimizer else None
-                state[key] = self._parameter_state(owned[id(parameter)], f"{item.name}/state/{key}", shared, collector)
-        deferrable = {index for index in range(first, len(collector.leaves)) if id(collector.tensors[index]) in alone}
+        first, leaves = len(collector.leaves), collector.leaves
+        states = {key: owned[parameter] for parameter, (key, _) in keys.items() if parameter in owned}
+        shared = {key: (leaves[i].placement or declared) if holder is optimizer else None for key, i in keys.values()}
+        encode = functools.partial(_encode_states, item.name, states, shared, collector)
+        if set(map(type, states.values())) == {dict}:
+            values = list(itertools.chain.from_iterable(map(dict.values, states.values())))
+            state = collector.section(
+                item.name, (shared, list(states), list(map(list, states.values()))), values, encode
+            )
+        else:
+            state = encode()
+        deferrable = {i for i in range(first, len(leaves)) if id(collector.tensors[i]) in alone} if alone else set()
+        walked.stepped.update(index for _, index in keys.values())
         walked.optimizers.append(optimizer)
         walked.deferrable |= deferrable
         walked.gated += [holder] if deferrable else []
@@ -148,17 +147,6 @@ class Walker:
             "extra": collector.encode(extra, item.name),
             "partitioned": holder is not optimizer,
         }
-
-    def _parameter_state(self, state: Any, path: str, shared: Placement | None, collector: Collector) -> Node:
-        if not shared or not shared.box or type(state) is not dict or not all(type(key) is str for key in state):
-            collector.placement = None if shared and shared.box else shared
-            return collector.encode(state, path)
-        # Beside a DTensor, a plain counter is the same on the whole mesh, but any other plain tensor is a rank's own.
-        tree, everywhere = {}, Placement(shared.group, shared.group)
-        for key, value in state.items():
-            collector.placement = everywhere if getattr(value, "ndim", None) == 0 else None
-            tree[key] = collector.encode(value, f"{path}/{key}")
-        return tree
 
     def _parameter_keys(
         self, item: LiveItem, items: list[LiveItem], collector: Collector
@@ -186,6 +174,50 @@ class Walker:
             index = collector.add(parameter, f"{item.name}/params/{key}", purpose, collector.placement)
             keys[id(parameter)], unnamed[key] = (key, index), ["tensor", collector.leaves[index].name]
         return keys, unnamed
+
+
+def _encode_module(
+    names: _ModuleNames, values: list[Any], declared: Placement | None, collector: Collector
+) -> tuple[msgspec.Raw, dict[int, tuple[str, int]]]:
+    """A state_dict's tree, and the first path and the leaf of each parameter, by `id`."""
+    tree, parameters = {}, dict[int, tuple[str, int]]()
+    collector.placement = None
+    for (name, path, placement), value in zip(names.entries, values, strict=True):
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+            collector.purpose = BUFFER if isinstance(value, torch.Tensor) else VALUE
+            tree[name] = collector.encode(value.detach() if isinstance(value, nn.Parameter) else value, path)
+            continue
+        if isinstance(value, nn.Parameter):
+            index = collector.add(value, path, TRAINABLE if value.requires_grad else FROZEN, placement or declared)
+            parameters.setdefault(id(value), (path, index))
+        else:
+            index = collector.add(value, path, VALUE if name.endswith("_extra_state") else BUFFER, None)
+        tree[name] = ["tensor", collector.leaves[index].name]
+    return _raw(tree), parameters
+
+
+def _encode_states(
+    item: str, states: dict[str, Any], shared: dict[str, Placement | None], collector: Collector
+) -> msgspec.Raw:
+    """The state of each of an optimizer's parameters, which is placed as that parameter is."""
+    tree: dict[str, Node] = {}
+    collector.purpose = OPTIMIZER
+    for key, state in states.items():
+        path, like = f"{item}/state/{key}", shared[key]
+        if not like or not like.box or type(state) is not dict or not all(type(name) is str for name in state):
+            collector.placement = None if like and like.box else like
+            tree[key] = collector.encode(state, path)
+            continue
+        # Beside a DTensor, a plain counter is the same on the whole mesh, but any other plain tensor is a rank's own.
+        tree[key], everywhere = {}, Placement(like.group, like.group)
+        for name, value in state.items():
+            collector.placement = everywhere if getattr(value, "ndim", None) == 0 else None
+            tree[key][name] = collector.encode(value, f"{path}/{name}")
+    return _raw(tree)
+
+
+def _raw(tree: Node) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(tree))
 
 
 def _all_parameters(items: list[LiveItem]) -> Iterator[tuple[str, torch.Tensor]]:
