@@ -24,6 +24,7 @@ from support.daemons import frozen
 from support.jobs import Job
 
 _BUDGET = 2 << 20
+_LONGEST_RESTORE = 30
 _JOBS = {"large": (None, DEFERRED), "small": (None, 420), "pair": (2, DEFERRED), "trio": (3, 500)}
 """The world size and width of each."""
 
@@ -38,7 +39,9 @@ def train(rank: int, run: str, address: str, width: int, journal: Journal, stop:
             if rng.random() < 0.1:
                 pending.wait()
                 trainee.set((0, 0))
+                began = time.monotonic()
                 client.restore(trainee.state)
+                journal.write("restored", seconds=time.monotonic() - began)
                 assert trainee.holds((0, step))
             if rank == 0:
                 journal.write("saved", run=run)
@@ -56,11 +59,13 @@ def _on_any_rank(condition: bool) -> bool:
 
 def _resident_slots(pid: int) -> int:
     """What the kernel says that the daemon's shared memory takes."""
-    total = 0
+    blocks = {}  # by inode, since the daemon opens an arena a second time to lend it to a reader
     for link in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            total += link.stat().st_blocks * 512 if "ckptd-slots" in os.readlink(link) else 0
-    return total
+            if "ckptd-slots" in os.readlink(link):
+                status = link.stat()
+                blocks[status.st_ino] = status.st_blocks
+    return 512 * sum(blocks.values())
 
 
 def run(site: Site, rng: random.Random, count: int) -> None:
@@ -103,6 +108,9 @@ def run(site: Site, rng: random.Random, count: int) -> None:
             except AssertionError as error:
                 site.fault(f"{name}: {error}")
         status = control.status(Address.parse(address))
+        figures["longest restore in seconds"] = round(max([0, *(e["seconds"] for e in journal.read("restored"))]))
+        if figures["longest restore in seconds"] > _LONGEST_RESTORE:
+            site.fault(f"a restore was starved for {figures['longest restore in seconds']} s")
         figures.update({"budget": _BUDGET, "commits": status.commits})
         figures.update({f"saves of {name!r}": number for name, number in sorted(saves().items())})
         if status.failures or status.busy_bytes or status.commits != saves().total():
