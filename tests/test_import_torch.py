@@ -119,7 +119,9 @@ def test_training_goes_on_from_a_hand_rolled_checkpoint(file, store, tmp_path):
 
     streams = torch.get_rng_state()
     with Client("run", store=store) as client:
-        assert "no RNG streams" in "\n".join(client.restore(new).notes)
+        resumed = client.restore(new)
+    assert "no RNG streams" in "\n".join(resumed.notes) and "not restored" not in "\n".join(resumed.notes)
+    assert resumed.metrics == {"loss": 0.5}
     assert torch.equal(torch.get_rng_state(), streams)
     for state in (old, new):
         torch.manual_seed(5)
@@ -175,11 +177,15 @@ def test_items_steps_and_epochs_of_other_layouts(file, store):
     cases = [
         (weights, {}, ["model"], 0, None),
         (weights, {"item": "ema", "step": 7, "epoch": 2}, ["ema"], 7, 2),
-        (dict(weights, epoch=3), {}, ["model", "epoch"], 0, 3),
+        (dict(weights, epoch=3), {}, ["model"], 0, 3),
+        (dict(weights, epoch=3), {"keep_names": True}, ["model", "epoch"], 0, 3),
+        (dict(weights, epoch=2.5), {}, ["model", "epoch"], 0, 2),
+        (dict(weights, epoch=3, steps=900), {"step": 7, "epoch": 4}, ["model", "steps"], 7, 4),
+        ({"step": 5, "loss": 0.5}, {}, ["step", "loss"], 5, None),
         (state["optimizer"], {}, ["optimizer"], 3, None),
         ({"state_dict": weights, "meta": {"iter": 9, "epoch": -1}}, {}, ["model", "meta"], 9, None),
-        ({"state": state | {"iter_num": 8}}, {}, ["model", "optimizer", "iter_num"], 8, None),
-        ({"val/loss": 0.1, 3: weights, "\x1b[2J": 1, "step": True}, {}, ["val_loss", "3", "\\x1b[2J", "step"], 0, None),
+        ({"state": state | {"iter_num": 8}}, {}, ["model", "optimizer"], 8, None),
+        ({"val/acc": 0.1, 3: weights, "\x1b[2J": 1, "step": True}, {}, ["val_acc", "3", "\\x1b[2J", "step"], 0, None),
         ([weights, 5], {}, ["value"], 0, None),
     ]
     for number, (saved, options, items, step, epoch) in enumerate(cases):

@@ -10,7 +10,7 @@ from ckptd.format import keys
 from ckptd.snapshot import Snapshot
 from ckptd.stores import Location, store_url
 from ckptd_client.importing import saving
-from ckptd_client.importing.counters import counters
+from ckptd_client.importing.counters import counters, take_records
 from ckptd_client.importing.layout import into_items
 from ckptd_client.importing.origin import Origin
 from ckptd_client.importing.sources import read_source
@@ -46,7 +46,7 @@ def import_checkpoint(
             other dict gives an item for each of its entries.
         step: How many steps are complete, in place of what the file says.
         epoch: The same for epochs.
-        keep_names: Rename no items, and drop no wrapper names.
+        keep_names: Rename no items, drop no wrapper names, and keep the step, epoch and loss as items too.
         exclude: Globs for paths in the file that are left out, such as `"hyper_parameters"`.
         force: Import even if a job has opened the run, or if its latest snapshot is further along. A job that is
             still training in the run can then save no more.
@@ -61,6 +61,7 @@ def import_checkpoint(
     origin.note_exclusions()
     step, epoch = counters(origin.trainer_state or saved, origin.notes, step, epoch)
     state = into_items(saved, origin, item, keep_names)
+    metrics = {} if keep_names or item is not None else take_records(state, step, epoch, origin.notes)
     tie_optimizers(state, origin.notes, keep_names)
-    snapshot = saving.save(state, origin, run, url, step, epoch, force=force, progress=progress)
+    snapshot = saving.save(state, origin, run, url, step, epoch, metrics, force=force, progress=progress)
     return Imported(snapshot, [printable(note) for note in dict.fromkeys(origin.notes + snapshot.notes)])

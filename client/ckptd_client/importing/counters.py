@@ -1,13 +1,15 @@
-"""How many steps and epochs were complete when a file was saved."""
+"""How many steps and epochs were complete when a file was saved, and its loss."""
 
 import contextlib
 import math
 from typing import Any
 
+from ckptd.errors import some
 from ckptd_client.importing.layout import is_lightning, is_optimizer, unwrapped
 
 _STEPS = ("global_step", "global_steps", "step", "steps", "iteration", "iter", "iter_num", "num_updates", "num_steps")
 _EPOCHS = ("epoch", "current_epoch", "last_epoch")
+_LOSSES = ("loss", "train_loss", "val_loss")
 _SECTIONS = ("train_state", "trainer_state", "meta")
 
 
@@ -34,6 +36,30 @@ def counters(saved: Any, notes: list[str], step: int | None, epoch: int | None) 
     return step or 0, epoch
 
 
+def take_records(state: dict[str, Any], step: int, epoch: int | None, notes: list[str]) -> dict[str, float]:
+    """Remove the items that a snapshot records by itself, and return those that are metrics.
+
+    A script reads them from `Restored`, so as items they would be left over at its resume.
+    """
+    numbers = {name: number for name in _STEPS + _EPOCHS + _LOSSES if (number := _number(state.get(name))) is not None}
+    if len(numbers) == len(state):  # a snapshot needs an item
+        return {}
+    taken = []
+    for own, names, count in (("step", _STEPS, step), ("epoch", _EPOCHS, epoch)):
+        name = next((name for name in names if _count(numbers.get(name)) is not None), None)
+        # Under another name, a number that was overridden may mean something else, such as the steps planned.
+        if name and (numbers[name] == count or (name == own and numbers[name] % 1 == 0)):
+            taken.append(name)
+    metrics = {name: numbers[name] for name in _LOSSES if name in numbers}
+    if taken := taken + list(metrics):
+        notes.append(
+            f"became the snapshot's step, epoch or metrics (--keep-names to keep them as items): {some(taken)}"
+        )
+    for name in taken:
+        del state[name]
+    return metrics
+
+
 def _find(saved: dict[Any, Any], names: tuple[str, ...]) -> tuple[int | None, str]:
     sections = {"": saved} | {f"{name}/": saved[name] for name in _SECTIONS if isinstance(saved.get(name), dict)}
     for prefix, section in sections.items():
@@ -43,9 +69,14 @@ def _find(saved: dict[Any, Any], names: tuple[str, ...]) -> tuple[int | None, st
     return None, ""
 
 
+def _number(value: Any) -> float | None:
+    number = value.item() if hasattr(type(value), "item") and math.prod(value.shape) == 1 else value
+    return number if type(number) is float or (type(number) is int and abs(number) <= 2**53) else None
+
+
 def _count(value: Any) -> int | None:
-    number = value.item() if math.prod(getattr(value, "shape", (0,))) == 1 else value
-    return int(number) if type(number) in (int, float) and 0 <= number <= 2**53 else None
+    number = _number(value)
+    return int(number) if number is not None and 0 <= number <= 2**53 else None
 
 
 def _optimizer_steps(saved: dict[Any, Any]) -> int | None:

@@ -45,6 +45,7 @@ def save(
     url: str,
     step: int,
     epoch: int | None,
+    metrics: dict[str, float],
     *,
     force: bool,
     progress: Progress | None,
@@ -57,7 +58,7 @@ def save(
         if not force:  # a job may have started while the file was being read
             check_no_job(run, url)
         with _reporting(repository, run, origin.bytes, progress) if progress else contextlib.nullcontext():
-            pending = client.save(state, step=step, epoch=epoch)
+            pending = client.save(state, step=step, epoch=epoch, metrics=metrics)
             rewritten = origin.rewritten()  # the tensors have only now been read from the files
             snapshot = pending.wait()
     if rewritten:
