@@ -45,3 +45,16 @@ def test_a_bad_file_is_one_line_and_no_snapshot(store, tmp_path):
     assert len(ckptd("import", path, "run", store=store, code=4).err.splitlines()) == 1
     ckptd("import", tmp_path / "absent.pt", "run", store=store, code=3)
     ckptd("ls", "run", store=store, code=3)
+
+
+def test_arguments_that_would_be_misread_or_ignored_are_refused(store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("1.pt", "2.pt"):
+        torch.save({"w": torch.ones(1)}, name)
+    assert "is a file, not a run" in ckptd("import", "1.pt", "2.pt", store=store, code=2).err
+    assert "no store at" in ckptd("export", "train", "out.pt", store="absent", code=3).err
+    assert "run 'out.pt'" in ckptd("export", "out.pt", "train", store=samples(), code=3).err
+    assert (
+        "only safetensors" in ckptd("export", "train", "out.pt", "--max-shard-size", "1KB", store=samples(), code=2).err
+    )
+    assert not (tmp_path / "out.pt").exists()

@@ -168,7 +168,10 @@ def test_diff_compares_each_rank_with_itself_and_sees_through_sharding():
         ("ls \udc80\x1b[2J", 2, "not a run name"),
         ("ls --\x1b[2J", 2, "try: ckptd ls --help"),
         ("show", 2, "Missing argument"),
-        ("lst", 2, "No such command"),
+        ("lst", 2, "Did you mean 'ls'? Or try: ckptd --help"),
+        ("--store x ls", 2, "--store goes after the command"),
+        ("diff train 10", 3, "write @10"),
+        ("ls s3://bucket/prefix", 2, "name the store with --store"),
         ("prune train --keep-last many", 2, "--keep-last"),
         ("status", 5, "no daemon"),
     ],
@@ -176,6 +179,23 @@ def test_diff_compares_each_rank_with_itself_and_sees_through_sharding():
 def test_an_error_is_one_line_with_its_exit_code(words, code, message):
     result = ckptd(*words.split(" "), store=samples(), code=code)
     assert message in result.err and result.err[:-1].isprintable() and not result.out
+
+
+def test_a_suggested_command_names_the_store():
+    for flag in (["--store", samples()], [f"--store={samples()}"]):
+        suggested = ckptd("show", "train@900", *flag, code=3).err.partition("try: ckptd")[2]
+        assert "loss" in ckptd(*shlex.split(suggested)).out
+
+
+def test_a_path_in_place_of_a_run_gets_the_words_that_name_it(monkeypatch, tmp_path):
+    snapshot = folder_of("train@20", samples())
+    for folder, meant in [(snapshot, ["train@20"]), (snapshot.parent, ["train"]), (samples(), [])]:
+        words = shlex.split(ckptd("ls", folder, store=tmp_path, code=2).err.partition("name it as:")[2])
+        assert ckptd("ls", *words, "--json").json == ckptd("ls", *meant, "--json", store=samples()).json
+    assert "name it as: train --store" in ckptd("verify", store=snapshot.parent, code=3).err
+    assert "ckptd import" in ckptd("verify", __file__, store=samples(), code=2).err
+    monkeypatch.chdir(samples())
+    assert "no step 900" in ckptd("show", "train@900", store=".", code=3).err
 
 
 def test_the_flag_beats_the_variable_and_a_missing_store_is_not_an_empty_one(monkeypatch, tmp_path):

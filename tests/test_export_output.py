@@ -117,7 +117,7 @@ def export_and_die(_, store, target):
 
 def test_a_failed_export_leaves_the_old_one(store, out):
     for name in (*NAMES, ""):
-        export("run@1", out / name, store=store, max_shard_bytes=3000 if not name else 10**9)
+        export("run@1", out / name, store=store, max_shard_bytes=None if name else 3000)
     before = contents(out)
     run_alone(fail_in_every_way, store, out)
     shard = max(Path(store).rglob("c.0"))
@@ -144,7 +144,9 @@ def test_exports_follow_the_umask_and_are_synced_before_they_appear(store, out, 
     umask = os.umask(0o027)
     try:
         for name in (*NAMES, "new/folder/"):
-            export("run", f"{out}/{name}", store=store, max_shard_bytes=3000)
+            export(
+                "run", f"{out}/{name}", store=store, max_shard_bytes=None if name.endswith((".pt", ".zarr")) else 3000
+            )
     finally:
         os.umask(umask)
     for path in (out, *out.rglob("*")):

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import itertools
 import keyword
 import logging
 import sys
@@ -11,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from ckptd.cli.output import Code, complain
+from ckptd.cli.output import Code, complain, in_store
 from ckptd.errors import CkptdError, DaemonError, DamageError, NotFoundError, UsageError
 from ckptd.version import __version__
 
@@ -64,6 +65,12 @@ def _warnings_shown() -> Iterator[None]:
         logging.lastResort = usual
 
 
+def _only_store(words: list[str]) -> str | None:
+    """What `--store` names, unless the command reads another store too."""
+    values = dict(itertools.pairwise(words)) | dict(word.partition("=")[::2] for word in words if "=" in word)
+    return None if "--other-store" in values else values.get("--store")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     words = list(sys.argv[1:] if arguments is None else arguments)
@@ -87,15 +94,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         context = getattr(error, "ctx", None)
         if not words:
             print(error.format_message(), file=sys.stderr)
+        elif words[0].partition("=")[0] == "--store":
+            complain("--store goes after the command, as in: ckptd ls --store STORE")
         else:
-            complain(
-                f"{error.format_message().rstrip('.')}; try: {context.command_path if context else 'ckptd'} --help"
-            )
+            command = context.command_path if context else "ckptd"
+            complain(f"{error.format_message().rstrip('.')}; try: {command} --help".replace("?; try", "? Or try"))
         return Code.MISUSE
     except typer.Abort:
         return Code.INTERRUPTED
     except CkptdError as error:
-        complain(str(error))
+        complain(in_store(str(error), _only_store(words)))
         return next((code for kind, code in _CODES.items() if isinstance(error, kind)), Code.FAILURE)
     except OSError as error:  # such as a full disk under stdout
         complain(str(error))

@@ -113,12 +113,9 @@ def verify(
 
 def _gather(repository: "Repository", refs: list[str]) -> "tuple[list[Snapshot], dict[tuple[str, str], str]]":
     """The snapshots that were named, and by run and id what is wrong with their commits and late metrics."""
-    from ckptd.format.keys import Ref
-
     snapshots, unreadable = {}, {}
     for ref in refs:
-        run = Ref.parse(ref).run
-        history = find_history(repository, run)
+        history = find_history(repository, run := ref.partition("@")[0])
         ids = [pick_id(repository, ref)] if "@" in ref else [*(s.id for s in history.snapshots), *history.damaged]
         by_id = {snapshot.id: snapshot for snapshot in history.snapshots}
         for id in ids:
@@ -158,6 +155,8 @@ def diff(
     here = open_repository(store)
     there = here if other_store is None else open_repository(other_store)
     old = find_snapshot(here, ref)
+    if other.isdecimal() and not there.ids(other):
+        raise NotFoundError(f"there is no run {other!r}; for that step of {old.run}, write @{other}")
     new = find_snapshot(there, old.run * other.startswith("@") + other)
     with progress_bar("comparing", quiet) as update:
         result = compare(Catalog(here, old), Catalog(there, new), paths or (), update)

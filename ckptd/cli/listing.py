@@ -7,7 +7,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ckptd.cli.options import Json, Store, complete_ref, find_history, find_snapshot, open_repository
-from ckptd.cli.output import Code, age, complain, counted, number, print_json, print_table, say, snapshot_json, styled
+from ckptd.cli.output import (
+    Code,
+    age,
+    complain,
+    counted,
+    in_store,
+    number,
+    print_json,
+    print_table,
+    say,
+    snapshot_json,
+    styled,
+)
 from ckptd.errors import NotFoundError, some
 from ckptd.units import format_size
 
@@ -55,7 +67,7 @@ def ls(
             complain(f"not committed, being in progress or interrupted: {some(history.uncommitted, 3)}")
     damage = [(name, fault) for name, history in histories.items() for fault in history.damaged.values()]
     for name, fault in damage:
-        complain(f"{fault}; try: ckptd verify {name}")
+        complain(in_store(f"{fault}; try: ckptd verify {name}", store))
     if damage:
         raise typer.Exit(Code.DAMAGE)
 

@@ -1,5 +1,6 @@
 """`cp`, `import` and `export`. Only the last two load torch."""
 
+import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -106,7 +107,8 @@ def import_(
     step: Annotated[int | None, typer.Option(metavar="N", help="Default: the file's, else 0.")] = None,
     epoch: Annotated[int | None, typer.Option(metavar="N", help="Default: the file's.")] = None,
     keep_names: Annotated[
-        bool, typer.Option("--keep-names", help="Rename no items, and drop no prefix like 'module.'.")
+        bool,
+        typer.Option("--keep-names", help="Keep every entry as an item under its name, and prefixes like 'module.'."),
     ] = False,
     exclude: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Leave out this path of the file. Repeatable.")
@@ -125,6 +127,8 @@ def import_(
     Example:
       ckptd import old/epoch-9.pt gpt2
     """
+    if os.path.isfile(run) and os.path.splitext(run)[1]:  # as when a glob has matched two files
+        raise UsageError(f"{run!r} is a file, not a run; give one FILE, and then the RUN that gets it")
     from ckptd_client.importing import import_checkpoint
 
     with progress_bar("importing", quiet) as update:
@@ -178,19 +182,19 @@ def export(
     """
     from ckptd.export import export as write
 
-    limit = {} if max_shard_size is None else {"max_shard_bytes": parse_size(max_shard_size)}
+    snapshot = find_snapshot(open_repository(store), ref)
     with progress_bar("exporting", quiet) as update:
         done = write(
-            ref,
+            str(snapshot),
             target,
             store=store,
             format=format,
             items=items or (),
             dtype=dtype,
             rank=rank,
+            max_shard_bytes=None if max_shard_size is None else parse_size(max_shard_size),
             force=force,
             progress=update,
-            **limit,
         )
     for note in done.notes:
         complain(note)

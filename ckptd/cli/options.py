@@ -1,11 +1,13 @@
 """The arguments that several commands share, and what they name."""
 
 import os
+import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ckptd.errors import CkptdError, NotFoundError
+from ckptd.errors import CkptdError, NotFoundError, UsageError
 
 if TYPE_CHECKING:
     from ckptd.repository import History, Repository
@@ -61,16 +63,21 @@ def open_repository(location: str | None) -> "Repository":
     store = open_store(location)
     if not store.url.startswith("s3://") and not store.children("") and not os.path.isdir(store.url):
         raise NotFoundError(f"there is no store at {store.url}; name one with --store or CKPTD_STORE")
-    return Repository(store)
+    repository = Repository(store)
+    if _is_run(store.url) and not repository.runs():
+        raise NotFoundError(f"{store.url} is a run, not a store; {_how_to_name(store.url)}")
+    return repository
 
 
 def find_snapshot(repository: "Repository", ref: str) -> "Snapshot":
     from ckptd.format.keys import Ref
 
+    _refuse_path(repository, ref.partition("@")[0])
     return repository.resolve(Ref.parse(ref))
 
 
 def find_history(repository: "Repository", run: str) -> "History":
+    _refuse_path(repository, run)
     history = repository.history(run)
     if not (history.snapshots or history.damaged or history.uncommitted):
         raise NotFoundError(f"{repository.store.url} has no snapshot of a run {run!r}; try: ckptd ls")
@@ -88,3 +95,38 @@ def pick_id(repository: "Repository", ref: str) -> str:
     else:
         found = (dict(repository.tags(run)) | {id: id for id in ids}).get(str(selector))
     return found or find_snapshot(repository, ref).id
+
+
+def _refuse_path(repository: "Repository", word: str) -> None:
+    """Other tools take a checkpoint's path. If that was given for a run, say what to write instead."""
+    from ckptd.format.keys import is_name
+
+    if word.startswith("s3://"):
+        raise UsageError(f"{word!r} is not a run name; name the store with --store, and the run by itself")
+    if not os.path.exists(word) or (is_name(word) and repository.ids(word)):
+        return
+    error = NotFoundError if is_name(word) else UsageError
+    if os.path.isfile(word):
+        raise error(f"{word!r} is a file, not a run; to make a snapshot of a checkpoint, use: ckptd import FILE RUN")
+    if advice := _how_to_name(word):
+        raise error(f"{word!r} is a folder, not a run name; {advice}")
+
+
+def _how_to_name(folder: str) -> str | None:
+    """The arguments that stand for the folder of a snapshot, a run or a store."""
+    from ckptd.format.keys import ID
+
+    path = Path(os.path.abspath(folder))
+    if _is_run(path):
+        words = [path.name, "--store", str(path.parent)]
+    elif _is_run(path.parent) and ID.fullmatch(path.name):
+        words = [f"{path.parent.name}@{path.name}", "--store", str(path.parent.parent)]
+    elif any(path.glob("*/.launches")):
+        words = ["--store", str(path)]
+    else:
+        return None
+    return f"name it as: {shlex.join(words)}"
+
+
+def _is_run(folder: str | Path) -> bool:
+    return os.path.isdir(os.path.join(folder, ".launches"))

@@ -5,6 +5,8 @@ import enum
 import json
 import math
 import os
+import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
@@ -60,6 +62,14 @@ def say(*pieces: str) -> None:
 
 def complain(text: str) -> None:
     print(f"ckptd: {printable(text)}", file=sys.stderr)
+
+
+def in_store(message: str, store: str | None) -> str:
+    """`message`, with `store` added to the command that it suggests, which would otherwise use the default one."""
+    suggested = re.search(r"try: ckptd (ls|show|verify|cp|serve)\b[^;]*$", message)
+    return (
+        f"{message} --store {shlex.quote(store)}" if store and suggested and "--store" not in suggested[0] else message
+    )
 
 
 def table(rows: Iterable[Sequence[str]], align: str, header: Sequence[str] = ()) -> list[str]:

@@ -49,7 +49,7 @@ def export(
     items: str | Iterable[str] = (),
     dtype: str | None = None,
     rank: int | None = None,
-    max_shard_bytes: int = SHARD_BYTES,
+    max_shard_bytes: int | None = None,
     force: bool = False,
     progress: Progress | None = None,
 ) -> Exported:
@@ -61,7 +61,7 @@ def export(
         items: Items, or parts of them like `"ema/module"`. By default the model for safetensors, and otherwise all.
         dtype: Cast the floating-point tensors to this, except an optimizer's.
         rank: Whose to take, where the ranks saved different values.
-        max_shard_bytes: More safetensors than this are split over several files, with an index.
+        max_shard_bytes: More safetensors than this are split over several files, with an index. By default 5 GB.
         force: Replace an existing file, or an earlier Zarr export.
         progress: Told of the bytes done so far, and of their total.
     """
@@ -69,7 +69,9 @@ def export(
     cast = None if dtype is None else _DTYPES.get(str(dtype).lower().removeprefix("torch."))
     if dtype is not None and cast is None:
         raise UsageError(f"cannot cast to {dtype!r:.40}; choose bfloat16, float16, float32 or float64")
-    if type(max_shard_bytes) is not int or max_shard_bytes < 1:
+    if max_shard_bytes is not None and format != "safetensors":
+        raise UsageError(f"only safetensors can be split into shards, and {path.name!r:.200} would be {format}")
+    if max_shard_bytes is not None and (type(max_shard_bytes) is not int or max_shard_bytes < 1):
         raise UsageError(f"the size of a shard must be a number of bytes above 0, not {max_shard_bytes!r}")
     repository = Repository(open_store(store))
     snapshot = repository.resolve(Ref.parse(ref))
@@ -78,7 +80,7 @@ def export(
     request = Request(Catalog(repository, snapshot, rank), [items] if isinstance(items, str) else items, cast, progress)
     with Output(path, force=force) as output:
         if format == "safetensors":
-            write_safetensors(request, output, max_shard_bytes)
+            write_safetensors(request, output, max_shard_bytes or SHARD_BYTES)
         else:
             (write_pt if format == "pt" else write_zarr)(request, output)
     request.finish()
