@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import ckptd
 import ckptd_client
 from ckptd.repository import Repository
 from ckptd.stores import open_store
+from support.cli import ckptd as command
 from support.daemons import stop_daemons
 from support.frameworks import call, damage, frameworks, launch, lose_node, snapshots, steps  # noqa: F401
 from support.jobs import eventually
@@ -67,6 +69,17 @@ def test_resumed_fit_equals_plain_lightning(store, world_size):
         assert f"resumed {run}@" in said and "accumulated" not in said
         assert all(Path("files", each).stat().st_size < 1000 for each in files())
         shutil.rmtree("files")
+
+
+def test_a_fit_whose_pointers_are_lost_says_how_to_resume(store):
+    (straight,), _ = call(fit, None, None, saving={"dirpath": "plain"})
+    assert "from scratch" not in call(fit, None, store, max_epochs=1, resume="last")[1]
+    shutil.rmtree("files")
+    said = call(fit, None, store, max_epochs=1, resume="last")[1]
+    command(*shlex.split(said.partition("the file from: ckptd")[2].splitlines()[0]))
+    resumed, said = call(fit, None, store, seed=99, resume="resume.ckpt")
+    assert_continues(resumed, [straight], 8)
+    assert "from scratch" not in said
 
 
 def test_another_world_size_gets_new_streams(store):

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import shlex
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -68,7 +69,9 @@ class CkptdIO(TorchCheckpointIO):
 
     def resumed(self) -> None:
         """Only the load with which `fit` begins is sure to be made by all ranks."""
-        self._resuming = False
+        self._resuming, keeper, trainer = False, self._keeper, self._trainer
+        if keeper and trainer and not (keeper.rank or trainer.ckpt_path or trainer.global_step):
+            _warn_of_fresh_start(keeper.repository, self._callback.run)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         name = os.path.basename(path)
@@ -225,6 +228,17 @@ def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], /, *, store
     del checkpoint
     kwargs["weights_only"] = False  # it has just been pickled here, from plain data
     return cls.load_from_checkpoint(file, **kwargs)
+
+
+def _warn_of_fresh_start(repository: Repository, run: str) -> None:
+    """Lightning turns `ckpt_path="last"` into None if the pointers have gone with their node, and tells no hook."""
+    if latest := next((id for id in reversed(repository.ids(run)) if repository.is_committed(run, id)), None):
+        log.warning(
+            "ckptd: this fit starts from scratch, although run %r has snapshots. If its checkpoint files are lost, "
+            "pass as ckpt_path the file from: %s",
+            run,
+            shlex.join(["ckptd", "export", f"{run}@{latest}", "resume.ckpt", "--store", repository.store.url]),
+        )
 
 
 def _pointer(path: str) -> Pointer | None:
