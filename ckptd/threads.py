@@ -10,9 +10,12 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def run_each(work: Callable[[T], object], inputs: Iterable[T], threads: int) -> None:
-    """Call `work` on each input, in this thread and up to `threads - 1` others. All have ended when this does."""
-    waiting, errors = deque(inputs), list[BaseException]()
+def run_each(work: Callable[[T], object], inputs: Iterable[T], threads: int, *, brief: bool = False) -> None:
+    """Call `work` on each input, in this thread and up to `threads - 1` others. All have ended when this does.
+
+    `brief` work is awaited even through Ctrl-C, so that the caller may free the memory that it uses.
+    """
+    waiting, errors, helpers = deque(inputs), list[BaseException](), list[threading.Event]()
 
     def drain() -> None:
         try:
@@ -25,20 +28,40 @@ def run_each(work: Callable[[T], object], inputs: Iterable[T], threads: int) -> 
         except BaseException as error:
             errors.append(error)
 
-    helpers = []
+    def help() -> None:
+        helpers.append(ended := threading.Event())
+        drain()
+        ended.set()
+
     try:
         with contextlib.suppress(RuntimeError):  # no new threads: this one does it all
             for _ in range(min(threads, len(waiting)) - 1):
-                helper = threading.Thread(target=drain, name="ckptd-worker")
-                helper.start()
-                helpers.append(helper)
+                threading.Thread(target=help, name="ckptd-worker").start()
         drain()
     finally:
-        waiting.clear()
-        for helper in helpers:
-            helper.join()
+        waiting.clear()  # so a helper that has yet to sign in will find no work
+        while helpers:
+            try:
+                helpers[0].wait()
+                del helpers[0]
+            except BaseException as error:
+                if not brief:
+                    raise
+                errors.insert(0, error)
     if errors:
         raise errors[0]
+
+
+def within(seconds: float, work: Callable[[], T]) -> T | None:
+    """The result of `work`, which must not raise, or None if it is still stuck after that long."""
+    results: list[T] = []
+    thread = threading.Thread(target=lambda: results.append(work()), name="ckptd-bounded", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # the interpreter is exiting
+        return work()
+    thread.join(seconds)
+    return results[0] if results else None
 
 
 class Worker:

@@ -120,3 +120,19 @@ def peak_growth(rank, store):
 
 def test_saving_and_restoring_make_no_second_copy_on_the_gpu(store):
     assert max(run_alone(peak_growth, store)) < 4 << 20
+
+
+def test_a_graph_can_be_captured_while_a_save_goes_on(store):
+    state, counter = state_on("cuda", width=8192), torch.zeros(1, device="cuda")
+    expected, graph = frozen_copy(state), torch.cuda.CUDAGraph()
+    with Client("run", store=store) as client:
+        client.save(state, step=0).wait()
+        pending = client.save(state, step=1)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin()
+            counter += 1
+            pending.wait_staged()
+            graph.capture_end()
+    graph.replay()
+    assert counter.item() == 1
+    assert_same(load("run", store=store), expected)

@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import resource
+import signal
 import time
 from pathlib import Path
 
@@ -200,3 +201,25 @@ def test_a_slot_that_has_changed_is_only_a_miss(store):
         fresh = trained(1, width=1024, steps=0)
         client.restore(fresh)
     assert_same(frozen_copy(fresh), frozen_copy(state))
+
+
+def interrupted_while_closing(rank, store, interrupted):
+    os.environ["CKPTD_BUDGET"] = f"{8 + rank}MiB"  # so that each rank starts a daemon of its own
+    client = Client("run", store=store)
+    if rank:
+        eventually(interrupted.exists)
+        time.sleep(1.5)  # for a failure record to take effect, if there were one
+        client.save({"own": torch.ones(4)}, step=1).wait()
+        return
+    client.save({"own": torch.zeros(4)}, step=1).wait_staged()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    with pytest.raises(KeyboardInterrupt):
+        client.close()
+    interrupted.touch()
+    time.sleep(0.5)  # for the watcher thread to see the socket close
+
+
+def test_an_interrupted_close_leaves_its_staged_part_to_be_committed(store, tmp_path):
+    run_ranks(interrupted_while_closing, 2, store, tmp_path / "interrupted")
+    assert_same(load("run@1", store=store, rank=0), {"own": torch.zeros(4)})

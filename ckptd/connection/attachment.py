@@ -76,12 +76,11 @@ class Attachment:
                 self._unpins[slot.offset] = pin(self._mappings[slot.offset])
             return self._mappings[slot.offset]
 
-    def keep_only(self, live: Collection[int]) -> None:
-        """Unmap the slots that the daemon has freed. Newer ones than it listed may have come since."""
-        newest = max(live, default=0)
+    def keep_only(self, live: Collection[int], top: int) -> None:
+        """Unmap the slots that the daemon has freed. Those from `top` on are newer than its list."""
         with self._mapping:
             for offset in self._mappings.keys() - set(live):
-                if offset < newest:
+                if offset < top:
                     self._unmap(offset, free=True)
 
     def end_calls(self) -> None:

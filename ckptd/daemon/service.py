@@ -109,6 +109,7 @@ class Service(DaemonServicer):
             return pb.ReserveResponse(
                 slots=[pb.Slot(offset=slot.offset, size=slot.size) for slot in slots],
                 live=session.arena.slots,
+                top=session.arena.top,
                 failed=bool(writer.failure),
                 progress=self._resources.jobs_finished,
             )

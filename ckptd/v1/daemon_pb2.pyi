@@ -82,18 +82,20 @@ class ReserveRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ..., save: _Optional[int] = ..., first: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReserveResponse(_message.Message):
-    __slots__ = ("slots", "live", "failed", "progress", "stopping")
+    __slots__ = ("slots", "live", "failed", "progress", "stopping", "top")
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     LIVE_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
+    TOP_FIELD_NUMBER: _ClassVar[int]
     slots: _containers.RepeatedCompositeFieldContainer[Slot]
     live: _containers.RepeatedScalarFieldContainer[int]
     failed: bool
     progress: int
     stopping: bool
-    def __init__(self, slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., live: _Optional[_Iterable[int]] = ..., failed: bool = ..., progress: _Optional[int] = ..., stopping: bool = ...) -> None: ...
+    top: int
+    def __init__(self, slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., live: _Optional[_Iterable[int]] = ..., failed: bool = ..., progress: _Optional[int] = ..., stopping: bool = ..., top: _Optional[int] = ...) -> None: ...
 
 class StageRequest(_message.Message):
     __slots__ = ("session", "save", "contents", "filled", "closing")

@@ -112,7 +112,7 @@ class Capture:
         self._link.wait_until(answered, "freeing a slot", lambda: response.progress)
         if response.stopping or response.failed:
             raise Stopping if response.stopping else Doomed
-        self._attachment.keep_only(response.live)
+        self._attachment.keep_only(response.live, response.top)
         pin = pinner(self._walked.devices)
         self._slots += [self._attachment.map(slot, pin) for slot in response.slots]
         return len(self._slots)
@@ -121,7 +121,7 @@ class Capture:
         self._copier.copy(job.moves, self._slots[job.shard])
 
     def _copy_now(self, jobs: list[Job]) -> None:
-        run_each(self._copy, jobs, min(sum(job.heavy for job in jobs), _copy_threads()))
+        run_each(self._copy, jobs, min(sum(job.heavy for job in jobs), _copy_threads()), brief=True)
 
     def _sample(self, leaves: list[int]) -> None:
         if leaves:

@@ -1,6 +1,7 @@
 """What copying from a GPU needs beyond copying from the CPU: pinned slots, and a stream beside training's."""
 
 import contextlib
+import ctypes
 import functools
 import logging
 import threading
@@ -17,6 +18,8 @@ if TYPE_CHECKING:  # reading uses this module too, and needs neither gRPC nor Li
 
 log = logging.getLogger("ckptd")
 
+_RELAXED = 2
+
 
 def pinner(devices: Collection[torch.device]) -> "Pin | None":
     gpus = [device for device in devices if device.type == "cuda"]
@@ -27,12 +30,12 @@ def _pin(device: torch.device, mapping: "Mapping") -> Callable[[], None]:
     pinned = []
 
     def register() -> None:
-        with torch.cuda.device(device):
+        with torch.cuda.device(device), _beside_graph_capture():
             pinned.append(_torch.register_host_memory(mapping.address, mapping.size))
 
     def unregister() -> None:
         if any(pinned):
-            with torch.cuda.device(device):
+            with torch.cuda.device(device), _beside_graph_capture():
                 _torch.unregister_host_memory(mapping.address)
 
     # A failure leaves an error for the thread's next CUDA call to raise, so this thread makes no other.
@@ -42,6 +45,24 @@ def _pin(device: torch.device, mapping: "Mapping") -> Callable[[], None]:
     if not any(pinned):
         _warn_unpinned()
     return unregister
+
+
+@contextlib.contextmanager
+def _beside_graph_capture() -> Iterator[None]:
+    """While the trainer captures a CUDA graph, some calls of other threads break it, unless those are 'relaxed'."""
+    mode = ctypes.c_int(_RELAXED)
+    _capture_mode_exchange()(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _capture_mode_exchange()(ctypes.byref(mode))
+
+
+@functools.cache
+def _capture_mode_exchange() -> Callable[[object], int]:
+    if torch.version.hip:
+        return lambda mode: 0
+    return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
 
 
 @functools.cache
@@ -71,6 +92,7 @@ class Streams:
                 # The device first: a new thread would otherwise create a context on GPU 0.
                 stack.enter_context(torch.cuda.device(stream.device))
                 stack.enter_context(torch.cuda.stream(stream))
+                stack.enter_context(_beside_graph_capture())
                 stack.callback(_finish, stream)
             yield
 

@@ -1,6 +1,7 @@
 """A rank's place in a launch: its daemon, the saves that it has in flight there, and every wait on them."""
 
 import contextlib
+import functools
 import logging
 import os
 import threading
@@ -21,7 +22,7 @@ from ckptd.repository import Repository
 from ckptd.retention import Policy
 from ckptd.snapshot import Snapshot
 from ckptd.stores import open_store
-from ckptd.threads import Worker
+from ckptd.threads import Worker, within
 from ckptd.v1 import daemon_pb2 as pb
 from ckptd_client.pending import PendingSave
 
@@ -49,6 +50,7 @@ class Link:
         self.process = os.getpid()
         self.launch = ""
         self.saves = 0
+        self.closed = False
         self.drifted: frozenset[str] = frozenset()
         self._changed = threading.Condition()
         self._wakes = self._notices = self._reports = 0
@@ -173,6 +175,10 @@ class Link:
             return
         if os.getpid() != self.process:
             raise UsageError("a save can be awaited only by the process that made it")
+        if self.closed:
+            raise UsageError(
+                f"the Client was closed before the save of step {save.step} had ended; try: ckptd ls {self.run}"
+            )
         try:
             self.wait_until(done, f"the save of step {save.step}")
         except DaemonError as error:
@@ -227,6 +233,7 @@ class Link:
     def close(self, *, clean: bool) -> None:
         """A daemon that the client started stays for a restart, unless the end is `clean`."""
         _links.discard(self)
+        self.closed = True
         with contextlib.suppress(CkptdError):
             if clean and self.attachment.is_alive():
                 self.attachment.call("Close", 1.0)
@@ -266,25 +273,34 @@ class Link:
         """Settle the saves of a daemon that has gone or is stuck. The store tells which of them it had committed."""
         with self._changed:
             orphans = [save._count for save in self._pending.values() if save._attachment is attachment]
-        for count in orphans:
-            commit = None
-            with contextlib.suppress(CkptdError):
-                if found := self.repository.commit(self.run, keys.snapshot_id(self.launch, count)):
-                    self.repository.store.secure(keys.commit_key(self.run, found.id))
-                    commit = found
+        # The daemon goes on with what a closed client had staged.
+        for count in () if self.closed else orphans:
+            # Whatever holds the daemon up may be the store, and would hold this up too.
+            commit = within(self.timeout, functools.partial(self._find_commit, count))
             if not commit and count in self._pending:
                 self._give_up(count)
             self._settle(count, commit or reason or f"the daemon at {attachment.address} went away")
         with self._changed:
             self._wake()
 
+    def _find_commit(self, count: int) -> Commit | None:
+        with contextlib.suppress(CkptdError):
+            if commit := self.repository.commit(self.run, keys.snapshot_id(self.launch, count)):
+                self.repository.store.secure(keys.commit_key(self.run, commit.id))
+                return commit
+        return None
+
     def _give_up(self, count: int) -> None:
         """With no daemon to tell, tell the other nodes through the store, and the next daemon when there is one."""
-        self._lost.add(count)
-        if self.parts > 1:
+
+        def record() -> None:
             with contextlib.suppress(CkptdError):
                 ledger = Ledger(self.repository, self.run, self.launch)
                 ledger.record_failure(count, self.rank, f"rank {self.rank} lost its daemon")
+
+        self._lost.add(count)
+        if self.parts > 1:
+            within(self.timeout, record)
 
     def _settle(self, count: int, outcome: Commit | str) -> None:
         with self._changed:

@@ -40,9 +40,9 @@ def _jobs(shard: int, moves: Sequence[Move]) -> Iterator[Job]:
     room = _JOB_BYTES
     for move in moves:
         while move.nbytes > room + _JOB_BYTES // 2:
-            yield Job.of(shard, [*lot, move._replace(nbytes=_JOB_BYTES)])
             leaf, source, nbytes, target = move
-            lot, room, move = [], _JOB_BYTES, Move(leaf, source + _JOB_BYTES, nbytes - _JOB_BYTES, target + _JOB_BYTES)
+            yield Job.of(shard, [*lot, Move(leaf, source, room, target)])
+            lot, room, move = [], _JOB_BYTES, Move(leaf, source + room, nbytes - room, target + room)
         lot.append(move)
         room -= move.nbytes
         if room <= 0:
