@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from ckptd.errors import DamageError, MismatchError, NotFoundError, name_ranks, printable, some
+from ckptd.errors import DamageError, MismatchError, NotFoundError, UsageError, name_ranks, printable, some
 from ckptd.format import keys
 from ckptd.format.boxes import Box, tiles
 from ckptd.format.metadata import Item, Part, Piece, Table, Tensor, parse, parse_part, parse_table
 from ckptd.format.values import Node, tag_of
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
+from ckptd.stores import Location, open_store
 
 
 class Held(NamedTuple):
@@ -87,6 +88,15 @@ class Catalog:
         self._drifted = frozenset(snapshot.commit.drifted)
         self._drifted_sources: dict[str, Source] = {}
         self._tables: dict[int, Table] = {}
+
+    @classmethod
+    def open(cls, ref: str, store: Location, rank: int | None = None) -> "Catalog":
+        """For a reader that is no part of a job."""
+        repository = Repository(open_store(store))
+        snapshot = repository.resolve(keys.Ref.parse(ref))
+        if rank is not None and rank not in range(len(snapshot.commit.parts)):
+            raise UsageError(f"{snapshot} has no rank {rank!r}; it has {len(snapshot.commit.parts)}")
+        return cls(repository, snapshot, rank)
 
     def table(self, rank: int) -> Table:
         if rank not in self._tables:

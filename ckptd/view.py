@@ -23,13 +23,11 @@ from ckptd.errors import MismatchError, UsageError, name_ranks, printable
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER, widen
-from ckptd.format.keys import Ref
 from ckptd.format.shard import digest
 from ckptd.memory import aligned_buffer
 from ckptd.reader import Reading
-from ckptd.repository import Repository
 from ckptd.spans import Span
-from ckptd.stores import Location, Store, open_store
+from ckptd.stores import Location, Store
 
 log = logging.getLogger("ckptd")
 
@@ -55,16 +53,12 @@ class _View(ZarrStore):
 
     def __init__(self, ref: str, location: Location, rank: int | None, bits: bool) -> None:
         super().__init__(read_only=True)
-        repository = Repository(open_store(location))
-        snapshot = repository.resolve(Ref.parse(ref))
-        if rank is not None and rank not in range(len(snapshot.commit.parts)):
-            raise UsageError(f"{snapshot} has no rank {rank!r}; it has {len(snapshot.commit.parts)}")
-        self._arguments = str(snapshot), repository.store.url, rank, bits
-        self._catalog, self._bits = Catalog(repository, snapshot, rank), bits
+        self._catalog, self._bits = Catalog.open(ref, location, rank), bits
+        self._arguments = str(self._catalog.snapshot), self._catalog.repository.store.url, rank, bits
         self._root = hierarchy.arrange(_tensors(self._catalog))
-        self._recent = _RecentChunks(repository.store)
+        self._recent = _RecentChunks(self._catalog.repository.store)
         self._warned: set[str] = set()
-        for note in snapshot.notes:
+        for note in self._catalog.snapshot.notes:
             log.warning("ckptd: %s", note)
 
     def __reduce__(self) -> tuple[Any, ...]:

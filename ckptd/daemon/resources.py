@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -35,9 +36,14 @@ class Resources:
         self.store = store
         self.repository = Repository(store)
         self.pool = Pool(budget, self.lock)
-        self.writers = ThreadPoolExecutor(store.writers, "ckptd-writer")
+        self.writers = ThreadPoolExecutor(store.writers, "ckptd-writer", _yield_to_training)
         self.totals = Totals()
         self.jobs_finished = 0
+
+
+def _yield_to_training() -> None:
+    """On Linux each thread has its own priority, so calls are still answered at once."""
+    os.nice(10)
 
 
 def log_event(event: str, level: int = logging.INFO, **fields: object) -> None:

@@ -12,9 +12,7 @@ from ckptd.export.pt_file import write_pt
 from ckptd.export.request import Progress, Request
 from ckptd.export.safetensors_files import write_safetensors
 from ckptd.export.zarr_group import write_zarr
-from ckptd.format.keys import Ref
-from ckptd.repository import Repository
-from ckptd.stores import Location, open_store
+from ckptd.stores import Location
 
 __all__ = ["SHARD_BYTES", "Exported", "export"]
 
@@ -73,11 +71,7 @@ def export(
         raise UsageError(f"only safetensors can be split into shards, and {path.name!r:.200} would be {format}")
     if max_shard_bytes is not None and (type(max_shard_bytes) is not int or max_shard_bytes < 1):
         raise UsageError(f"the size of a shard must be a number of bytes above 0, not {max_shard_bytes!r}")
-    repository = Repository(open_store(store))
-    snapshot = repository.resolve(Ref.parse(ref))
-    if rank is not None and rank not in range(len(snapshot.commit.parts)):
-        raise UsageError(f"{snapshot} has no rank {rank!r}; it has {len(snapshot.commit.parts)}")
-    request = Request(Catalog(repository, snapshot, rank), [items] if isinstance(items, str) else items, cast, progress)
+    request = Request(Catalog.open(ref, store, rank), [items] if isinstance(items, str) else items, cast, progress)
     with Output(path, force=force) as output:
         if format == "safetensors":
             write_safetensors(request, output, max_shard_bytes or SHARD_BYTES)

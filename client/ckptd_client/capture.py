@@ -86,6 +86,7 @@ class Capture:
         if self._jobs:
             copier.submit(self._drain)
         courier.submit(self._hand_over)
+        self._save._captured = True
 
     def finish_copy(self) -> None:
         """Help with the deferred copy, and wait for its end."""

@@ -135,8 +135,9 @@ class Client:
             header = msgspec.structs.replace(self._header, epoch=epoch, metrics=_metrics(metrics))
             self._saver.save(state, save, header, rng=self._saves_rng)
         except BaseException as error:
-            self._saver.finish_copy()
-            link.abort(save, error, raised=True)
+            if not save._captured:  # or an interrupt came too late to stop it
+                self._saver.finish_copy()
+                link.abort(save, error, raised=True)
             raise
         self._ids[save.step] = keys.snapshot_id(link.launch, save._count)
         link.raise_failures()

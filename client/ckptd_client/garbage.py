@@ -19,15 +19,14 @@ def collection_paused() -> Iterator[None]:
         gc.disable()
         yield
     finally:
-        _resume()
-
-
-def _resume() -> None:
-    global _paused
-    if _paused:
+        gc.enable()
         _paused = False
+
+
+def _resume_in_child() -> None:
+    """A loader's `state_dict` may start its workers, which would otherwise never collect."""
+    if _paused:
         gc.enable()
 
 
-# A loader's `state_dict` may start its workers, which would never collect.
-os.register_at_fork(after_in_child=_resume)
+os.register_at_fork(after_in_child=_resume_in_child)

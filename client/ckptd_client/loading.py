@@ -5,7 +5,7 @@ from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 from ckptd.catalog import Catalog
-from ckptd.errors import MismatchError, NotFoundError, UsageError, some
+from ckptd.errors import MismatchError, NotFoundError, some
 from ckptd.format.keys import Ref
 from ckptd.reader import check_matches
 from ckptd.repository import Repository
@@ -27,11 +27,8 @@ def load(
     Only the `items` named are read. Sharded tensors come whole. Where the ranks saved different values, `rank` says
     whose to take.
     """
-    repository = Repository(open_store(store))
-    snapshot = repository.resolve(Ref.parse(ref))
-    if rank is not None and rank not in range(len(snapshot.commit.parts)):
-        raise UsageError(f"{snapshot} has no rank {rank!r}; it has {len(snapshot.commit.parts)}")
-    catalog = Catalog(repository, snapshot, rank)
+    catalog = Catalog.open(ref, store, rank)
+    snapshot = catalog.snapshot
     names = list(catalog.items) if items is None else [items] if isinstance(items, str) else list(items)
     if unknown := [name for name in names if name not in catalog.items]:
         raise NotFoundError(f"{snapshot} has no item {some(unknown)}; it has {some(catalog.items)}")

@@ -15,7 +15,7 @@ class PendingSave:
         self._link, self._count = link, count
         self.step = step
         self._attachment: Attachment | None = None
-        self._staged = False
+        self._captured = self._staged = False
         self._outcome: Snapshot | str | None = None
         self._raised = False
 
