@@ -27,6 +27,8 @@ class Fetcher:
         """By user, for as long as one of theirs is restoring."""
         self._loading: set[tuple[int, str]] = set()
         self._pinned: set[Slot] = set()
+        self._starved: set[Arena] = set()
+        """Those that have waited for room in vain. They wait only once, or a restore would wait for every span."""
 
     def locate(self, session: Session, digests: Iterable[str]) -> pb.LocateResponse:
         with self._changed:
@@ -74,6 +76,7 @@ class Fetcher:
                 self._pool.give_back(slot)
             working = {each.user for each in self._needs} | {user for user, _ in self._loading}
             for user in self._arenas.keys() - working:
+                self._starved.discard(self._arenas[user])
                 self._pool.detach(self._arenas.pop(user), keep=False)
             self._wake()
 
@@ -85,7 +88,8 @@ class Fetcher:
         if length > self._pool.budget // 2:
             return
         while not (slots := self._pool.take(arena, [HEADER + length])):
-            if time.monotonic() > deadline:
+            if arena in self._starved or time.monotonic() > deadline:
+                self._starved.add(arena)
                 return
             with self._changed:
                 self._changed.wait(0.1)
