@@ -60,7 +60,7 @@ def resume(rank, store, ref):
     state = spread(bare)
     with Client("run", store=store) as client:
         restored = client.restore(state, ref)
-    assert restored.notes == []
+    assert restored.notes == ["optimizer/param_groups/0 has its saved settings again: lr 1 -> 0.25"]
     assert random.random() == random.Random(rank).random()
     return frozen_copy(state | {"model": bare["model"], "rows": state["rows"].full_tensor()})
 

@@ -74,9 +74,9 @@ class Served:
         self.address, self._log = f"unix:{path}", Path(f"{path}.log")
         command = [sys.executable, "-m", "ckptd", "serve", "--store", str(store), "--address", self.address, *options]
         with self._log.open("ab") as log:
+            start = log.tell()
             self.process = subprocess.Popen(command, stdout=log, stderr=log)
-        eventually(lambda: self.process.poll() is not None or listener_pid(path) == self.process.pid)
-        eventually(lambda: self.process.poll() is not None or Path(f"{path}.slots").exists())
+        eventually(lambda: self.process.poll() is not None or b'"serving"' in self._log.read_bytes()[start:])
         assert self.process.poll() is None, self.log()
 
     def status(self):

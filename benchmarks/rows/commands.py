@@ -1,0 +1,74 @@
+"""The command line and the readers that need no daemon, with Python's start-up included in each command."""
+
+import shutil
+from pathlib import Path
+
+import ckptd
+import ckptd_client
+from benchmarks import models
+from benchmarks.jobs import Job
+from benchmarks.limits import Disk
+from benchmarks.measure import Settings, settle, timed
+from benchmarks.ours import RUN, Daemon, command, stop_all
+from benchmarks.table import Table
+
+_SMALL, _LARGE = "6 MB (ms)", "GPT-2 with AdamW (ms)"
+_READ, _WRITE = "the disk alone, reading", "the disk alone, reading and writing"
+
+
+def commands(settings: Settings) -> Table:
+    """each command, load and open_zarr, on a small and a large snapshot"""
+    table = Table("Commands")
+    for metric, model in (_SMALL, models.flat(16, 32768)), (_LARGE, models.GPT2(settings.quick)):
+        root, job = settings.root / metric.split()[0], Job(model)
+        root.mkdir()
+        disk = Disk(root, job.bytes)
+        for step in settings.steps:
+            figures = _turn(root, job, disk)
+            for who, value in figures.items() if step > 1 else ():
+                table.add(who, metric, value)
+    table.within(_LARGE, _READ, 2, "verify")
+    table.within(_LARGE, _WRITE, 2, "cp")
+    table.within(_LARGE, _WRITE, 2, "export, safetensors")
+    return table
+
+
+def _turn(root: Path, job: Job, disk: Disk) -> dict[str, float]:
+    work = root / "work"
+    work.mkdir()
+    store, first = str(work / "store"), f"{RUN}@1"
+    Daemon(store, work / "store").start()
+    with ckptd_client.Client(RUN, store=store) as client:
+        for step in 1, 2:
+            job.change()
+            client.save({"model": job.tensors()}, step=step).wait()
+    lines = {
+        "status": ["status"],
+        "stop": ["stop"],
+        "ls": ["ls", RUN],
+        "show": ["show", first],
+        "verify": ["verify", first],
+        "diff": ["diff", first, f"{RUN}@2"],
+        "tag": ["tag", first, "kept"],
+        "untag": ["untag", f"{RUN}@kept"],
+        "cp": ["cp", first, "--to", work / "copy"],
+        "export, safetensors": ["export", first, work / "out.safetensors"],
+        "export, Zarr": ["export", first, work / "out.zarr"],
+        "export, .pt": ["export", first, work / "out.pt"],
+        "import, .pt": ["import", work / "out.pt", "imported"],
+        "prune": ["prune", RUN, "--keep-last", 1],
+        "rm": ["rm", "imported@latest", "--yes"],
+    }
+    figures = {}
+    for who, line in lines.items():
+        settle()
+        figures[who] = timed(command, *line, "--store", store)
+    name = next(iter(job.trainable))
+    figures["load"] = timed(lambda: ckptd_client.load(RUN, store=store))
+    figures["open_zarr, and a slice"] = timed(lambda: ckptd.open_zarr(RUN, store=store)[f"model/{name}"][:4])
+    stop_all(work)
+    shutil.rmtree(work)
+    disk.clear()
+    settle()
+    written, figures[_READ] = timed(disk.write), timed(disk.read)
+    return figures | {_WRITE: written + figures[_READ]}
