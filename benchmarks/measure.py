@@ -1,6 +1,7 @@
 """Timing saves and resumes. In each round every contender has one turn, so that all meet the same noise."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import time
@@ -168,6 +169,8 @@ def time_resumes(
                 contender.job.forget()
                 contender.before_load(cold=cache == "cold")
                 settle()
+                # A job that has just started has no freed heap, whose pages are already touched, to allocate from.
+                ctypes.CDLL(None).malloc_trim(0)
                 turns[contender.name] = slowest(timed(contender.load, settings.steps[-1]))
                 check(contender, expected[contender.name])
         if disk and cache == "cold":
