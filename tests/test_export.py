@@ -28,7 +28,7 @@ from ckptd_client import Client, load
 from ckptd_client.importing import import_checkpoint
 from support.files import read
 from support.jobs import run_ranks
-from support.states import assert_same, frozen_copy, make_model, train, trained
+from support.states import assert_same, assert_train_alike, make_model, train, trained
 
 
 def save(store, state, run="run"):
@@ -55,12 +55,7 @@ def test_stock_torch_goes_on_training_from_a_pt(store, tmp_path):
     assert (file["step"], file["epoch"]) == (7, 2)
     for name, live in new.items():
         live.load_state_dict(file[name])
-    for state in (old, new):
-        torch.manual_seed(5)
-        for _ in range(3):
-            train(state["model"], state["optimizer"])
-            state["scheduler"].step()
-    assert_same(frozen_copy(new), frozen_copy(old))
+    assert_train_alike(new, old)
 
 
 Point = collections.namedtuple("Point", "x y")

@@ -23,7 +23,7 @@ from ckptd_client import importing, load, load_into
 from ckptd_client.importing import import_checkpoint
 from support.files import MakesAFolder, read
 from support.jobs import run_alone, run_ranks
-from support.states import assert_same, frozen_copy, make_model, train, trained
+from support.states import assert_same, assert_train_alike, frozen_copy, make_model, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -178,12 +178,7 @@ def test_a_dcp_of_plain_state_dicts_gets_its_integer_keys_back(tmp_path, store):
     dcp.save(frozen_copy(old), checkpoint_id=tmp_path / "dcp")
     import_checkpoint(tmp_path / "dcp" / ".metadata", "run", store=store)
     load_into(new, "run", store=store)
-    for state in (old, new):
-        torch.manual_seed(5)
-        for _ in range(3):
-            train(state["model"], state["optimizer"])
-            state["scheduler"].step()
-    assert_same(frozen_copy(new), frozen_copy(old))
+    assert_train_alike(new, old)
 
 
 def read_with_few_descriptors(_, folder):

@@ -23,7 +23,7 @@ from ckptd import CkptdError, DamageError, NotFoundError, UnsupportedError, Usag
 from ckptd_client import Client, load, load_into
 from ckptd_client.importing import import_checkpoint
 from support.files import MakesAFolder, read
-from support.states import assert_same, frozen_copy, make_model, train, trained
+from support.states import assert_same, assert_train_alike, frozen_copy, make_model, train, trained
 
 FORMS = {
     "zip": {},
@@ -123,12 +123,7 @@ def test_training_goes_on_from_a_hand_rolled_checkpoint(file, store, tmp_path):
     assert "no RNG streams" in "\n".join(resumed.notes) and "not restored" not in "\n".join(resumed.notes)
     assert resumed.metrics == {"loss": 0.5}
     assert torch.equal(torch.get_rng_state(), streams)
-    for state in (old, new):
-        torch.manual_seed(5)
-        for _ in range(3):
-            train(state["model"], state["optimizer"])
-            state["scheduler"].step()
-    assert_same(frozen_copy(new), frozen_copy(old))
+    assert_train_alike(new, old)
 
 
 class Net(nn.Module):

@@ -80,3 +80,13 @@ def assert_same(actual, expected, path="state"):
         assert struct.pack("d", actual) == struct.pack("d", expected), f"{path}: {actual!r} is not {expected!r}"
     else:
         assert actual == expected, f"{path}: {actual!r} is not {expected!r}"
+
+
+def assert_train_alike(new, old):
+    """Two states, each with a scheduler, are the same after the same further steps."""
+    for state in (old, new):
+        torch.manual_seed(5)
+        for _ in range(3):
+            train(state["model"], state["optimizer"])
+            state["scheduler"].step()
+    assert_same(frozen_copy(new), frozen_copy(old))
