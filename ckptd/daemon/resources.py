@@ -37,6 +37,8 @@ class Resources:
         self.repository = Repository(store)
         self.pool = Pool(budget, self.lock)
         self.writers = ThreadPoolExecutor(store.writers, "ckptd-writer", _yield_to_training)
+        self.compressing = threading.Semaphore(8)
+        """Bounds the compressed copies of shards, which lie outside the budget."""
         self.totals = Totals()
         self.jobs_finished = 0
 

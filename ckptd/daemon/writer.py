@@ -154,15 +154,17 @@ class PartWriter:
         key, content = keys.shard_key(self._folder, shard.dtype, shard.index), (array.shard_chunks, digests)
         earlier = self.reusable.get((shard.dtype, shard.index))
         reused = store.reuse(earlier.key, earlier.stamp, key) if earlier and earlier.content == content else None
-        packed = []
-        if array.lengths and not reused:
-            for start in range(HEADER, len(whole), array.chunk_bytes):
-                packed.append(compression.compress(whole[start : start + array.chunk_bytes], DTYPES[shard.dtype].size))
-        lengths = earlier.lengths if earlier and reused else [len(chunk) for chunk in packed]
-        if array.lengths:
-            array.lengths[chunks.start : chunks.stop] = lengths
-        whole[:HEADER] = array.header(shard.index)
-        stamp = reused or store.write(key, b"".join([whole[:HEADER], *packed]) if packed else whole)
+        if earlier and reused:
+            stamp, lengths = reused, earlier.lengths
+            if array.lengths:
+                array.lengths[chunks.start : chunks.stop] = lengths
+        elif array.lengths:
+            with self._resources.compressing:
+                stamp = store.write(key, _compressed(shard, array, whole))
+            lengths = array.lengths[chunks.start : chunks.stop]
+        else:
+            whole[:HEADER] = array.header(shard.index)
+            stamp, lengths = store.write(key, whole), []
         with self._resources.lock:
             self.written[shard.dtype, shard.index] = Written(key, stamp, content, lengths)
             self.durable_bytes += array.object_bytes(shard.index)
@@ -207,3 +209,15 @@ class PartWriter:
 
     def _clear(self) -> None:
         self._resources.repository.clear(self._folder)
+
+
+def _compressed(shard: pb.Shard, array: Array, slot: memoryview) -> memoryview:
+    """A shard's object. The chunks' lengths are recorded in `array`."""
+    assert array.lengths
+    stored, step = bytearray(HEADER), array.chunk_bytes
+    for index, chunk in enumerate(array.chunks_of(shard.index)):
+        data = compression.compress(slot[HEADER + index * step :][:step], DTYPES[shard.dtype].size)
+        array.lengths[chunk] = len(data)
+        stored += data
+    stored[:HEADER] = array.header(shard.index)
+    return memoryview(stored)

@@ -32,7 +32,7 @@ _NOT_REUSABLE = {"AccessDenied", "InvalidObjectState", "NoSuchKey", "NotImplemen
 class S3Store(Store):
     # One connection to S3 carries about 80 MB/s, so it takes this many to approach 10 Gbit/s. More and smaller
     # reads within the same memory lose more to the CPU cost of each request than they gain.
-    writers = 16
+    writers = 32
     readers = 12
     read_size = 16 << 20
 
