@@ -1,6 +1,7 @@
-"""Mapping slots, as both the daemon and its clients do."""
+"""Making arenas and mapping slots, as both the daemon and its clients do."""
 
 import ctypes
+import fcntl
 import mmap
 import os
 
@@ -12,6 +13,15 @@ _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 _MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK = 1, 2, 1033, 1, 2
+
+
+def new_arena() -> int:
+    """The descriptor of an empty memfd. It comes from libc, since conda's Python is built without `os.memfd_create`."""
+    descriptor = _checked(_libc.memfd_create(b"ckptd-slots", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_SEAL)  # shrinking would crash the daemon with SIGBUS
+    os.fchmod(descriptor, 0o400)
+    return descriptor
 
 
 class Mapping:
@@ -52,7 +62,10 @@ class Mapping:
 
 
 def _map(*arguments: int) -> int:
-    address: int = _libc.mmap(*arguments)
-    if address == -1:
+    return _checked(_libc.mmap(*arguments))
+
+
+def _checked(result: int) -> int:
+    if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return address
+    return result

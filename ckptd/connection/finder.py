@@ -17,6 +17,8 @@ from ckptd.v1 import daemon_pb2 as pb
 
 _START_PATIENCE = 60.0
 """A client's timeout may be set shorter than Python takes to start on a busy machine."""
+_STARTS = 5
+"""A daemon that dies this often before it can be greeted will go on doing so."""
 
 
 def attach_at(address: Address, wish: pb.Attach, timeout: float, patience: float) -> Greeting:
@@ -37,10 +39,10 @@ def attach_for(store: str, wish: pb.Attach, timeout: float) -> Greeting:
             if os.fsdecode(greeting.welcome.store) == store:
                 return greeting
             greeting.close()
-    deadline = time.monotonic() + max(timeout, _START_PATIENCE)
+    deadline, starts = time.monotonic() + max(timeout, _START_PATIENCE), 0
     with open(private.path + ".start", "w") as turn:
         while not (greeting := greet(private, pb.Hello(attach=wish), timeout)):
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or starts == _STARTS:
                 raise DaemonError(f"no daemon came up at {private}; see {private.path}.log")
             try:
                 fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -51,6 +53,7 @@ def attach_for(store: str, wish: pb.Attach, timeout: float) -> Greeting:
                 if greeting := greet(private, pb.Hello(attach=wish), timeout):
                     break
                 _start(store, private, deadline)
+                starts += 1
             finally:
                 fcntl.flock(turn, fcntl.LOCK_UN)
     return greeting

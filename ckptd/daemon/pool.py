@@ -4,7 +4,6 @@ Each session has an arena of its own, so no client can write to another's slots.
 only by being freed and allocated anew. An arena passes to another client once its writer has gone.
 """
 
-import fcntl
 import itertools
 import os
 import threading
@@ -15,7 +14,7 @@ from dataclasses import dataclass, field
 from ckptd.errors import DaemonError
 from ckptd.format.shard import HEADER, PAGE, SHARD
 from ckptd.memory import HUGE_PAGE
-from ckptd.slots import Mapping
+from ckptd.slots import Mapping, new_arena
 from ckptd.units import format_size
 
 
@@ -75,11 +74,7 @@ class Pool:
             if free:
                 arena = max(free, key=lambda a: (a.holder == holder, a.holder[0] != holder[0], a.total))
             else:
-                descriptor = os.memfd_create("ckptd-slots", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-                # Shrinking it would crash the daemon with SIGBUS.
-                fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
-                os.fchmod(descriptor, 0o400)
-                arena = Arena(next(self._ids), descriptor, user, holder)
+                arena = Arena(next(self._ids), new_arena(), user, holder)
                 self.arenas[arena.id] = arena
             arena.holder, arena.wake = holder, wake
             return arena
