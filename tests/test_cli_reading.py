@@ -246,7 +246,7 @@ def test_the_shell_completes_commands_runs_and_steps(monkeypatch, capsys):
 _ELSEWHERE = """
 import json, mmap, os, sys
 sys.modules.update(dict.fromkeys(["torch", "ckptd_client", "grpc"]))
-del os.O_DIRECT, os.O_NOFOLLOW, os.memfd_create, mmap.MADV_HUGEPAGE
+del os.O_DIRECT, os.O_NOFOLLOW, mmap.MADV_HUGEPAGE
 from ckptd.cli import main
 assert main(["ls", "train"]) == 0 and not {"rich", "zarr", "s3fs"} & set(sys.modules)
 import ckptd

@@ -24,6 +24,8 @@ class Interrupt(TrainerCallback):
         if state.global_step == self.step:
             if self.committed:
                 eventually(lambda: [self.committed] == steps(self.store)[-1:])
+                if args.save_total_limit and not args.load_best_model_at_end:  # or the kill leaves one too many
+                    eventually(lambda: len(steps(self.store)) <= args.save_total_limit)
                 die()
             Path("waiting").touch()
             time.sleep(100)
