@@ -13,7 +13,7 @@ from soak.trainee import Trainee
     ("command", "figure"),
     [
         ("kills --count 6 --seed 1", "snapshots read back: "),
-        ("leak --count 30", "saves: 30"),
+        ("leak --count 200", "saves: 200"),
         ("contention --count 2", "freezes: 1"),
         ("fuzz --count 30", "restore refused: "),
     ],
