@@ -1,19 +1,24 @@
 """How parts become a snapshot, through the store alone: no collective and no conditional write."""
 
+import contextlib
 import math
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import msgspec
 
-from ckptd.errors import CkptdError, DamageError, SaveError, name_ranks, printable
+from ckptd.errors import DamageError, SaveError, StoreError, name_ranks, printable
 from ckptd.format import keys, limits
 from ckptd.format.boxes import Box, tiles
 from ckptd.format.metadata import Commit, Failure, Metrics, Part, Table, parse_part, parse_table, seal, unseal
 from ckptd.format.shard import digest
 from ckptd.repository import Repository
+
+_RETRY_PAUSES = (0.05, 0.2)
+"""Seconds. A store has retried for itself whatever it takes for a passing fault."""
 
 
 class Header(msgspec.Struct, kw_only=True):
@@ -44,6 +49,8 @@ class Ledger:
         self.repository, self.store, self.run, self.launch = repository, repository.store, run, launch
         self._checked: _Checked | None = None
         self._last_count = self._unbroken_since = -1
+        self.attempted = -1
+        """The last save whose commit was sent to the store. If that failed, the commit may still arrive."""
 
     def id(self, count: int) -> str:
         return keys.snapshot_id(self.launch, count)
@@ -91,6 +98,16 @@ class Ledger:
         stored = self.store.walk(f"{self.run}/{self.id(count)}")
         return [rank for rank in ranks if keys.part_key(self.run, self.id(count), rank) not in stored]
 
+    def find(self, count: int) -> Commit | None:
+        """A commit that another process has published, once it is safe to tell a trainer of it.
+
+        Its writer may not have got to making it durable, or to its second look, and may never.
+        """
+        if commit := self.repository.commit(self.run, self.id(count)):
+            _insist(lambda: self.repository.secure(self.run, self.id(count)))
+            _insist(lambda: _check_not_superseded(self.repository, self.run, self.launch))
+        return commit
+
     def superseded(self, count: int, step: int) -> Commit | None:
         """For a save whose parts have been deleted: a stand-in for its commit, if it had one that retention took.
 
@@ -127,9 +144,37 @@ class Ledger:
             unbroken_since=unbroken_since,
             **msgspec.structs.asdict(header),
         )
-        publish(self.repository, self.run, commit)
+        self._publish(count, seal(commit, group=True))
         self._last_count, self._unbroken_since = count, unbroken_since
         return commit
+
+    def _publish(self, count: int, document: bytes) -> None:
+        """Write a commit, unless a later launch has committed.
+
+        That launch sweeps away whatever is uncommitted before its own commit. The second look makes this safe: either
+        it finds that commit and the save fails, or the sweep will find this one and leave it alone.
+
+        Once the commit can be seen, another node may have told its ranks. So no failure withdraws a whole snapshot.
+        """
+        if len(document) > limits.COMMIT_BYTES:
+            raise SaveError(f"the commit takes {len(document)} bytes, and the limit is {limits.COMMIT_BYTES}")
+        repository, run, key = self.repository, self.run, keys.commit_key(self.run, self.id(count))
+        _check_not_superseded(repository, run, self.launch)
+        self.attempted = count
+        try:
+            self.store.publish(key, document)
+        except StoreError:
+            if not repository.is_committed(run, self.id(count)):
+                raise
+            # Written anew, since an fsync that follows a failed one may succeed without writing anything.
+            _insist(lambda: self.store.publish(key, document))
+        try:
+            _insist(lambda: _check_not_superseded(repository, run, self.launch))
+        except (DamageError, SaveError):
+            # A sweep that has yet to take the parts will take the commit after them.
+            if not self.has_part(count, 0):
+                self.store.delete([key])
+            raise
 
     def _drifted(self, parts: list[Part]) -> list[str]:
         digests = [digest(memoryview(part.table)) for part in parts]
@@ -171,23 +216,12 @@ def _check_coverage(tables: list[Table]) -> None:
                 )
 
 
-def publish(repository: Repository, run: str, commit: Commit) -> None:
-    """Write a commit, unless a later launch has committed.
-
-    That launch sweeps away whatever is uncommitted before its own commit. The second look makes this safe: either
-    it finds that commit and this one is withdrawn, or the sweep will find this one and leave it alone.
-    """
-    document = seal(commit, group=True)
-    if len(document) > limits.COMMIT_BYTES:
-        raise SaveError(f"the commit takes {len(document)} bytes, and the limit is {limits.COMMIT_BYTES}")
-    launch, key = keys.launch_of(commit.id), keys.commit_key(run, commit.id)
-    _check_not_superseded(repository, run, launch)
-    try:
-        repository.store.publish(key, document)
-        _check_not_superseded(repository, run, launch)
-    except CkptdError:
-        repository.store.delete([key])
-        raise
+def _insist(work: Callable[[], None]) -> None:
+    for pause in _RETRY_PAUSES:
+        with contextlib.suppress(StoreError):
+            return work()
+        time.sleep(pause)
+    return work()
 
 
 def _check_not_superseded(repository: Repository, run: str, launch: str) -> None:

@@ -68,6 +68,14 @@ class Repository:
     def is_committed(self, run: str, id: str) -> bool:
         return self.store.read(keys.commit_key(run, id), 1) is not None
 
+    def secure(self, run: str, id: str) -> None:
+        """Make durable a commit that has been seen, unless it has been deleted since."""
+        try:
+            self.store.secure(keys.commit_key(run, id))
+        except StoreError:
+            if self.is_committed(run, id):
+                raise
+
     def commit(self, run: str, id: str) -> Commit | None:
         key = keys.commit_key(run, id)
         data = self.store.read(key, limits.COMMIT_BYTES)
@@ -291,11 +299,12 @@ class Repository:
         history = self.history(run)
         newest = keys.order(history.snapshots[-1].id) if history.snapshots else (0, "", 0)
         overtaken = {id for id in history.uncommitted if keys.order(id) < newest}.difference(self.copies(run))
-        # Each is looked at again, now that the later commit is known to exist: see `ckptd.commit.publish`.
+        # Each is looked at again, now that the later commit is known to exist: see `Ledger._publish`.
         debris = [id for id in sorted(overtaken, key=keys.order) if not self.is_committed(run, id)]
         if not dry_run:
             for id in debris:
                 self.remove(run, id)
+                self.store.delete([keys.commit_key(run, id)])  # it may have come while its parts were going
             for launch in filter(keys.LAUNCH.fullmatch, self.store.children(f"{run}/.failures")):
                 if keys.order(launch)[:2] < newest[:2]:
                     folder = f"{run}/.failures/{launch}"

@@ -96,7 +96,7 @@ class Committer:
 
     def _committed_elsewhere(self, save: Save, look_closely: bool) -> Commit | None:
         ledger = self.ledger
-        commit = ledger.repository.commit(ledger.run, ledger.id(save.count))
+        commit = ledger.find(save.count)
         if commit or not look_closely or ledger.has_part(save.count, min(save.documents)):
             return commit
         return ledger.superseded(save.count, save.step or 0)

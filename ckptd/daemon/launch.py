@@ -237,13 +237,13 @@ class Launch:
 
     def _abandon(self, save: Save, reason: str) -> None:
         """Tell the other nodes of a failure. Only rank 0's daemon knows that no commit will come, so only it
-        deletes published parts."""
+        deletes published parts. Those of a commit that may still arrive are left to the next sweep."""
         repository, id = self._resources.repository, self._ledger.id(save.count)
         # A daemon that died may have committed it, unknown to the client that has now given it up.
         if repository.is_committed(self.run, id):
             return
         try:
-            if 0 in save.writers:
+            if 0 in save.writers and self._ledger.attempted != save.count:
                 with self._changed:
                     self._changed.wait_for(lambda: not any(w.jobs for w in save.writers.values()), self._timeout)
                 repository.remove(self.run, id)
