@@ -6,18 +6,20 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ckptd.errors import DamageError, NotFoundError, StoreError, UsageError, printable, some
 from ckptd.format import keys, limits
 from ckptd.format.keys import Ref
-from ckptd.format.metadata import Commit, Metrics, load_metrics, seal, unseal
+from ckptd.format.metadata import Commit, Metrics, seal, unseal
 from ckptd.format.shard import digest
-from ckptd.retention import Policy, expired, ranked, recorded_best
+from ckptd.history import History, HistoryReader
+from ckptd.retention import Policy, chosen, expired, ranked, recorded_best
 from ckptd.snapshot import Snapshot
 from ckptd.stores import Store
 from ckptd.stores.local import LocalStore
+
+__all__ = ["History", "Repository"]
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -25,15 +27,6 @@ U = TypeVar("U")
 log = logging.getLogger("ckptd")
 
 _REPORT = re.compile(rf"(?P<id>{keys.ID.pattern})\.(?P<number>[0-9]{{1,9}})-[0-9a-f]{{8}}\.json")
-
-
-@dataclass
-class History:
-    snapshots: list[Snapshot] = field(default_factory=list)
-    """Oldest first."""
-    damaged: dict[str, str] = field(default_factory=dict)
-    """What is wrong, by id, where a commit or a late metric cannot be read."""
-    uncommitted: list[str] = field(default_factory=list)
 
 
 class Repository:
@@ -89,27 +82,13 @@ class Repository:
     def snapshot(self, run: str, id: str) -> Snapshot | None:
         if not (commit := self.commit(run, id)):
             return None
-        history = self._annotate(History([Snapshot(run, commit)]), run)
+        history = HistoryReader(self, run).of(commit)
         for fault in history.damaged.values():
             log.warning("%s@%s lacks some of its late metrics: %s", run, id, fault)
         return history.snapshots[0]
 
     def history(self, run: str) -> History:
-        def read(id: str) -> Commit | DamageError | None:
-            try:
-                return self.commit(run, id)
-            except DamageError as error:
-                return error
-
-        history, ids = History(), self.ids(run)
-        for id, commit in zip(ids, self.each(read, ids), strict=True):
-            if isinstance(commit, Commit):
-                history.snapshots.append(Snapshot(run, commit))
-            elif commit:
-                history.damaged[id] = str(commit)
-            else:
-                history.uncommitted.append(id)
-        return self._annotate(history, run)
+        return HistoryReader(self, run).read()
 
     def resolve(self, ref: Ref) -> Snapshot:
         run, selector = ref
@@ -161,28 +140,6 @@ class Repository:
         if self.ids(run):
             return NotFoundError(f"run {run!r} has no {wanted}; try: ckptd ls {run}")
         return NotFoundError(f"{self.store.url} has no snapshot of a run {run!r}; try: ckptd ls")
-
-    def _annotate(self, history: History, run: str) -> History:
-        """Add the tags and late metrics, which lie beside the snapshots."""
-
-        def read(report: tuple[str, str]) -> dict[str, float]:
-            id, key = report
-            try:
-                data = self.store.read(key, limits.COMMIT_BYTES)
-                return {} if data is None else load_metrics(unseal(data, Metrics, self.where(key)))
-            except DamageError as error:
-                history.damaged[id] = str(error)
-                return {}
-
-        changes: dict[str, Snapshot] = {snapshot.id: snapshot for snapshot in history.snapshots}
-        for tag, id in self.tags(run):
-            if id in changes:
-                changes[id] = replace(changes[id], tags=(*changes[id].tags, tag))
-        reports = [report for report in self._reports(run) if report[0] in changes]
-        for (id, _), metrics in zip(reports, self.each(read, reports), strict=True):
-            changes[id] = replace(changes[id], reported=changes[id].reported | metrics)
-        history.snapshots = list(changes.values())
-        return history
 
     # Launches
 
@@ -240,13 +197,13 @@ class Repository:
         self._delete_tags(run, found)
 
     def report(self, run: str, id: str, metrics: Metrics) -> None:
-        number = sum(reported == id for reported, _ in self._reports(run))
+        number = sum(reported == id for reported, _ in self.reports(run))
         self.store.publish(f"{run}/.metrics/{id}.{number}-{secrets.token_hex(4)}.json", seal(metrics))
 
     def _delete_tags(self, run: str, tags: Iterable[tuple[str, str]]) -> None:
         self.store.delete([f"{run}/.tags/{tag}@{id}" for tag, id in tags])
 
-    def _reports(self, run: str) -> list[tuple[str, str]]:
+    def reports(self, run: str) -> list[tuple[str, str]]:
         """The id and key of each late report, in the order they were made."""
         matches = filter(None, map(_REPORT.fullmatch, self.store.children(f"{run}/.metrics")))
         return [(m["id"], f"{run}/.metrics/{m[0]}") for m in sorted(matches, key=lambda m: (int(m["number"]), m[0]))]
@@ -262,7 +219,7 @@ class Repository:
         self._remove_uncommitted(run, id)
 
     def _remove_uncommitted(self, run: str, id: str) -> None:
-        self.store.delete([key for reported, key in self._reports(run) if reported == id])
+        self.store.delete([key for reported, key in self.reports(run) if reported == id])
         self.clear(f"{run}/{id}")
         if id in self.copies(run):
             self.store.delete([f"{run}/.copies/{id}"])
@@ -272,11 +229,34 @@ class Repository:
         self.store.delete(list(filter(keys.is_snapshot_object, self.store.walk(folder))))
         self.store.drop_empty(folder)
 
-    def prune(self, run: str, policy: Policy, lineage: str | None = None, *, dry_run: bool = False) -> list[Snapshot]:
-        """Apply `policy`, and return what it removes."""
-        history = self.history(run)
-        doomed = [s for s in expired(history.snapshots, policy, lineage) if s.id not in history.damaged]
-        return doomed if dry_run else list(self._remove_untagged(doomed))
+    def prune(
+        self,
+        run: str,
+        policy: Policy,
+        lineage: str | None = None,
+        *,
+        dry_run: bool = False,
+        reader: HistoryReader | None = None,
+    ) -> list[Snapshot]:
+        """Apply `policy`, and return what it removes. Whoever prunes a run repeatedly keeps a `reader` for it."""
+
+        def doomed_in(history: History) -> list[Snapshot]:
+            return [s for s in expired(history.snapshots, policy, lineage) if s.id not in history.damaged]
+
+        def relied_on(history: History) -> list[Snapshot]:
+            if not (doomed := doomed_in(history)):
+                return []
+            sets_best = [snapshot for snapshot in history.snapshots if snapshot.commit.best][-1:]
+            return doomed + chosen(history.snapshots, policy, lineage) + sets_best
+
+        history = (reader or HistoryReader(self, run)).read(relied_on)
+        doomed = doomed_in(history)
+        if dry_run or not doomed:
+            return doomed
+        # A commit whose save failed, or is just ending, can be seen before it is durable.
+        for id in {snapshot.id for snapshot in chosen(history.snapshots, Policy(best=policy.best), lineage)}:
+            self.secure(run, id)
+        return list(self._remove_untagged(doomed))
 
     def _remove_untagged(self, doomed: list[Snapshot]) -> Iterator[Snapshot]:
         """A tag may arrive at any moment. Either `tag` finds the commit gone, or the second look here finds the tag."""

@@ -46,26 +46,32 @@ def ranked(history: Sequence[Snapshot], best: str) -> list[Snapshot]:
     return sorted(scored, key=lambda snapshot: snapshot.metrics[metric], reverse=direction == "max")
 
 
-def expired(history: Sequence[Snapshot], policy: Policy, lineage: str | None = None) -> list[Snapshot]:
-    """The snapshots of `history`, oldest first, that `policy` lets go of: in one lineage, or in each by itself."""
-    if not policy.deletes:
-        return []
+def chosen(history: Sequence[Snapshot], policy: Policy, lineage: str | None = None) -> list[Snapshot]:
+    """The snapshots that stay for being the last, the newest healthy or the best: in one lineage, or in each.
+
+    If one of them were lost, another would stay in its place.
+    """
     recorded = recorded_best(history)
     best = policy.best or recorded
     if policy.keep_best and not best:
         raise UsageError("keep_best needs to know what is best: set best, like 'loss:min' or 'acc:max'")
     lines: dict[str, list[Snapshot]] = {}
     for snapshot in history:
-        lines.setdefault(snapshot.lineage, []).append(snapshot)
+        if lineage in (None, snapshot.lineage):
+            lines.setdefault(snapshot.lineage, []).append(snapshot)
     kept: list[Snapshot] = []
-    for name, line in lines.items():
-        if lineage not in (None, name):
-            kept += line
-            continue
+    for line in lines.values():
         kept += line[-(policy.keep_last or 1) :]
         kept += [snapshot for snapshot in line if snapshot.healthy][-1:]
-        kept += [s for s in line if s.tags or (policy.keep_every and s.step % policy.keep_every == 0)]
         kept += ranked(line, best)[: policy.keep_best or 1] if best else []
-        kept += ranked(line, recorded)[:1] if recorded else []
-    spared = {snapshot.id for snapshot in kept}
-    return [snapshot for snapshot in history if snapshot.id not in spared]
+        kept += ranked(line, recorded)[:1] if recorded and recorded != best else []
+    return kept
+
+
+def expired(history: Sequence[Snapshot], policy: Policy, lineage: str | None = None) -> list[Snapshot]:
+    """The snapshots of `history`, oldest first, that `policy` lets go of: in one lineage, or in each by itself."""
+    if not policy.deletes:
+        return []
+    spared = {snapshot.id for snapshot in chosen(history, policy, lineage)}
+    spared |= {s.id for s in history if s.tags or (policy.keep_every and s.step % policy.keep_every == 0)}
+    return [snapshot for snapshot in history if lineage in (None, snapshot.lineage) and snapshot.id not in spared]

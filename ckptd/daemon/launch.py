@@ -17,6 +17,7 @@ from ckptd.daemon.writer import PartWriter
 from ckptd.errors import SaveError
 from ckptd.format import keys
 from ckptd.format.metadata import Commit, Metrics
+from ckptd.history import HistoryReader
 from ckptd.retention import Policy
 from ckptd.v1 import daemon_pb2 as pb
 
@@ -41,6 +42,7 @@ class Launch:
         self.finished = False
         self._changed = threading.Condition(resources.lock)
         self._ledger = Ledger(resources.repository, run, id)
+        self._history = HistoryReader(resources.repository, run)
         self._departed: dict[int, tuple[int, str]] = {}
         """By rank: the first save that it has no part for, and why."""
         self._chores: deque[tuple[int, Callable[[], None]]] = deque()
@@ -260,8 +262,9 @@ class Launch:
 
     def _tidy(self) -> None:
         repository = self._resources.repository
-        for snapshot in repository.prune(self.run, self.policy, self._lineage) if self.policy.deletes else ():
-            log_event("pruned", logging.DEBUG, run=self.run, id=snapshot.id, step=snapshot.step)
+        if self.policy.deletes:
+            for snapshot in repository.prune(self.run, self.policy, self._lineage, reader=self._history):
+                log_event("pruned", logging.DEBUG, run=self.run, id=snapshot.id, step=snapshot.step)
         if not self._swept:
             repository.sweep(self.run)
             self._swept = True

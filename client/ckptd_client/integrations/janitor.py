@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ckptd.errors import CkptdError
+from ckptd.history import History, HistoryReader
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
 from ckptd_client.integrations.pointers import Checkpoint
@@ -28,6 +29,7 @@ class Janitor:
 
     def __init__(self, repository: Repository, run: str, lineage: Callable[[], str]) -> None:
         self._repository, self._run, self._lineage = repository, run, lineage
+        self._history = HistoryReader(repository, run)
         self._lock = threading.Lock()
         self._asked: list[_Removal] = []
         self._due: list[_Removal] = []
@@ -69,14 +71,23 @@ class Janitor:
             return
         self._due.append(removal)
         try:
-            lineage = self._lineage()
-            line = [each for each in self._repository.history(self._run).snapshots if each.lineage == lineage]
             for due in list(self._due):
-                self._delete(due, [each for each in line if each.id not in self.deleted])
+                self._delete(due)
         except (CkptdError, OSError) as error:
             log.warning("ckptd: an old checkpoint of run %r stays for now: %s", self._run, error)
 
-    def _delete(self, removal: _Removal, line: list[Snapshot]) -> None:
+    def _delete(self, removal: _Removal) -> None:
+        lineage = self._lineage()
+
+        def line_in(history: History) -> list[Snapshot]:
+            return [each for each in history.snapshots if each.lineage == lineage and each.id not in self.deleted]
+
+        def relied_on(history: History) -> list[Snapshot]:
+            line = line_in(history)
+            healthy = [each for each in line if each.healthy]
+            return line[-2:] + healthy[-2:] + [each for each in line if each.id in removal.ids]
+
+        line = line_in(self._history.read(relied_on))
         spared = _way_back(line)
         # The pointer goes first: a crash may then leave a snapshot too many, but no pointer to nothing.
         with self._lock:
