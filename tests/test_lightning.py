@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 from pathlib import Path
 
@@ -71,15 +70,51 @@ def test_resumed_fit_equals_plain_lightning(store, world_size):
         shutil.rmtree("files")
 
 
-def test_a_fit_whose_pointers_are_lost_says_how_to_resume(store):
-    (straight,), _ = call(fit, None, None, saving={"dirpath": "plain"})
-    assert "from scratch" not in call(fit, None, store, max_epochs=1, resume="last")[1]
+@pytest.mark.parametrize("world_size", [None, 2])
+def test_last_resumes_from_the_store_if_the_pointers_are_lost(store, world_size):
+    straight, _ = call(fit, world_size, None, saving={"dirpath": "plain"})
+    assert "from scratch" not in call(fit, world_size, store, max_epochs=1, resume="last")[1]
     shutil.rmtree("files")
-    said = call(fit, None, store, max_epochs=1, resume="last")[1]
-    command(*shlex.split(said.partition("the file from: ckptd")[2].splitlines()[0]))
-    resumed, said = call(fit, None, store, seed=99, resume="resume.ckpt")
-    assert_continues(resumed, [straight], 8)
-    assert "from scratch" not in said
+    resumed, said = call(fit, world_size, store, seed=99, resume="last")
+    assert_continues(resumed, straight, 8)
+    assert "resumed run@" in said and "from scratch" not in said
+    assert files() == ["epoch=2-step=12.ckpt", "last.ckpt"]
+
+
+def test_an_exported_file_resumes_exactly(store):
+    straight, _ = call(fit, None, None, saving={"dirpath": "plain"})
+    call(fit, None, store, max_epochs=1)
+    command("export", "run", "resume.ckpt", "--store", store)
+    assert_continues(call(fit, None, store, seed=99, resume="resume.ckpt")[0], straight, 8)
+
+
+def fit_in_own_folder(*args, **options):
+    os.makedirs(folder := f"node-{os.environ['RANK']}", exist_ok=True)
+    os.chdir(folder)
+    return fit(*args, **options)
+
+
+def test_last_resumes_all_ranks_if_only_rank_0_sees_the_pointers(store):
+    call(fit_in_own_folder, 2, store, max_epochs=1)
+    resumed, _ = call(fit_in_own_folder, 2, store, resume="last", max_epochs=2)
+    assert [(each["step"], len(each["seen"])) for each in resumed] == [(8, 4)] * 2
+
+
+def test_last_without_pointers_passes_over_what_is_no_good_and_never_starts_afresh(store):
+    saving = {"save_last": False, "save_top_k": -1}
+    call(fit, None, store, max_epochs=2, saving=saving)
+    _, said = call(fit, None, store, max_epochs=1, saving=saving | {"save_weights_only": True})
+    assert "from scratch" in said
+    stop_daemons(store)
+    first, second, _ = snapshots(store)
+    damage(store, second)
+    (resumed,), said = call(fit, None, store, resume="last", saving={"save_last": False, "save_top_k": 0})
+    assert (resumed["step"], len(resumed["seen"]), said.count("passed over run@") >= 2) == (12, 8, True)
+
+    stop_daemons(store)
+    damage(store, first)
+    (error,), _ = call(fit_error, None, store, resume="last", saving=saving)
+    assert "nothing is left to resume from" in error
 
 
 def test_another_world_size_gets_new_streams(store):

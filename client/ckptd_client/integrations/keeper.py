@@ -145,15 +145,16 @@ class Keeper:
             if not snapshot and not passed:
                 return None
             if not snapshot:
+                delete = f"delete {printable(path)} and " if path else ""
                 raise NotFoundError(
                     f"nothing is left to resume from: {some(passed.values(), 3)}. "
-                    f"To start afresh, delete {printable(path)} and choose another run name"
+                    f"To start afresh, {delete}choose another run name"
                 )
             for id, reason in passed.items() if self.rank == 0 else ():
                 log.warning("ckptd: passed over %s@%s for step %d: %s", snapshot.run, id, snapshot.step, reason)
             try:
                 return use(snapshot)
-            except _Unreadable as damage:
+            except Unusable as damage:
                 if named:
                     raise DamageError(str(damage)) from None
                 passed[snapshot.id] = str(damage)
@@ -222,8 +223,8 @@ class Keeper:
         return None
 
 
-class _Unreadable(DamageError):
-    """Damage in the snapshot being resumed, as opposed to any that the training may meet later."""
+class Unusable(DamageError):
+    """What rules out the snapshot being resumed, as opposed to damage that the training may meet later."""
 
 
 @contextlib.contextmanager
@@ -231,7 +232,7 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except DamageError as error:
-        raise _Unreadable(str(error)) from error
+        raise Unusable(str(error)) from error
 
 
 def _numbers(metrics: Mapping[str, Any]) -> Iterator[tuple[str, numbers.Real]]:

@@ -3,7 +3,6 @@
 import io
 import logging
 import os
-import shlex
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -27,7 +26,8 @@ from ckptd.snapshot import Snapshot
 from ckptd.stores import Location, open_store, store_url
 from ckptd_client import rng
 from ckptd_client.integrations import lightning_items
-from ckptd_client.integrations.keeper import Keeper
+from ckptd_client.integrations.keeper import Keeper, Unusable
+from ckptd_client.integrations.lightning_last import FindsLast
 from ckptd_client.integrations.pointers import Checkpoint, Pointer
 from ckptd_client.loader import Loader
 from ckptd_client.loading import load
@@ -41,7 +41,7 @@ log = logging.getLogger("ckptd")
 _KEY = "ckptd"
 
 
-class CkptdIO(TorchCheckpointIO):
+class CkptdIO(TorchCheckpointIO, FindsLast):
     """The plugin that `CkptdCallback` installs. During `fit` a checkpoint is a snapshot, and its file a pointer.
 
     At other times it writes ordinary files, and it reads both kinds.
@@ -54,6 +54,8 @@ class CkptdIO(TorchCheckpointIO):
         self._callback = callback
         self._keeper: Keeper | None = None
         self._resuming = False
+        self._found: dict[str, dict[str, Any]] = {}
+        """A checkpoint that has no file, by the path that Lightning is about to ask for."""
         self._lineage = ""
         self._trainer: Trainer | None = None
         self._left_out: set[str] = set()
@@ -66,6 +68,17 @@ class CkptdIO(TorchCheckpointIO):
         if trainer.global_step and self._lineage:  # another call of `fit` carries on where the last one stopped
             self._keeper.continue_lineage(self._lineage)
         self._trainer, self._resuming, self.error = trainer, True, None
+
+    def find_last(self, found: str | None) -> str | None:
+        """Without a file the store decides: the pointers may have gone with their node."""
+        keeper, trainer = self._keeper, self._trainer
+        if not keeper or not trainer:
+            return found
+        if theirs := keeper.from_rank_0(lambda: found, str | None):
+            return found or theirs
+        if not trainer.global_step:  # or another call of `fit` carries on from memory
+            self._found = keeper.resume("", None, lambda snapshot: _read_whole(keeper, snapshot), named=False) or {}
+        return next(iter(self._found), None)
 
     def resumed(self) -> None:
         """Only the load with which `fit` begins is sure to be made by all ranks."""
@@ -93,6 +106,8 @@ class CkptdIO(TorchCheckpointIO):
 
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
         path, keeper = os.fspath(path), self._keeper
+        if path in self._found:
+            return self._found.pop(path)
         together = keeper if self._resuming else None
         pointer = together.from_rank_0(lambda: _pointer(path), Pointer | None) if together else _pointer(path)
         if not pointer:
@@ -231,14 +246,8 @@ def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], /, *, store
 
 
 def _warn_of_fresh_start(repository: Repository, run: str) -> None:
-    """Lightning turns `ckpt_path="last"` into None if the pointers have gone with their node, and tells no hook."""
-    if latest := next((id for id in reversed(repository.ids(run)) if repository.is_committed(run, id)), None):
-        log.warning(
-            "ckptd: this fit starts from scratch, although run %r has snapshots. If its checkpoint files are lost, "
-            "pass as ckpt_path the file from: %s",
-            run,
-            shlex.join(["ckptd", "export", f"{run}@{latest}", "resume.ckpt", "--store", repository.store.url]),
-        )
+    if any(repository.is_committed(run, id) for id in reversed(repository.ids(run))):
+        log.warning('ckptd: this fit starts from scratch; to resume run %r, pass ckpt_path="last"', run)
 
 
 def _pointer(path: str) -> Pointer | None:
@@ -246,14 +255,27 @@ def _pointer(path: str) -> Pointer | None:
     return Checkpoint(path).read() if "://" not in path or path.startswith(("s3://", "file://")) else None
 
 
-def _resume(keeper: Keeper, path: str, pointer: Pointer) -> dict[str, Any]:
-    def read(snapshot: Snapshot) -> dict[str, Any]:
-        state = dict.fromkeys(pointer.items)
-        keeper.restore(state, snapshot, pointer, rng=False)
-        return lightning_items.join(state)
+def _read(keeper: Keeper, snapshot: Snapshot, pointer: Pointer | None, items: list[str]) -> dict[str, Any]:
+    state = dict.fromkeys(items)
+    keeper.restore(state, snapshot, pointer, rng=False)
+    return lightning_items.join(state)
 
+
+def _read_whole(keeper: Keeper, snapshot: Snapshot) -> dict[str, dict[str, Any]]:
+    """The checkpoint by its ref, unless it is one of weights alone, or not Lightning's."""
+    items = keeper.items(snapshot, None)
+    if missing := [name for name in ("model", "optimizer", "lightning") if name not in items]:
+        raise Unusable(f"{snapshot} lacks {some(missing)}")
+    if keeper.rank == 0:
+        log.warning('ckptd: Lightning found no file for ckpt_path="last", so %s is loaded in its place', snapshot)
+    return {str(snapshot): _read(keeper, snapshot, None, items)}
+
+
+def _resume(keeper: Keeper, path: str, pointer: Pointer) -> dict[str, Any]:
     newest = os.path.basename(path).startswith((ModelCheckpoint.CHECKPOINT_NAME_LAST, "hpc_ckpt_"))
-    checkpoint = keeper.resume(path, pointer, read, named=not newest)
+    checkpoint = keeper.resume(
+        path, pointer, lambda each: _read(keeper, each, pointer, pointer.items), named=not newest
+    )
     assert checkpoint
     return checkpoint
 
