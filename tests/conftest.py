@@ -12,6 +12,7 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     GLOO_SOCKET_IFNAME="lo",
+    NCCL_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
 )
 

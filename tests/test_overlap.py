@@ -1,6 +1,7 @@
 """Nothing that training does after `save` has returned changes the snapshot, however late the copy runs."""
 
 import copy
+import ctypes
 import pickle
 import threading
 
@@ -133,6 +134,26 @@ def test_a_custom_optimizer_and_overlap_none_defer_nothing(store, release):
         with Client(overlap, store=store, overlap=overlap) as client:
             assert client.save({"model": model, "optimizer": optimizer}, step=1).wait().step == 1
             assert not release.is_set()
+
+
+@pytest.mark.parametrize("overlap", ["optimizer", "all"])
+@pytest.mark.parametrize("kind", ["capturable", "SGD on a GPU"])
+def test_a_step_that_a_graph_may_replay_cannot_reach_the_snapshot(store, release, monkeypatch, overlap, kind):
+    state = trained(width=1024)
+    if kind == "capturable":
+        state["optimizer"].param_groups[0]["capturable"] = True
+    else:
+        state["optimizer"] = torch.optim.SGD(state["model"].parameters(), momentum=0.9)
+        train(state["model"], state["optimizer"])
+        monkeypatch.setattr(torch.nn.Parameter, "is_cuda", True)
+    expected, weight = frozen_copy(state), big(state["optimizer"])
+    addresses = [each.data_ptr() for each in (weight, *state["optimizer"].state[weight].values()) if each.ndim]
+    with Client("run", store=store, overlap=overlap) as client:
+        client.save(state, step=1)
+        for address in addresses:  # as a replay writes: with no hook, no version count and no use of the state
+            ctypes.memset(address, 0, weight.nbytes)
+        release.set()
+    assert_same(load("run", store=store), expected)
 
 
 @pytest.mark.parametrize("fused", [False, True])

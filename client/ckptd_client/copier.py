@@ -75,10 +75,15 @@ def _copy_elements(tensor: torch.Tensor, start: int, target: memoryview) -> None
     source, size = as_bits(tensor), tensor.element_size()
     flat, begin = torch.frombuffer(target, dtype=source.dtype), start // size
     if source.is_contiguous():
-        flat.copy_(source.view(-1)[begin : begin + len(flat)], non_blocking=source.is_cuda)
+        _send(source.view(-1)[begin : begin + len(flat)], flat)
         return
     whole, done = Box.whole(tuple(source.shape)), 0
     while done < len(flat):
         for box in whole.cut(begin + done, begin + min(done + _STRIDED_BYTES // size, len(flat))):
-            flat[done : done + box.size].view(box.shape).copy_(source[box.slices(whole)], non_blocking=source.is_cuda)
+            _send(source[box.slices(whole)], flat[done : done + box.size].view(box.shape))
             done += box.size
+
+
+def _send(source: torch.Tensor, target: torch.Tensor) -> None:
+    # torch would flip the signs of such a view on the host, before a copy that does not block has arrived.
+    target.copy_(source.resolve_conj().resolve_neg(), non_blocking=source.is_cuda)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # reading uses this module too, and needs neither gRPC nor Li
 log = logging.getLogger("ckptd")
 
 _RELAXED = 2
+_PIN_PATIENCE = 10.0
 
 
 def pinner(devices: Collection[torch.device]) -> "Pin | None":
@@ -27,11 +28,14 @@ def pinner(devices: Collection[torch.device]) -> "Pin | None":
 
 
 def _pin(device: torch.device, mapping: "Mapping") -> Callable[[], None]:
-    pinned = []
+    pinned, tried = [], threading.Event()
 
     def register() -> None:
-        with torch.cuda.device(device), _beside_graph_capture():
-            pinned.append(_torch.register_host_memory(mapping.address, mapping.size))
+        try:
+            with torch.cuda.device(device), _beside_graph_capture():
+                pinned.append(_torch.register_host_memory(mapping.address, mapping.size))
+        finally:
+            tried.set()
 
     def unregister() -> None:
         if any(pinned):
@@ -39,9 +43,13 @@ def _pin(device: torch.device, mapping: "Mapping") -> Callable[[], None]:
                 _torch.unregister_host_memory(mapping.address)
 
     # A failure leaves an error for the thread's next CUDA call to raise, so this thread makes no other.
-    thread = threading.Thread(target=register, name="ckptd-pin")
-    thread.start()
-    thread.join()
+    try:
+        threading.Thread(target=register, name="ckptd-pin").start()
+        tried.wait()
+    except KeyboardInterrupt:  # pages that stayed pinned would get the copies meant for the next slot at this address
+        tried.wait(_PIN_PATIENCE)
+        unregister()
+        raise
     if not any(pinned):
         _warn_unpinned()
     return unregister

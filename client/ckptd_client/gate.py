@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from ckptd_client import _torch
+from ckptd_client.optimizers import is_replayable
 
 _SMALLEST = 256 << 10
 """Bytes below which copying a tensor costs less than checking it."""
@@ -33,7 +34,8 @@ def sole_owned(optimizer: Optimizer) -> set[int]:
     pass_gate(optimizer)
     if (
         not (_torch.is_stock(optimizer) and _torch.saves_plainly(optimizer))
-        or any(group.get("capturable") or group.get("differentiable") for group in optimizer.param_groups)
+        or is_replayable(optimizer)
+        or any(group.get("differentiable") for group in optimizer.param_groups)
         or _references(vars(optimizer), "state") != _ALONE
     ):
         return set()

@@ -28,6 +28,14 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def is_replayable(optimizer: Optimizer) -> bool:
+    """Whether a CUDA graph may hold its step, which then runs no Python. Those with no `capturable` never refuse."""
+    return any(
+        group["capturable"] if "capturable" in group else any(parameter.is_cuda for parameter in group["params"])
+        for group in optimizer.param_groups
+    )
+
+
 def read_optimizer(
     optimizer: Optimizer, item: str
 ) -> tuple[dict[int, Any], list[dict[str, Any]], dict[Any, Any], dict[Any, Any]]:

@@ -22,6 +22,7 @@ from ckptd_client.collector import FROZEN, OPTIMIZER, TRAINABLE, Leaf
 from ckptd_client.devices import pinner
 from ckptd_client.garbage import collection_paused
 from ckptd_client.link import Link
+from ckptd_client.optimizers import is_replayable
 from ckptd_client.pending import PendingSave
 from ckptd_client.plan import Plan
 from ckptd_client.schedule import Schedule
@@ -140,7 +141,7 @@ class Saver:
 
     def _defer(self, walked: Walked) -> set[int]:
         deferred = walked.deferrable
-        if self._overlap == "all" and walked.optimizers:
+        if self._overlap == "all" and walked.optimizers and not any(map(is_replayable, walked.optimizers)):
             frozen = {index for index, leaf in enumerate(walked.leaves) if leaf.purpose == FROZEN}
             deferred = deferred | frozen | walked.stepped
             for optimizer in walked.optimizers:
