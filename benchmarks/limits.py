@@ -1,6 +1,5 @@
 """What the machine can do with the same number of bytes and no checkpointer."""
 
-import mmap
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,18 +8,20 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ckptd.memory import aligned_buffer
+
 _THREADS = 4
 _FILE_BYTES = 64 << 20
 
 
 class Disk:
-    """Direct I/O on files of 64 MiB, four at a time, through buffers that are already touched."""
+    """Direct I/O on files of 64 MiB, four at a time, through huge pages that are already touched."""
 
     def __init__(self, root: Path, size: int) -> None:
         self.folder = root / "disk"
         self.folder.mkdir()
         self.size = size + -size % 4096
-        self.buffers = [memoryview(mmap.mmap(-1, _FILE_BYTES)) for _ in range(_THREADS)]
+        self.buffers = [aligned_buffer(_FILE_BYTES) for _ in range(_THREADS)]
         for buffer in self.buffers:
             buffer[:] = np.random.default_rng().bytes(_FILE_BYTES)
 

@@ -151,6 +151,18 @@ def check(contender: Contender, expected: Digests) -> None:
         raise RuntimeError(f"{contender.name} did not resume with what it had saved")
 
 
+def survives_training(contender: Contender, step: int) -> bool:
+    """Whether a checkpoint holds the state at its call, though all of that changes as soon as the call returns."""
+    contender.discard(step - 1)
+    contender.job.change()
+    expected, finish = contender.job.digests(), contender.save(step)
+    contender.job.change()
+    finish()
+    contender.job.forget()
+    contender.load(step)
+    return contender.job.digests() == expected
+
+
 def time_resumes(
     table: Table,
     settings: Settings,
@@ -188,8 +200,9 @@ def compare(
     caches: Sequence[str] = ("warm", "cold"),
     limits: bool = True,
     share: bool = False,
+    race: bool = False,
 ) -> Table:
-    """Save and resume one job with each contender."""
+    """Save and resume one job with each contender. With `race`, also find those that are not safe unaided."""
     with opened(settings, kinds, make, share) as contenders:
         job = contenders[0].job
         table = Table(describe(title, job))
@@ -197,6 +210,15 @@ def compare(
         expected = time_saves(table, settings, contenders, disk)
         for cache in caches:
             time_resumes(table, settings, contenders, expected, cache, disk)
+        for contender in contenders if race else ():
+            if (
+                contender.asynchronous
+                and contender.safe_unaided
+                and not survives_training(contender, settings.steps.stop)
+            ):
+                if isinstance(contender, Ckptd):
+                    raise RuntimeError(f"training changed the snapshot of {contender.name}")
+                table.unsafe.append(contender.name)
     return table
 
 

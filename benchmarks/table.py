@@ -22,6 +22,8 @@ class Table:
     title: str
     samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     verdicts: list[Verdict] = field(default_factory=list)
+    unsafe: list[str] = field(default_factory=list)
+    """The peers whose checkpoint came out wrong when training went on at once."""
 
     def add(self, who: str, metric: str, value: float) -> None:
         self.samples.setdefault(who, {}).setdefault(metric, []).append(value)
@@ -61,6 +63,7 @@ class Table:
             for v in self.verdicts
         ]
         blocks = [f"## {self.title}", _grid(["", *metrics], figures), _grid(["", "measured", "target", ""], verdicts)]
+        blocks += [f"{name} is no yardstick for blocked time: training changed its checkpoint." for name in self.unsafe]
         return "\n\n".join(block for block in blocks if block) + "\n"
 
 

@@ -1,5 +1,7 @@
 """One process and a local disk, with states of several shapes."""
 
+from collections.abc import Callable
+
 import torch
 
 from benchmarks import models, peers
@@ -13,8 +15,9 @@ _THREADED = [peers.Dcp, peers.DcpAsync, peers.DcpStager, peers.TorchSnapshot]
 _USUAL: Kinds = [Ckptd, *_PLAIN, *_THREADED]
 
 
-def _hold_to_gpt2_targets(table: Table, kinds: Kinds) -> Table:
-    table.beats(BLOCKED, names(kinds, "safe_unaided"), 3)
+def _like_gpt2(title: str, settings: Settings, kinds: Kinds, make: Callable[[], Job], share: bool = False) -> Table:
+    table = compare(title, settings, kinds, make, share=share, race=True)
+    table.beats(BLOCKED, set(names(kinds, "safe_unaided")) - set(table.unsafe), 3)
     table.beats(DURABLE, names(kinds, "asynchronous"), 2)
     table.within(DURABLE, DISK, 1.2)
     table.beats(WARM, names(kinds), 2)
@@ -26,8 +29,7 @@ def _hold_to_gpt2_targets(table: Table, kinds: Kinds) -> Table:
 def gpt2(settings: Settings) -> Table:
     """GPT-2 small with AdamW, beside every peer"""
     kinds: Kinds = [*_USUAL, peers.DcpProcess, peers.TorchCheckpointing, *peers.OPTIONAL]
-    table = compare("GPT-2 small with AdamW", settings, kinds, lambda: Job(models.GPT2(settings.quick)))
-    return _hold_to_gpt2_targets(table, kinds)
+    return _like_gpt2("GPT-2 small with AdamW", settings, kinds, lambda: Job(models.GPT2(settings.quick)))
 
 
 def overlap(settings: Settings) -> Table:
@@ -71,22 +73,21 @@ def small(settings: Settings) -> Table:
 
 def resnet(settings: Settings) -> Table:
     """ResNet-50 with AdamW"""
-    table = compare("ResNet-50 with AdamW", settings, _USUAL, lambda: Job(models.resnet50(settings.quick)))
-    return _hold_to_gpt2_targets(table, _USUAL)
+    return _like_gpt2("ResNet-50 with AdamW", settings, _USUAL, lambda: Job(models.resnet50(settings.quick)))
 
 
 def bfloat16(settings: Settings) -> Table:
     """GPT-2 and its AdamW state in bfloat16"""
-    table = compare("GPT-2 in bfloat16", settings, _USUAL, lambda: Job(models.GPT2(settings.quick).to(torch.bfloat16)))
-    return _hold_to_gpt2_targets(table, _USUAL)
+    return _like_gpt2(
+        "GPT-2 in bfloat16", settings, _USUAL, lambda: Job(models.GPT2(settings.quick).to(torch.bfloat16))
+    )
 
 
 def huge(settings: Settings) -> Table:
     """one tensor of 4 GB"""
     kinds = [Ckptd, *_PLAIN, peers.DcpAsync, peers.TorchSnapshot]  # A reused stager would hold 4 GB more.
     elements = 10**6 if settings.quick else 10**9
-    table = compare("One tensor", settings, kinds, lambda: Job(models.flat(1, elements), adam=False), share=True)
-    return _hold_to_gpt2_targets(table, kinds)
+    return _like_gpt2("One tensor", settings, kinds, lambda: Job(models.flat(1, elements), adam=False), share=True)
 
 
 def budget(settings: Settings) -> Table:
