@@ -9,11 +9,12 @@ import numpy as np
 
 from ckptd.catalog import Catalog, Source
 from ckptd.contents import Branch, Entry, Value, Version, bytes_of, entries, is_numeric, selects
+from ckptd.delivery import Elements
 from ckptd.errors import NotFoundError
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import widen
-from ckptd.reader import Elements, Reading
+from ckptd.reader import Reading
 from ckptd.threads import run_each
 
 _BATCH_BYTES = 128 << 20

@@ -12,6 +12,7 @@ _ALL = memoryview((ctypes.c_char * (sys.maxsize - _START)).from_address(_START))
 """The address space. A slice of it costs a tenth of a new ctypes object."""
 
 HUGE_PAGE = 2 << 20
+MADV_HUGEPAGE, MADV_POPULATE_WRITE, MADV_COLLAPSE = 14, 23, 25
 
 
 def move(target: int, source: int, nbytes: int) -> None:
@@ -32,12 +33,12 @@ def view_of(address: int, nbytes: int) -> memoryview:
 
 
 def aligned_buffer(nbytes: int) -> memoryview:
-    """Fresh memory that direct I/O accepts."""
-    import numpy as np  # which asks for huge pages
-
-    alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else mmap.PAGESIZE
-    memory = np.empty(nbytes + alignment, np.uint8)
-    return memory[-memory.ctypes.data % alignment :][:nbytes].data
+    """Fresh memory for direct I/O, which runs faster on huge pages. The heap might give it used, small ones."""
+    memory = memoryview(mmap.mmap(-1, nbytes + 2 * HUGE_PAGE, access=mmap.ACCESS_COPY))
+    start = -address_of(memory) % HUGE_PAGE
+    if nbytes >= HUGE_PAGE // 2:
+        advise(address_of(memory) + start, nbytes + -nbytes % HUGE_PAGE, MADV_HUGEPAGE)
+    return memory[start : start + nbytes]
 
 
 class Buffers:
@@ -57,16 +58,11 @@ class Buffers:
 
 
 def advise(address: int, nbytes: int, advice: int) -> None:
-    """`madvise`, which the kernel is free to ignore."""
-    _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), advice)
-
-
-def prefer_huge_pages(address: int, nbytes: int) -> None:
-    """For fresh memory that is about to be filled: a fault for each 4 KiB would cost more than the copy."""
+    """Linux's `madvise`, which the kernel is free to ignore."""
     if sys.platform == "linux":
-        advise(address - address % mmap.PAGESIZE, nbytes, mmap.MADV_HUGEPAGE)
+        libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), advice)
 
 
 @functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+def libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)

@@ -19,8 +19,6 @@ from ckptd.snapshot import Snapshot
 from ckptd.stores import Store
 from ckptd.stores.local import LocalStore
 
-__all__ = ["History", "Repository"]
-
 T = TypeVar("T")
 U = TypeVar("U")
 

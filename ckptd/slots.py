@@ -5,14 +5,14 @@ import fcntl
 import mmap
 import os
 
-from ckptd.memory import HUGE_PAGE, advise, view_of
+from ckptd.memory import HUGE_PAGE, MADV_COLLAPSE, MADV_POPULATE_WRITE, advise, libc, view_of
 
-_libc = ctypes.CDLL(None, use_errno=True)
+_libc = libc()
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
-_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
+_MAP_FIXED = 0x10
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK = 1, 2, 1033, 1, 2
 
 
@@ -43,7 +43,7 @@ class Mapping:
         except OSError:
             self.close(free=allocate)
             raise
-        advise(self.address, size, _MADV_POPULATE_WRITE)
+        advise(self.address, size, MADV_POPULATE_WRITE)
 
     def close(self, *, free: bool = False) -> None:
         """Unmap the range. With `free`, its pages also go back to the system."""
@@ -57,7 +57,7 @@ class Mapping:
         # and later collapse a range into them on request, once each has a small page in it.
         for start in range(0, self.size, HUGE_PAGE):
             os.posix_fallocate(descriptor, offset + start, 1)
-        advise(self.address, self.size, _MADV_COLLAPSE)
+        advise(self.address, self.size, MADV_COLLAPSE)
         os.posix_fallocate(descriptor, offset, self.size)
 
 

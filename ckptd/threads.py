@@ -1,6 +1,7 @@
 """Parallel work that also runs while the interpreter exits, where `concurrent.futures` refuses to."""
 
 import contextlib
+import os
 import queue
 import threading
 from collections import deque
@@ -8,6 +9,11 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+def copy_threads() -> int:
+    """This rank's share of the node's cores. More than eight do not copy faster."""
+    return min(max(len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1), 8)
 
 
 def run_each(work: Callable[[T], object], inputs: Iterable[T], threads: int, *, brief: bool = False) -> None:

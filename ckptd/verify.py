@@ -142,8 +142,8 @@ def verify(
     def check(work: tuple[Verdict, Shard]) -> None:
         verdict, shard = work
         key = shard.key(verdict.snapshot.run, verdict.snapshot.id)
-        with buffers.borrow() as buffer, _noting_damage(verdict, key):
-            flaw = check_shard_structure(store, key, shard) if structure else check_shard(store, key, shard, buffer)
+        with buffers.borrow() as buffer, store.batch() as opened, _noting_damage(verdict, key):
+            flaw = check_shard_structure(opened, key, shard) if structure else check_shard(opened, key, shard, buffer)
             if flaw:
                 verdict.damage.append(damage_in(repository, verdict.snapshot, shard, flaw))
         progress(shard.size)

@@ -163,6 +163,9 @@ class _View(ZarrStore):
 class _RecentChunks:
     """The last few stored chunks. Tensors are packed end to end, so one serves several of the view's."""
 
+    threads: int | None = None
+    shares = False
+
     def __init__(self, store: Store) -> None:
         self._store, self._lock = store, threading.Lock()
         self._chunks: OrderedDict[str, tuple[threading.Lock, list[memoryview]]] = OrderedDict()
@@ -183,12 +186,12 @@ class _RecentChunks:
                         held.append(buffer)
         yield
 
-    def read(self, digest: str, buffers: list[memoryview]) -> bool:
+    def read(self, digest: str, start: int, buffers: list[memoryview]) -> bool:
         with self._lock:
             held = self._chunks[digest][1] if digest in self._chunks else []
         for chunk in held:
             for buffer in buffers:
-                buffer[:], chunk = chunk[: len(buffer)], chunk[len(buffer) :]
+                buffer[:] = chunk[start : (start := start + len(buffer))]
             return True
         return False
 

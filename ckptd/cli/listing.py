@@ -24,7 +24,7 @@ from ckptd.errors import NotFoundError, some
 from ckptd.units import format_size
 
 if TYPE_CHECKING:
-    from ckptd.repository import History
+    from ckptd.history import History
 
 _METRIC_COLUMNS = 4
 _BARS = "▁▂▃▄▅▆▇█"
@@ -48,7 +48,7 @@ def ls(
     Example:
       ckptd ls gpt2 --metric loss
     """
-    from ckptd.repository import History
+    from ckptd.history import History
 
     repository = open_repository(store)
     if run is None:

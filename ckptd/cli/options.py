@@ -10,7 +10,8 @@ import typer
 from ckptd.errors import CkptdError, NotFoundError, UsageError
 
 if TYPE_CHECKING:
-    from ckptd.repository import History, Repository
+    from ckptd.history import History
+    from ckptd.repository import Repository
     from ckptd.snapshot import Snapshot
 
 

@@ -43,6 +43,10 @@ class Attachment:
         request = getattr(pb, f"{method}Request")(session=self._greeting.welcome.session, **fields)
         return self._channel.call(method, request, patience)
 
+    def copy_of_arena(self) -> dict[int, int]:
+        """The id of the session's arena, with a descriptor that the caller closes."""
+        return {self._greeting.welcome.arena: os.dup(self._arena)}
+
     def is_alive(self) -> bool:
         if self not in _open:
             return False

@@ -10,6 +10,7 @@ from ckptd.connection.attachment import Attachment
 from ckptd.connection.greeting import greet
 from ckptd.errors import DaemonError
 from ckptd.spans import Span
+from ckptd.threads import copy_threads
 from ckptd.v1 import daemon_pb2 as pb
 
 
@@ -20,15 +21,19 @@ class DaemonCache:
         self._attachment = attachment
         self._places: dict[str, pb.Place] = {}
         self._shared: set[str] = set()
-        self._arenas: dict[int, int | None] = {}
+        self._arenas: dict[int, int | None] = dict(attachment.copy_of_arena())
         self._lock = threading.Lock()
         self._hit_bytes = 0
         self._broken = False
+        self.threads: int | None = None
+        self.shares = False
 
     def locate(self, spans: Iterable[Span]) -> None:
         """Say what is needed. Once the node's other ranks have too, a second call learns what to fetch together."""
-        if response := self._call("Locate", digests={digest for span in spans for digest in span.digests}):
+        needed = {digest for span in spans for digest in span.digests}
+        if response := self._call("Locate", digests=needed):
             self._places, self._shared = {place.digest: place for place in response.places}, set(response.shared)
+            self.threads, self.shares = copy_threads() if needed <= self._places.keys() else None, bool(self._shared)
 
     @contextlib.contextmanager
     def holding(self, span: Span) -> Iterator[None]:
@@ -39,12 +44,12 @@ class DaemonCache:
         if shared:
             self._call("Release", digests=span.digests)
 
-    def read(self, digest: str, buffers: list[memoryview]) -> bool:
+    def read(self, digest: str, start: int, buffers: list[memoryview]) -> bool:
         place = self._places.get(digest)
         if place is None or (descriptor := self._descriptor(place.arena)) is None:
             return False
         # Not through a mapping, which is no faster and would fill in pages that the daemon has freed.
-        count = os.preadv(descriptor, buffers, place.offset)
+        count = os.preadv(descriptor, buffers, place.offset + start)
         with self._lock:
             self._hit_bytes += 0 if digest in self._shared else count
         return count == sum(map(len, buffers))

@@ -220,7 +220,7 @@ class _Server:
                     for run in ("", session.run):
                         self._lingering.pop(run, None)
                     welcome.session, welcome.largest_shard = session.token, pool.largest_shard
-                    welcome.store = os.fsencode(self._settings.store)
+                    welcome.store, welcome.arena = os.fsencode(self._settings.store), session.arena.id
                     with contextlib.suppress(OSError):  # it has gone already, which the selector will report
                         socket.send_fds(connection, [welcome.SerializeToString()], [session.arena.descriptor])
                     return True

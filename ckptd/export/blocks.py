@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckptd.delivery import Elements
 from ckptd.export.request import Request
 from ckptd.export.tensors import Chosen
 from ckptd.format.boxes import Box
@@ -15,7 +16,7 @@ from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER, widen
 from ckptd.format.shard import PAGE
 from ckptd.memory import Buffers
-from ckptd.reader import Elements, Reading
+from ckptd.reader import Reading
 from ckptd.stores.local import direct_if_possible
 from ckptd.threads import run_each
 

@@ -1,5 +1,6 @@
 """What ckptd needs from a place that keeps objects."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 
@@ -33,6 +34,10 @@ class Store(ABC):
     @abstractmethod
     def read_into(self, key: str, offset: int, buffer: memoryview) -> int:
         """Fill `buffer` from `offset` on, and return the count: less if the object ends first, 0 if it is absent."""
+
+    def batch(self) -> contextlib.AbstractContextManager["Store"]:
+        """This store, for many calls of `read_into` that need not see what is deleted or replaced meanwhile."""
+        return contextlib.nullcontext(self)
 
     @abstractmethod
     def write(self, key: str, data: Buffer) -> str:

@@ -4,10 +4,13 @@ The store and its runs may be symbolic links. Inside a run none is followed, sin
 """
 
 import contextlib
+import copy
 import errno
+import io
 import os
 import secrets
 import stat
+import threading
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -27,11 +30,12 @@ _LINK = "is a symbolic link, and none is followed inside a run; put a copy of it
 
 class LocalStore(Store):
     writers = 6
-    readers = 6
+    readers = min(max(os.cpu_count() or 1, 4), 8)
     read_size = 4 << 20
 
     def __init__(self, root: str) -> None:
         self.url = root
+        self._files: _LastFiles | None = None
 
     def prepare(self) -> None:
         with self._doing("create", ""):
@@ -50,17 +54,23 @@ class LocalStore(Store):
 
     def read_into(self, key: str, offset: int, buffer: memoryview) -> int:
         def fill(flags: int) -> int:
-            with open(_open_file(path, flags), "rb", buffering=0) as file:
-                wanted = min(len(buffer), os.fstat(file.fileno()).st_size - offset)
-                file.seek(offset)
-                done = 0
-                while done < wanted and (count := file.readinto(buffer[done:])):
-                    done += count
-                return done
+            file, size = files.get((key, flags), lambda: _open_file(self._path(key), flags))
+            file.seek(offset)
+            done, wanted = 0, min(len(buffer), size - offset)
+            while done < wanted and (count := file.readinto(buffer[done:])):
+                done += count
+            return done
 
-        with self._doing("read", key) as path, contextlib.suppress(*_ABSENT):
+        kept = contextlib.nullcontext(self._files) if self._files else contextlib.closing(_LastFiles())
+        with self._blaming("read", key), kept as files, contextlib.suppress(*_ABSENT):
             return direct_if_possible(fill)
         return 0
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[Store]:
+        view = copy.copy(self)
+        with contextlib.closing(_LastFiles()) as view._files:
+            yield view
 
     def write(self, key: str, data: Buffer) -> str:
         with self._doing("write", key) as path:
@@ -154,17 +164,47 @@ class LocalStore(Store):
                     os.mkdir(folder)
         return folders
 
-    @contextlib.contextmanager
-    def _doing(self, verb: str, key: str, *, enter: bool = False) -> Iterator[str]:
+    def _path(self, key: str, *, enter: bool = False) -> str:
         """The path of `key`, which no link leads to. With `enter`, it is not itself a link either."""
-        path, names = os.path.join(self.url, key) if key else self.url, key.split("/")
+        names = key.split("/")
         for depth in range(2, len(names) + enter):
             if os.path.islink(folder := "/".join([self.url, *names[:depth]])):
                 raise DamageError(f"{printable(folder)} {_LINK}")
+        return os.path.join(self.url, key) if key else self.url
+
+    @contextlib.contextmanager
+    def _blaming(self, verb: str, key: str) -> Iterator[None]:
         try:
-            yield path
+            yield
         except OSError as error:
+            path = os.path.join(self.url, key) if key else self.url
             raise StoreError(f"cannot {verb} {printable(path)}: {error.strerror or error}") from error
+
+    @contextlib.contextmanager
+    def _doing(self, verb: str, key: str, *, enter: bool = False) -> Iterator[str]:
+        with self._blaming(verb, key):
+            yield self._path(key, enter=enter)
+
+
+class _LastFiles:
+    """The file that each thread last read. Opening one gives up the GIL several times, and on NFS asks the server."""
+
+    def __init__(self) -> None:
+        self._held: dict[int, tuple[object, io.FileIO, int]] = {}
+
+    def get(self, which: object, descriptor: Callable[[], int]) -> tuple[io.FileIO, int]:
+        """A file and its size."""
+        thread = threading.get_ident()
+        if thread in self._held and self._held[thread][0] != which:
+            self._held.pop(thread)[1].close()
+        if thread not in self._held:
+            file = io.FileIO(descriptor())
+            self._held[thread] = which, file, os.fstat(file.fileno()).st_size
+        return self._held[thread][1:]
+
+    def close(self) -> None:
+        while self._held:
+            self._held.popitem()[1][1].close()
 
 
 def _open_file(path: str, flags: int) -> int:

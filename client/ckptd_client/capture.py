@@ -1,7 +1,6 @@
 """One save, from a walked state to a staged part: what is copied in the call, and what after it."""
 
 import logging
-import os
 import queue
 import threading
 import time
@@ -10,7 +9,7 @@ from collections import deque
 from ckptd.connection.attachment import Attachment
 from ckptd.errors import SaveError, some
 from ckptd.slots import Mapping
-from ckptd.threads import Worker, run_each
+from ckptd.threads import Worker, copy_threads, run_each
 from ckptd.v1 import daemon_pb2 as pb
 from ckptd_client import _torch
 from ckptd_client.copier import Copier
@@ -122,7 +121,7 @@ class Capture:
         self._copier.copy(job.moves, self._slots[job.shard])
 
     def _copy_now(self, jobs: list[Job]) -> None:
-        run_each(self._copy, jobs, min(sum(job.heavy for job in jobs), _copy_threads()), brief=True)
+        run_each(self._copy, jobs, min(sum(job.heavy for job in jobs), copy_threads()), brief=True)
 
     def _sample(self, leaves: list[int]) -> None:
         if leaves:
@@ -194,8 +193,3 @@ class Capture:
         closing = pb.Closing(fingerprints=b"".join(fingerprints)) if last else None
         self._attachment.call("Stage", save=self._save._count, contents=self._contents, filled=shards, closing=closing)
         self._contents = None
-
-
-def _copy_threads() -> int:
-    """This rank's share of the node's cores. More than eight do not copy faster."""
-    return min(max(len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1), 8)

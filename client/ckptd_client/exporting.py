@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from ckptd.delivery import Elements
 from ckptd.errors import MismatchError, UsageError, printable, some
 from ckptd.export.request import Request, item_of, within
 from ckptd.format.values import NAMESPACES
-from ckptd.reader import Elements, check_matches
+from ckptd.reader import check_matches
 from ckptd_client.filler import Filler
 from ckptd_client.integrations import lightning_items
 from ckptd_client.match_state import plain_value

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from ckptd.catalog import Catalog, Held, Source
+from ckptd.delivery import Elements
 from ckptd.errors import UnsupportedError, printable
 from ckptd.format.boxes import Box
 from ckptd.format.decoder import Decoder
 from ckptd.format.values import Node
-from ckptd.memory import HUGE_PAGE, prefer_huge_pages
-from ckptd.reader import Elements, Reading
+from ckptd.reader import Reading
 from ckptd_client import _torch, rng
 from ckptd_client.placement import Placements
 from ckptd_client.tensors import PLAIN, SPARSE_LAYOUTS, TORCH_DTYPES, Ties, as_bits, host_address
@@ -112,8 +112,8 @@ class Filler(Decoder):
         else:
             local = _torch.local_tensor(tensor)
             self.fill(source, tensor, source.name)
-        if local.nbytes >= HUGE_PAGE and local.is_cpu:
-            prefer_huge_pages(local.data_ptr(), local.nbytes)
+        if local.is_cpu:
+            self.reading.fresh.add(local.data_ptr(), local.nbytes)
         return tensor
 
     def reuse(self, source: Source, live: Any) -> bool:

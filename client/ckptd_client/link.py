@@ -16,7 +16,6 @@ from ckptd.commit import Ledger
 from ckptd.connection import finder
 from ckptd.connection.attachment import Attachment
 from ckptd.errors import CkptdError, DaemonError, SaveError, StoreError, UsageError
-from ckptd.format import keys
 from ckptd.format.metadata import Commit, parse
 from ckptd.repository import Repository
 from ckptd.retention import Policy
@@ -187,7 +186,7 @@ class Link:
     def wait_all(self) -> None:
         """Wait for every outcome, and for the retention that follows."""
         self._wait_for_saves()
-        if self.attachment.is_alive() and not self._lost:
+        if (self.saves or self._reports) and self.attachment.is_alive() and not self._lost:
             with contextlib.suppress(DaemonError):
                 self.wait_until(lambda: not self.poll().tidying, "late metrics and retention")
         if self._unwritten:
@@ -285,9 +284,7 @@ class Link:
 
     def _find_commit(self, count: int) -> Commit | None:
         with contextlib.suppress(CkptdError):
-            if commit := self.repository.commit(self.run, keys.snapshot_id(self.launch, count)):
-                self.repository.store.secure(keys.commit_key(self.run, commit.id))
-                return commit
+            return Ledger(self.repository, self.run, self.launch).find(count)
         return None
 
     def _give_up(self, count: int) -> None:

@@ -10,6 +10,7 @@ from ckptd.catalog import Catalog
 from ckptd.reader import Reading
 from ckptd.repository import Repository
 from ckptd.stores import open_store
+from ckptd.verify import verify
 from support.states import assert_same, frozen_copy
 
 
@@ -43,8 +44,8 @@ def _repository(store, endpoint):
 
 def assert_whole(repository, snapshot):
     """Every chunk in the store is as it was committed, and each rank's part is of the snapshot's step."""
+    assert [verdict.damage for verdict in verify(repository, [snapshot])] == [[]]
     reading = Reading(catalog := Catalog(repository, snapshot))
-    reading.add_everything()
     own = [reading.add_array(catalog.source_in("own", part.rank)) for part in catalog.parts]
     reading.run()
     assert [array[0] for array in own] == [1000 * snapshot.step + rank for rank in range(len(own))]
