@@ -1,19 +1,36 @@
 """What a training loop feels: its first save, the time that it loses, and the bytes that it writes."""
 
+import ctypes
+import functools
 import statistics
+from collections.abc import Callable
 from concurrent import futures
 
 import torch
 
 from benchmarks import models, peers
-from benchmarks.contender import Contender
+from benchmarks.contender import Contender, Finish
 from benchmarks.jobs import Job
-from benchmarks.measure import BLOCKED, Settings, describe, finishing, names, now, opened, settle, time_save, timed
+from benchmarks.limits import Disk
+from benchmarks.measure import (
+    BLOCKED,
+    DISK,
+    Settings,
+    describe,
+    finishing,
+    names,
+    now,
+    opened,
+    settle,
+    time_save,
+    timed,
+)
 from benchmarks.ours import Ckptd, CkptdOverlapAll, stop_all, stored
 from benchmarks.processes import CORES, launch
 from benchmarks.table import Table
 
 _TOKENS = 64
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def _train_step(contender: Contender) -> None:
@@ -57,32 +74,37 @@ def loop(settings: Settings) -> Table:
     class BoundedAll(CkptdOverlapAll, Bounded):
         pass
 
+    # Keep freed memory, as a GPU's allocator does. Faulting in new gradients would make the steps vary by a tenth.
+    ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
     kinds = [Bounded, BoundedAll, peers.DcpStager, peers.DcpProcess, peers.TorchSnapshot, peers.TorchCheckpointing]
     with opened(settings, kinds, lambda: Job(models.GPT2(settings.quick))) as contenders:
         table = Table(describe(f"GPT-2 in training, {_TOKENS} tokens a step", contenders[0].job))
-        step = 0
+        step, disk = 0, Disk(settings.root, contenders[0].job.bytes)
         for case, threads in ("a core to spare", max(1, CORES - 1)), ("all cores busy", CORES):
             torch.set_num_threads(threads)
             for turn in settings.steps:
-                step += 1
+                step, turns = step + 1, {}
                 for contender in contenders:
                     contender.discard(step - 1)
-                    usual, lost = _time_lost(contender, step)
-                    if turn > 1:
-                        table.add(contender.name, f"lost, {case} (ms)", lost)
-                        table.add(contender.name, f"a step, {case} (ms)", usual)
+                    turns[contender.name] = _time_lost(contender, functools.partial(contender.save, step))
+                disk.clear()
+                turns[DISK] = _time_lost(contenders[0], lambda: disk.write)
+                for who, (usual, lost) in turns.items() if turn > 1 else ():
+                    table.add(who, f"lost, {case} (ms)", lost)
+                    table.add(who, f"a step, {case} (ms)", usual)
             table.beats(f"lost, {case} (ms)", [peers.TorchCheckpointing.name], 2, CkptdOverlapAll.name)
     return table
 
 
-def _time_lost(contender: Contender, step: int) -> tuple[float, float]:
+def _time_lost(contender: Contender, save: Callable[[], Finish]) -> tuple[float, float]:
     """The time of a usual step, and how much longer the steps take from a save until it is durable."""
     settle()
     _train_step(contender)
     usual = [timed(_train_step, contender)]
     with futures.ThreadPoolExecutor(1) as pool:
         start, steps = now(), 0
-        durable = finishing(pool, contender.save(step))
+        durable = finishing(pool, save())
         while not steps or not durable.done():
             _train_step(contender)
             steps += 1

@@ -117,8 +117,9 @@ class Service(DaemonServicer):
     @rpc
     def Stage(self, request: pb.StageRequest) -> pb.StageResponse:
         with self._lock:
-            self._writer(request.session, request.save).stage(request)
-        return pb.StageResponse()
+            writer = self._writer(request.session, request.save)
+            writer.stage(request)
+            return pb.StageResponse(backlog=writer.jobs > self._resources.store.writers)
 
     @rpc
     def Abort(self, request: pb.AbortRequest) -> pb.AbortResponse:

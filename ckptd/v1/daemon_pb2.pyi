@@ -142,8 +142,10 @@ class Closing(_message.Message):
     def __init__(self, fingerprints: _Optional[bytes] = ...) -> None: ...
 
 class StageResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("backlog",)
+    BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    backlog: bool
+    def __init__(self, backlog: bool = ...) -> None: ...
 
 class AbortRequest(_message.Message):
     __slots__ = ("session", "save", "reason")

@@ -23,6 +23,8 @@ from ckptd_client.walk import Walked
 log = logging.getLogger("ckptd")
 
 _NOTICEABLE_WAIT = 5.0
+_BACKLOG_PAUSE = 0.03
+"""Seconds to let slots gather while the daemon has enough to write. Each call takes the GIL from training."""
 
 
 class Stopping(Exception):
@@ -182,14 +184,18 @@ class Capture:
                 if self._error:
                     raise self._error
                 last = batch[-1] is None
-                self._stage([shard for shard in batch if shard is not None], last=last)
+                if self._stage([shard for shard in batch if shard is not None], last=last).backlog:
+                    self._copied.wait(_BACKLOG_PAUSE)
             self._link.staged(self._save)
         except BaseException as error:
             self._copied.wait()
             self._link.abort(self._save, error, raised=False)
 
-    def _stage(self, shards: list[int], *, last: bool = False) -> None:
+    def _stage(self, shards: list[int], *, last: bool = False) -> pb.StageResponse:
         fingerprints = (self._fingerprints[leaf] for leaf in self._plan.sampled)
         closing = pb.Closing(fingerprints=b"".join(fingerprints)) if last else None
-        self._attachment.call("Stage", save=self._save._count, contents=self._contents, filled=shards, closing=closing)
+        response: pb.StageResponse = self._attachment.call(
+            "Stage", save=self._save._count, contents=self._contents, filled=shards, closing=closing
+        )
         self._contents = None
+        return response
