@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from ckptd_client import Client, load
+from ckptd_client import Client, capture, load
 from ckptd_client.copier import Copier
 from support.daemons import daemon_of, frozen
 from support.jobs import Job, die, eventually, run_alone, run_ranks
@@ -190,6 +190,22 @@ def test_slots_are_warm_before_the_first_save(store):
         train(state["model"], state["optimizer"])
         client.save(state, step=1).wait()
         assert daemon_of(store).slot_bytes == warm
+
+
+def test_an_idle_client_unpins_the_slots_that_another_has_taken(store, monkeypatch):
+    def pin(mapping):
+        pinned[mapping.address] = mapping.size
+        return lambda: pinned.pop(mapping.address)
+
+    pinned, state = {}, {"weights": torch.ones(3 << 20)}
+    monkeypatch.setenv("CKPTD_BUDGET", "16MiB")
+    monkeypatch.setattr(capture, "pinner", lambda devices: pin)
+    with Client("idle", store=store) as idle, Client("busy", store=store) as busy:
+        for client in idle, busy:
+            client.restore(state)
+            for step in range(3):
+                client.save(state, step=step).wait()
+        eventually(lambda: 0 < sum(pinned.values()) <= 16 << 20, 5)
 
 
 def test_a_slot_that_has_changed_is_only_a_miss(store):

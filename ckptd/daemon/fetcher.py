@@ -80,7 +80,7 @@ class Fetcher:
                 self._pool.detach(self._arenas.pop(user), keep=False)
             self._wake()
 
-    def _wake(self) -> None:
+    def _wake(self, _: bytes = b"") -> None:
         self._changed.notify_all()
 
     def _load(self, arena: Arena, span: Span) -> None:

@@ -25,8 +25,8 @@ class Arena:
     user: int
     holder: tuple[str, int]
     """The run and rank that use it, or last did."""
-    wake: Callable[[], None] | None = None
-    """Tells the holder that a slot may be free. None once the holder has gone."""
+    wake: Callable[[bytes], None] | None = None
+    """Tells the holder to call Reserve or Poll again, by its first letter. None once the holder has gone."""
     slots: dict[int, "Slot"] = field(default_factory=dict)
     plan: Counter[int] = field(default_factory=Counter)
     """How many slots of each size one save takes."""
@@ -68,7 +68,9 @@ class Pool:
     def total(self) -> int:
         return sum(arena.total for arena in self.arenas.values())
 
-    def attach(self, user: int, holder: tuple[str, int], wake: Callable[[], None], *, inherit: bool = True) -> Arena:
+    def attach(
+        self, user: int, holder: tuple[str, int], wake: Callable[[bytes], None], *, inherit: bool = True
+    ) -> Arena:
         with self._lock:
             free = [arena for arena in self.arenas.values() if inherit and not arena.wake and arena.user == user]
             if free:
@@ -138,7 +140,7 @@ class Pool:
                 self._free(slot)
             for arena in self.arenas.values():
                 if arena.waiting and arena.wake:
-                    arena.wake()
+                    arena.wake(b"R")
 
     def remember(self, slot: Slot, digests: Sequence[str], chunk_bytes: int) -> None:
         """Note which chunks a slot holds after its header."""
@@ -172,6 +174,8 @@ class Pool:
             if victim is None:
                 return False
             self._free(victim)
+            if victim.arena is not arena and victim.arena.wake:
+                victim.arena.wake(b"P")  # so that it unpins the slot now, and not at its next save
         return True
 
     def _add(self, arena: Arena, size: int) -> Slot:

@@ -64,7 +64,7 @@ class Service(DaemonServicer):
     def attach(self, connection: socket.socket, pid: int, user: int, wish: pb.Attach) -> Session:
         session = Session(connection, pid, user, keys.check_run(wish.run), wish.rank)
         with self._lock:
-            session.arena = self._pool.attach(user, (wish.run, wish.rank), lambda: session.wake(b"R"))
+            session.arena = self._pool.attach(user, (wish.run, wish.rank), session.wake)
             self.sessions[session.token] = session
         return session
 
@@ -147,6 +147,8 @@ class Service(DaemonServicer):
                 progress=sum(each.progress for each in (launch, *earlier)),
                 tidying=launch.tidying,
                 settling=bool(earlier),
+                live=session.arena.slots,
+                top=session.arena.top,
             )
 
     @rpc

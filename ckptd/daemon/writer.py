@@ -155,16 +155,16 @@ class PartWriter:
         earlier = self.reusable.get((shard.dtype, shard.index))
         reused = store.reuse(earlier.key, earlier.stamp, key) if earlier and earlier.content == content else None
         if earlier and reused:
-            stamp, lengths = reused, earlier.lengths
+            stamp = reused
             if array.lengths:
-                array.lengths[chunks.start : chunks.stop] = lengths
+                array.lengths[chunks.start : chunks.stop] = earlier.lengths
         elif array.lengths:
             with self._resources.compressing:
                 stamp = store.write(key, _compressed(shard, array, whole))
-            lengths = array.lengths[chunks.start : chunks.stop]
         else:
             whole[:HEADER] = array.header(shard.index)
-            stamp, lengths = store.write(key, whole), []
+            stamp = store.write(key, whole)
+        lengths = (array.lengths or [])[chunks.start : chunks.stop]
         with self._resources.lock:
             self.written[shard.dtype, shard.index] = Written(key, stamp, content, lengths)
             self.durable_bytes += array.object_bytes(shard.index)

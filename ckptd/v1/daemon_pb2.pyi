@@ -172,18 +172,22 @@ class PollRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ..., unknown_from: _Optional[int] = ..., notices_seen: _Optional[int] = ...) -> None: ...
 
 class PollResponse(_message.Message):
-    __slots__ = ("outcomes", "notices", "progress", "tidying", "settling")
+    __slots__ = ("outcomes", "notices", "progress", "tidying", "settling", "live", "top")
     OUTCOMES_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     TIDYING_FIELD_NUMBER: _ClassVar[int]
     SETTLING_FIELD_NUMBER: _ClassVar[int]
+    LIVE_FIELD_NUMBER: _ClassVar[int]
+    TOP_FIELD_NUMBER: _ClassVar[int]
     outcomes: _containers.RepeatedCompositeFieldContainer[Outcome]
     notices: _containers.RepeatedCompositeFieldContainer[Notice]
     progress: int
     tidying: bool
     settling: bool
-    def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., progress: _Optional[int] = ..., tidying: bool = ..., settling: bool = ...) -> None: ...
+    live: _containers.RepeatedScalarFieldContainer[int]
+    top: int
+    def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., progress: _Optional[int] = ..., tidying: bool = ..., settling: bool = ..., live: _Optional[_Iterable[int]] = ..., top: _Optional[int] = ...) -> None: ...
 
 class Outcome(_message.Message):
     __slots__ = ("save", "commit", "failure")

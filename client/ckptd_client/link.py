@@ -219,6 +219,7 @@ class Link:
         reports = list(self._unwritten)
         response: pb.PollResponse = attachment.call("Poll", unknown_from=unknown_from, notices_seen=seen)
         self._progress = response.progress
+        attachment.keep_only(response.live, response.top)
         for number in () if response.tidying else reports:
             self._unwritten.pop(number, None)
         for outcome in response.outcomes:
