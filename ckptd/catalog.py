@@ -10,6 +10,7 @@ from ckptd.format import keys
 from ckptd.format.boxes import Box, tiles
 from ckptd.format.metadata import Item, Part, Piece, Table, Tensor, parse, parse_part, parse_table
 from ckptd.format.values import Node, tag_of
+from ckptd.memory import Buffers
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
 from ckptd.stores import Location, open_store
@@ -88,6 +89,8 @@ class Catalog:
         self._drifted = frozenset(snapshot.commit.drifted)
         self._drifted_sources: dict[str, Source] = {}
         self._tables: dict[int, Table] = {}
+        self.buffers = Buffers(repository.store.read_size)
+        """Shared by all readings of the snapshot."""
 
     @classmethod
     def open(cls, ref: str, store: Location, rank: int | None = None) -> "Catalog":

@@ -1,6 +1,7 @@
 """What differs between two snapshots, and by how much. Tensors are compared bit for bit, in bounded memory."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,7 +18,9 @@ from ckptd.format.floats import widen
 from ckptd.reader import Reading
 from ckptd.threads import run_each
 
-_BATCH_BYTES = 128 << 20
+_BATCH_BYTES = 64 << 20
+_AT_ONCE = 3
+"""Batches in memory: some are compared while the others are read."""
 _BLOCK = 1 << 17
 """Elements. The arithmetic on so many stays in the CPU's cache."""
 
@@ -52,6 +55,9 @@ class Distance:
         self.largest = float(np.maximum(self.largest, gap.largest))  # which, unlike max, keeps a NaN
         self.squares += gap.squares
         self.base_squares += gap.base_squares
+
+
+_Batch = list[tuple[tuple[Source, Source, Distance], Box]]
 
 
 class Change(NamedTuple):
@@ -141,23 +147,38 @@ def _storage(catalog: Catalog, source: Source) -> list[object]:
 def _measure(
     old: Catalog, new: Catalog, pairs: list[tuple[Source, Source, Distance]], progress: Callable[[int, int], object]
 ) -> None:
-    total, done = sum(bytes_of(a) + bytes_of(b) for a, b, _ in pairs), 0
-    for batch in _batches(pairs):
-        readings = Reading(old), Reading(new)
-        read = [(readings[0].add_array(a, box), readings[1].add_array(b, box)) for (a, b, _), box in batch]
-        run_each(Reading.run, readings, 2)
-        for ((a, b, distance), _), (before, after) in zip(batch, read, strict=True):
-            before, after = before.reshape(-1), after.reshape(-1)
-            for start in range(0, before.size, _BLOCK):
-                block = slice(start, start + _BLOCK)
-                distance.add(_gap(before[block], a.tensor.dtype, after[block], b.tensor.dtype))
-            done += before.nbytes + after.nbytes
-        progress(done, total)
+    total, done, lock = sum(bytes_of(a) + bytes_of(b) for a, b, _ in pairs), 0, threading.Lock()
+    batches = list(_batches(pairs))
+    found: dict[int, list[Gap]] = {}
+
+    def compare(number: int) -> None:
+        nonlocal done
+        found[number], nbytes = _compare(old, new, batches[number])
+        with lock:
+            progress(done := done + nbytes, total)
+
+    run_each(compare, range(len(batches)), _AT_ONCE)
+    for number, batch in enumerate(batches):  # in order, so that the sums round alike every time
+        for ((_, _, distance), _), gap in zip(batch, found[number], strict=True):
+            distance.add(gap)
 
 
-def _batches(
-    pairs: list[tuple[Source, Source, Distance]],
-) -> Iterator[list[tuple[tuple[Source, Source, Distance], Box]]]:
+def _compare(old: Catalog, new: Catalog, batch: _Batch) -> tuple[list[Gap], int]:
+    """The gap in each box of a batch, and how many bytes were read."""
+    readings, gaps = (Reading(old), Reading(new)), []
+    read = [(readings[0].add_array(a, box), readings[1].add_array(b, box)) for (a, b, _), box in batch]
+    for reading in readings:
+        reading.run()
+    for ((a, b, _), _), (before, after) in zip(batch, read, strict=True):
+        before, after, within = before.reshape(-1), after.reshape(-1), Distance(before.size, numeric=True)
+        for start in range(0, before.size, _BLOCK):
+            block = slice(start, start + _BLOCK)
+            within.add(_gap(before[block], a.tensor.dtype, after[block], b.tensor.dtype))
+        gaps.append(Gap(within.differing, within.largest, within.squares, within.base_squares))
+    return gaps, sum(before.nbytes + after.nbytes for before, after in read)
+
+
+def _batches(pairs: list[tuple[Source, Source, Distance]]) -> Iterator[_Batch]:
     batch, room = [], _BATCH_BYTES
     for pair in pairs:
         whole, size = Box.whole(pair[0].tensor.shape), sum(DTYPES[source.tensor.dtype].size for source in pair[:2])

@@ -18,7 +18,6 @@ from ckptd.format import keys
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.shard import CHUNK, digest
-from ckptd.memory import Buffers
 from ckptd.pages import FreshMemory
 from ckptd.spans import Span
 from ckptd.stores import Store
@@ -107,17 +106,14 @@ class Reading:
         """Do the reads, in parallel and through bounded buffers. `progress` is told of the bytes as they come."""
 
         def read(work: tuple[Span, list[_Chunk]]) -> None:
-            with buffers.borrow() as buffer:
+            with self._catalog.buffers.borrow() as buffer:
                 self._read_span(*work, buffer, store, cache)
             if progress:
                 progress(len(work[1]) * work[0].chunk_bytes)
 
         with self._catalog.repository.store.batch() as store:
-            chunks = max(store.read_size // CHUNK, 1)
             # Short spans keep all threads at work to the end.
-            spans = self.spans(SPAN_CHUNKS if cache and cache.shares else min(chunks, SPAN_CHUNKS))
-            longest = max((len(span.digests) * span.chunk_bytes for span, _ in spans), default=0)
-            buffers = Buffers(min(longest, chunks * CHUNK))
+            spans = self.spans(SPAN_CHUNKS if cache and cache.shares else min(store.read_size // CHUNK, SPAN_CHUNKS))
             self.fresh.advise()
             run_each(read, spans, (cache and cache.threads) or store.readers)
 

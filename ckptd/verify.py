@@ -12,7 +12,7 @@ from ckptd.format import keys
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.metadata import Part, parse_part, parse_table
-from ckptd.format.shard import CHUNK, HEADER, PAGE, Array
+from ckptd.format.shard import HEADER, PAGE, Array
 from ckptd.memory import Buffers
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
@@ -137,7 +137,7 @@ def verify(
 ) -> Iterator[Verdict]:
     """Check each snapshot: every byte of it, or with `structure` all but the bytes of its tensors."""
     store = repository.store
-    buffers = Buffers(max(store.read_size, CHUNK) + 2 * PAGE)
+    buffers = Buffers(store.read_size + 2 * PAGE)
 
     def check(work: tuple[Verdict, Shard]) -> None:
         verdict, shard = work

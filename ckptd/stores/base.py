@@ -21,7 +21,7 @@ class Store(ABC):
     readers: int
     """How many concurrent reads do."""
     read_size: int
-    """The most bytes worth asking for in one `read_into`."""
+    """The most bytes worth asking for in one `read_into`: a multiple of the largest chunk."""
 
     @abstractmethod
     def prepare(self) -> None:

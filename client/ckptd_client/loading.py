@@ -11,6 +11,7 @@ from ckptd.reader import check_matches
 from ckptd.repository import Repository
 from ckptd.stores import Location, open_store
 from ckptd_client.filler import Filler
+from ckptd_client.garbage import collection_paused
 from ckptd_client.match_state import plain_value
 from ckptd_client.matching import Options
 from ckptd_client.ranks import Ranks, my_place
@@ -34,7 +35,7 @@ def load(
         raise NotFoundError(f"{snapshot} has no item {some(unknown)}; it has {some(catalog.items)}")
     filler = Filler(catalog, cpu_only=True)
     try:
-        with blaming_malformed(catalog):
+        with blaming_malformed(catalog), collection_paused():
             values = {name: plain_value(filler, name) for name in names}
         check_matches(catalog)
     except MismatchError as error:
