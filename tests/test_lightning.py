@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -81,10 +82,12 @@ def test_last_resumes_from_the_store_if_the_pointers_are_lost(store, world_size)
     assert files() == ["epoch=2-step=12.ckpt", "last.ckpt"]
 
 
-def test_an_exported_file_resumes_exactly(store):
+def test_last_with_another_dirpath_starts_afresh_and_says_how_to_resume(store):
     straight, _ = call(fit, None, None, saving={"dirpath": "plain"})
-    call(fit, None, store, max_epochs=1)
-    command("export", "run", "resume.ckpt", "--store", store)
+    call(fit, None, store, max_epochs=1, resume="last")
+    (fold,), said = call(fit, None, store, seed=5, max_epochs=1, resume="last", saving={"dirpath": "fold"})
+    assert len(fold["seen"]) == 4
+    command(*shlex.split(said.partition("the file from: ckptd")[2].splitlines()[0]))
     assert_continues(call(fit, None, store, seed=99, resume="resume.ckpt")[0], straight, 8)
 
 
@@ -109,7 +112,7 @@ def test_last_without_pointers_passes_over_what_is_no_good_and_never_starts_afre
     first, second, _ = snapshots(store)
     damage(store, second)
     (resumed,), said = call(fit, None, store, resume="last", saving={"save_last": False, "save_top_k": 0})
-    assert (resumed["step"], len(resumed["seen"]), said.count("passed over run@") >= 2) == (12, 8, True)
+    assert (resumed["step"], len(resumed["seen"]), "passed over run@" in said) == (12, 8, True)
 
     stop_daemons(store)
     damage(store, first)

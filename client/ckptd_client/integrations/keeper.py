@@ -126,18 +126,26 @@ class Keeper:
             while not self.repository.is_committed(pointer.run, pointer.id) and time.monotonic() < deadline:
                 time.sleep(0.05)
 
-    def resume(self, path: str, pointer: Pointer | None, use: Callable[[Snapshot], T], *, named: bool) -> T | None:
+    def resume(
+        self,
+        path: str,
+        pointer: Pointer | None,
+        use: Callable[[Snapshot], T],
+        *,
+        named: bool,
+        wanted: Callable[[Snapshot], bool] = bool,
+    ) -> T | None:
         """Collective: call `use` with the snapshot to resume from, and with older ones while it meets damage.
 
         That is the pointer's snapshot, and only that if the checkpoint was `named`. Without a pointer it is the
-        run's newest, and the result is None if the run has none.
+        run's newest that is `wanted`, and the result is None if the run has none.
         """
         passed: dict[str, str] = {}
 
         def choose() -> tuple[Snapshot | None, dict[str, str]]:
             if pointer and named:
                 return pointer.snapshot(self._repository_of(pointer), path), {}
-            return next(self._candidates(path, pointer, passed), None), passed
+            return next(self._candidates(path, pointer, passed, wanted), None), passed
 
         self.client._ranks.together(lambda: settle(self.client._link), "resume", slow=True)
         while True:
@@ -154,7 +162,7 @@ class Keeper:
                 log.warning("ckptd: passed over %s@%s for step %d: %s", snapshot.run, id, snapshot.step, reason)
             try:
                 return use(snapshot)
-            except Unusable as damage:
+            except _Unreadable as damage:
                 if named:
                     raise DamageError(str(damage)) from None
                 passed[snapshot.id] = str(damage)
@@ -183,7 +191,9 @@ class Keeper:
         with _reading():
             return str(self.from_rank_0(lambda: load(str(snapshot), store=store, items=item)[item], str))
 
-    def _candidates(self, path: str, pointer: Pointer | None, passed: dict[str, str]) -> Iterator[Snapshot]:
+    def _candidates(
+        self, path: str, pointer: Pointer | None, passed: dict[str, str], wanted: Callable[[Snapshot], bool]
+    ) -> Iterator[Snapshot]:
         """The healthy snapshots, newest first, that can stand in for the pointer's. The others go into `passed`."""
         repository, run = self._repository_of(pointer), pointer.run if pointer else self.client.run
         ids = repository.ids(run)
@@ -193,7 +203,7 @@ class Keeper:
             try:
                 own = pointer and id == pointer.id
                 snapshot = pointer.snapshot(repository, path) if pointer and own else repository.snapshot(run, id)
-                if not snapshot or (pointer and snapshot.lineage != pointer.lineage):
+                if not snapshot or (pointer and snapshot.lineage != pointer.lineage) or not wanted(snapshot):
                     continue
                 if not own and not Catalog(repository, snapshot).items.keys() >= set(pointer.items if pointer else ()):
                     continue
@@ -223,8 +233,8 @@ class Keeper:
         return None
 
 
-class Unusable(DamageError):
-    """What rules out the snapshot being resumed, as opposed to damage that the training may meet later."""
+class _Unreadable(DamageError):
+    """Damage in the snapshot being resumed, as opposed to any that the training may meet later."""
 
 
 @contextlib.contextmanager
@@ -232,7 +242,7 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except DamageError as error:
-        raise Unusable(str(error)) from error
+        raise _Unreadable(str(error)) from error
 
 
 def _numbers(metrics: Mapping[str, Any]) -> Iterator[tuple[str, numbers.Real]]:

@@ -1,8 +1,11 @@
 """Lightning's checkpoints as snapshots: `Trainer(callbacks=[CkptdCallback("run"), ModelCheckpoint(...)])`."""
 
+import contextlib
+import functools
 import io
 import logging
 import os
+import shlex
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -16,7 +19,7 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 
-from ckptd.errors import UnsupportedError, UsageError, printable, some
+from ckptd.errors import NotFoundError, UnsupportedError, UsageError, printable, some
 from ckptd.format import keys
 from ckptd.format.decoder import Decoder
 from ckptd.format.metadata import parse
@@ -26,7 +29,7 @@ from ckptd.snapshot import Snapshot
 from ckptd.stores import Location, open_store, store_url
 from ckptd_client import rng
 from ckptd_client.integrations import lightning_items
-from ckptd_client.integrations.keeper import Keeper, Unusable
+from ckptd_client.integrations.keeper import Keeper
 from ckptd_client.integrations.lightning_last import FindsLast
 from ckptd_client.integrations.pointers import Checkpoint, Pointer
 from ckptd_client.loader import Loader
@@ -77,7 +80,10 @@ class CkptdIO(TorchCheckpointIO, FindsLast):
         if theirs := keeper.from_rank_0(lambda: found, str | None):
             return found or theirs
         if not trainer.global_step:  # or another call of `fit` carries on from memory
-            self._found = keeper.resume("", None, lambda snapshot: _read_whole(keeper, snapshot), named=False) or {}
+            folders = {getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks} - {None}
+            wanted = functools.partial(_was_saved_in, folders, keeper.repository.store.url)
+            read = functools.partial(_read_whole, keeper)
+            self._found = keeper.resume("", None, read, named=False, wanted=wanted) or {}
         return next(iter(self._found), None)
 
     def resumed(self) -> None:
@@ -246,8 +252,13 @@ def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], /, *, store
 
 
 def _warn_of_fresh_start(repository: Repository, run: str) -> None:
-    if any(repository.is_committed(run, id) for id in reversed(repository.ids(run))):
-        log.warning('ckptd: this fit starts from scratch; to resume run %r, pass ckpt_path="last"', run)
+    if latest := next((id for id in reversed(repository.ids(run)) if repository.is_committed(run, id)), None):
+        log.warning(
+            "ckptd: this fit starts from scratch, although run %r has snapshots. To resume from the latest, "
+            "pass as ckpt_path the file from: %s",
+            run,
+            shlex.join(["ckptd", "export", f"{run}@{latest}", "resume.ckpt", "--store", repository.store.url]),
+        )
 
 
 def _pointer(path: str) -> Pointer | None:
@@ -261,14 +272,19 @@ def _read(keeper: Keeper, snapshot: Snapshot, pointer: Pointer | None, items: li
     return lightning_items.join(state)
 
 
+def _was_saved_in(folders: set[Any], store: str, snapshot: Snapshot) -> bool:
+    """A fit with another `dirpath`, such as another fold, has lost nothing. Weights alone record no `dirpath`."""
+    with contextlib.suppress(NotFoundError):  # it is not Lightning's
+        states = load(str(snapshot), store=store, items="lightning")["lightning"].get("callbacks", {})
+        return any(isinstance(state, dict) and state.get("dirpath") in list(folders) for state in states.values())
+    return False
+
+
 def _read_whole(keeper: Keeper, snapshot: Snapshot) -> dict[str, dict[str, Any]]:
-    """The checkpoint by its ref, unless it is one of weights alone, or not Lightning's."""
-    items = keeper.items(snapshot, None)
-    if missing := [name for name in ("model", "optimizer", "lightning") if name not in items]:
-        raise Unusable(f"{snapshot} lacks {some(missing)}")
+    """The checkpoint by its ref."""
     if keeper.rank == 0:
         log.warning('ckptd: Lightning found no file for ckpt_path="last", so %s is loaded in its place', snapshot)
-    return {str(snapshot): _read(keeper, snapshot, None, items)}
+    return {str(snapshot): _read(keeper, snapshot, None, keeper.items(snapshot, None))}
 
 
 def _resume(keeper: Keeper, path: str, pointer: Pointer) -> dict[str, Any]:
