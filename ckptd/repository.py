@@ -277,12 +277,17 @@ class Repository:
         history = self.history(run)
         newest = keys.order(history.snapshots[-1].id) if history.snapshots else (0, "", 0)
         overtaken = {id for id in history.uncommitted if keys.order(id) < newest}.difference(self.copies(run))
-        # Each is looked at again, now that the later commit is known to exist: see `Ledger._publish`.
-        debris = [id for id in sorted(overtaken, key=keys.order) if not self.is_committed(run, id)]
-        if not dry_run:
-            for id in debris:
+        debris = []
+        for id in sorted(overtaken, key=keys.order):
+            # Each is looked at again, now that the later commit is known to exist: see `Ledger._publish`.
+            if self.is_committed(run, id):
+                continue
+            debris.append(id)
+            if not dry_run:
+                # A commit that arrives after this is withdrawn by its writer, and one from before is removed next.
+                self.store.delete([keys.part_key(run, id, 0)])
                 self.remove(run, id)
-                self.store.delete([keys.commit_key(run, id)])  # it may have come while its parts were going
+        if not dry_run:
             for launch in filter(keys.LAUNCH.fullmatch, self.store.children(f"{run}/.failures")):
                 if keys.order(launch)[:2] < newest[:2]:
                     folder = f"{run}/.failures/{launch}"

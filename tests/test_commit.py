@@ -3,6 +3,7 @@
 import errno
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -123,6 +124,32 @@ def test_a_later_launch_takes_only_a_commit_that_no_node_has_told_of(swept_first
     snapshots = repository.history("run").snapshots
     assert (told, [each.step for each in snapshots]) == (([], [2]) if swept_first else ([1], [1, 2]))
     assert all(repository.read_part(each, 0) for each in snapshots)
+
+
+def test_a_sweep_that_fails_among_the_parts_leaves_no_commit_without_them(monkeypatch):
+    repository = Repository(Watched())
+    old = new_launch(repository)
+    document, clearing, published = write_part(old, 1, step=1), threading.Event(), threading.Event()
+
+    def clear_and_fail(folder, clear=repository.clear):
+        clearing.set()
+        assert published.wait(30)
+        clear(folder)
+        raise StoreError("the sweep ends here")
+
+    def replace():
+        commit(new_launch(repository), 1, step=2)
+        sweeps.append(pool.submit(repository.sweep, "run"))
+        assert clearing.wait(30)
+
+    monkeypatch.setattr(repository, "clear", clear_and_fail)
+    repository.store.hooks, sweeps = (replace, list), []
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(SaveError, match="a later launch has committed"):
+            commit(old, 1, 1, document)
+        published.set()
+    assert isinstance(sweeps[0].exception(), StoreError)
+    assert [each.step for each in repository.history("run").snapshots] == [2]
 
 
 def test_a_commit_that_cannot_be_made_durable_is_a_failure_and_stays():
