@@ -29,7 +29,7 @@ SPAN_CHUNKS = 4
 
 class Cache(Protocol):
     threads: int | None
-    """How many threads to read with, if it has all that is needed, so that none will wait for the store."""
+    """How many threads to read it with, if it expects to have all that is needed."""
     shares: bool
     """Whether `holding` fetches any spans for several readers."""
 
@@ -42,6 +42,7 @@ class Cache(Protocol):
 
 _Chunk = tuple[int, str, int]
 """A part's rank, an array's dtype, and an index."""
+_Work = tuple[Span, list[_Chunk]]
 
 
 class Reading:
@@ -82,7 +83,7 @@ class Reading:
         self.add(source, box, array.__setitem__, array.ctypes.data)
         return array
 
-    def spans(self, most: int = SPAN_CHUNKS) -> list[tuple[Span, list[_Chunk]]]:
+    def spans(self, most: int = SPAN_CHUNKS) -> list[_Work]:
         def group(numbered: tuple[int, _Chunk]) -> tuple[object, ...]:
             position, (rank, dtype, chunk) = numbered
             width = min(most, self._catalog.parts[rank].arrays[dtype].shard_chunks)
@@ -102,20 +103,27 @@ class Reading:
             )
         return spans
 
-    def run(self, cache: Cache | None = None, progress: Callable[[int], object] | None = None) -> None:
+    def run(self, cache: Cache | None = None, progress: Callable[[int], object] = int) -> None:
         """Do the reads, in parallel and through bounded buffers. `progress` is told of the bytes as they come."""
 
-        def read(work: tuple[Span, list[_Chunk]]) -> None:
-            with self._catalog.buffers.borrow() as buffer:
-                self._read_span(*work, buffer, store, cache)
-            if progress:
+        def try_cache(work: _Work) -> None:
+            if cache and self._missed(*work, cache):
+                spans.append(work)
+            else:
                 progress(len(work[1]) * work[0].chunk_bytes)
 
+        def read(work: _Work) -> None:
+            self._read_span(*work, store, cache)
+            progress(len(work[1]) * work[0].chunk_bytes)
+
+        self.fresh.advise()
         with self._catalog.repository.store.batch() as store:
             # Short spans keep all threads at work to the end.
             spans = self.spans(SPAN_CHUNKS if cache and cache.shares else min(store.read_size // CHUNK, SPAN_CHUNKS))
-            self.fresh.advise()
-            run_each(read, spans, (cache and cache.threads) or store.readers)
+            if cache and cache.threads:
+                expected, spans = spans, []
+                run_each(try_cache, expected, cache.threads)
+            run_each(read, spans, store.readers)
 
     def _add_moves(self, rank: int, dtype: str, start: int, nbytes: int, address: int) -> None:
         step = self._catalog.parts[rank].arrays[dtype].chunk_bytes
@@ -125,26 +133,29 @@ class Reading:
             chunk, offset, nbytes, address = chunk + 1, 0, nbytes - step + offset, address + step - offset
         self._deliveries[rank, dtype, chunk].moves.append((offset, nbytes, address))
 
-    def _read_span(
-        self, span: Span, chunks: list[_Chunk], buffer: memoryview, store: Store, cache: Cache | None
-    ) -> None:
-        step, missed = span.chunk_bytes, list(range(len(chunks)))
-        if cache:
-            with cache.holding(span):
-                missed = [i for i in missed if not self._read_cached(chunks[i], span.digests[i], buffer[:step], cache)]
-        while missed:
-            batch = [index for index in missed if index < missed[0] + len(buffer) // step]
-            missed, wanted = missed[len(batch) :], span.cut(batch[0], batch[-1] + 1)
-            if wanted.fetch(store, buffer) < len(wanted.digests):
-                raise self._damage(span, f"is missing{', garbled' * bool(span.lengths)} or cut short")
-            for index in batch:
-                data = buffer[(index - batch[0]) * step :][:step]
-                if digest(data) != span.digests[index]:
-                    raise self._damage(span, "does not match its digest")
-                self._prepared(chunks[index]).from_buffer(data)
+    def _read_span(self, span: Span, chunks: list[_Chunk], store: Store, cache: Cache | None) -> None:
+        step, missed = span.chunk_bytes, self._missed(span, chunks, cache) if cache else list(range(len(chunks)))
+        with self._catalog.buffers.borrow() as buffer:
+            while missed:
+                batch = [index for index in missed if index < missed[0] + len(buffer) // step]
+                missed, wanted = missed[len(batch) :], span.cut(batch[0], batch[-1] + 1)
+                if wanted.fetch(store, buffer) < len(wanted.digests):
+                    raise self._damage(span, f"is missing{', garbled' * bool(span.lengths)} or cut short")
+                for index in batch:
+                    data = buffer[(index - batch[0]) * step :][:step]
+                    if digest(data) != span.digests[index]:
+                        raise self._damage(span, "does not match its digest")
+                    self._prepared(chunks[index]).from_buffer(data)
 
-    def _read_cached(self, chunk: _Chunk, expected: str, buffer: memoryview, cache: Cache) -> bool:
-        return self._prepared(chunk).from_cache(functools.partial(cache.read, expected), expected, buffer)
+    def _missed(self, span: Span, chunks: list[_Chunk], cache: Cache) -> list[int]:
+        """Read a span's chunks from the cache, and return the positions of those that it did not have."""
+        with self._catalog.buffers.borrow() as buffer, cache.holding(span):
+            spare = buffer[: span.chunk_bytes]
+            return [
+                index
+                for index, (chunk, expected) in enumerate(zip(chunks, span.digests, strict=True))
+                if not self._prepared(chunk).from_cache(functools.partial(cache.read, expected), expected, spare)
+            ]
 
     def _prepared(self, chunk: _Chunk) -> Delivery:
         self._deliveries[chunk].prepare(self.fresh)

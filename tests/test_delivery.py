@@ -2,6 +2,7 @@
 
 import os
 import random
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -73,20 +74,24 @@ def test_huge_pages_are_asked_for_only_where_new_tensors_fill_them(monkeypatch):
     assert advice == [(11, 3, MADV_HUGEPAGE), (11, 1, MADV_COLLAPSE)]
 
 
-def test_new_optimizer_state_of_all_sizes_comes_back_from_memory_and_from_the_store(store):
+def test_new_optimizer_state_of_all_sizes_comes_back_from_memory_and_from_the_store(store, monkeypatch):
     def state():
         sizes = random.Random(0).choices([1, 100, 8191, 8192, 150_001, 600_000, 2_500_003], k=40)
         model = torch.nn.ParameterList(torch.randn(size) for size in sizes)
         return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
 
-    saved = state()
+    saved, advice = state(), set()
+    monkeypatch.setattr(pages, "advise", lambda *call, real=pages.advise: advice.add(call[2]) or real(*call))
     sum(parameter.square().sum() for parameter in saved["model"]).backward()
     saved["optimizer"].step()
     with Client("run", store=store) as client:
         for step in range(3):
             client.save(saved, step=step).wait()
+        load_into(cold := state(), "run", store=store)
+        for shard in Path(store).rglob("c.*"):
+            shard.unlink()
         client.restore(warm := state())
-    load_into(cold := state(), "run", store=store)
+    assert advice == {MADV_HUGEPAGE, MADV_COLLAPSE}
     for restored in (warm, cold):
         assert_same(frozen_copy(restored), frozen_copy(saved))
 

@@ -192,6 +192,20 @@ def test_slots_are_warm_before_the_first_save(store):
         assert daemon_of(store).slot_bytes == warm
 
 
+def test_the_daemon_tells_of_a_backlog_only_when_it_has_one(store, monkeypatch):
+    def stage(*arguments, real=capture.Capture._stage, **options):
+        backlogs.append((response := real(*arguments, **options)).backlog)
+        return response
+
+    monkeypatch.setattr(capture.Capture, "_stage", stage)
+    for elements, expected in (1, False), (32 << 20, True):
+        state, backlogs = {"weights": torch.ones(elements)}, []
+        with Client(f"run-{elements}", store=store) as client:
+            for step in range(3):
+                client.save(state, step=step).wait()
+        assert any(backlogs) == expected
+
+
 def test_an_idle_client_unpins_the_slots_that_another_has_taken(store, monkeypatch):
     def pin(mapping):
         pinned[mapping.address] = mapping.size

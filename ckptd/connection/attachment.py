@@ -28,7 +28,8 @@ class Attachment:
             raise DaemonError(
                 f"the daemon at {greeting.address} sent no memory; this process may be out of descriptors"
             )
-        self._greeting, self._arena = greeting, greeting.arena
+        self._greeting = greeting
+        self.arena_id, self.arena_descriptor = greeting.welcome.arena, greeting.arena
         self.address, self.store = greeting.address, os.fsdecode(greeting.welcome.store)
         self.largest_shard: int = greeting.welcome.largest_shard
         self.timeout = timeout
@@ -42,10 +43,6 @@ class Attachment:
     def call(self, method: str, patience: float | None = None, /, **fields: Any) -> Any:
         request = getattr(pb, f"{method}Request")(session=self._greeting.welcome.session, **fields)
         return self._channel.call(method, request, patience)
-
-    def copy_of_arena(self) -> dict[int, int]:
-        """The id of the session's arena, with a descriptor that the caller closes."""
-        return {self._greeting.welcome.arena: os.dup(self._arena)}
 
     def is_alive(self) -> bool:
         if self not in _open:
@@ -73,7 +70,7 @@ class Attachment:
                 raise DaemonError(f"the connection to the daemon at {self.address} is closed")
             if slot.offset not in self._mappings:
                 try:
-                    self._mappings[slot.offset] = Mapping(self._arena, slot.offset, slot.size)
+                    self._mappings[slot.offset] = Mapping(self.arena_descriptor, slot.offset, slot.size)
                 except OSError as error:
                     raise DaemonError(f"cannot map a slot of {format_size(slot.size)}: {error.strerror}") from error
             if pin and slot.offset not in self._unpins:

@@ -21,7 +21,7 @@ class DaemonCache:
         self._attachment = attachment
         self._places: dict[str, pb.Place] = {}
         self._shared: set[str] = set()
-        self._arenas: dict[int, int | None] = dict(attachment.copy_of_arena())
+        self._arenas: dict[int, int | None] = {}
         self._lock = threading.Lock()
         self._hit_bytes = 0
         self._broken = False
@@ -61,6 +61,8 @@ class DaemonCache:
         self._call("Locate", cached_bytes=self._hit_bytes)
 
     def _descriptor(self, arena: int) -> int | None:
+        if arena == self._attachment.arena_id:
+            return self._attachment.arena_descriptor
         with self._lock:
             if arena not in self._arenas:
                 self._arenas[arena] = None

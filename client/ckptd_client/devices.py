@@ -39,14 +39,15 @@ def _pin(device: torch.device, mapping: "Mapping") -> Callable[[], None]:
 
     def unregister() -> None:
         if any(pinned):
-            with torch.cuda.device(device), _beside_graph_capture():
+            # After a fault on the GPU, every CUDA call raises.
+            with contextlib.suppress(RuntimeError), torch.cuda.device(device), _beside_graph_capture():
                 _torch.unregister_host_memory(mapping.address)
 
     # A failure leaves an error for the thread's next CUDA call to raise, so this thread makes no other.
     try:
         threading.Thread(target=register, name="ckptd-pin").start()
         tried.wait()
-    except KeyboardInterrupt:  # pages that stayed pinned would get the copies meant for the next slot at this address
+    except BaseException:  # pages that stayed pinned would get the copies meant for the next slot at this address
         tried.wait(_PIN_PATIENCE)
         unregister()
         raise
