@@ -9,7 +9,7 @@ import xxhash
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.memory import address_of, move, view_of
-from ckptd.pages import FreshMemory
+from ckptd.pages import SMALLEST, FreshMemory
 
 Elements = np.ndarray[Any, Any]
 Put = Callable[[tuple[slice, ...], Elements], object]
@@ -17,8 +17,8 @@ Put = Callable[[tuple[slice, ...], Elements], object]
 Move = tuple[int, int, int]
 """Bytes of a chunk, as an offset and a count, and the address that they go to."""
 
-_DIRECT_BYTES = 32 << 10
-"""Smaller moves go through the buffer."""
+_DIRECT_BYTES = 4 << 10
+"""Smaller moves go through the buffer. So a lot has fewer places than the 1,024 that one `preadv` takes."""
 _LOT_BYTES = 1 << 20
 """Hashed as soon as it has been copied, while it is in the CPU's cache."""
 
@@ -39,7 +39,7 @@ class Delivery:
 
     def prepare(self, fresh: FreshMemory) -> None:
         for _, nbytes, address in self.moves:
-            if nbytes >= _DIRECT_BYTES:
+            if nbytes >= SMALLEST:
                 fresh.prepare(address, nbytes)
 
     def from_buffer(self, data: memoryview) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from ckptd.memory import HUGE_PAGE, MADV_COLLAPSE, MADV_HUGEPAGE, advise
 
-_SMALLEST = 32 << 10
+SMALLEST = 32 << 10
 """The allocator has already touched most of the pages among smaller allocations."""
 
 
@@ -19,11 +19,10 @@ class FreshMemory:
         self._seams: dict[int, int] = {}
 
     def add(self, address: int, nbytes: int) -> None:
-        if nbytes >= _SMALLEST:
-            (first, before), (last, within) = divmod(address, HUGE_PAGE), divmod(address + nbytes, HUGE_PAGE)
-            self._whole.append(range(first + 1, last))
-            self._parts[first] += min(HUGE_PAGE - before, nbytes)
-            self._parts[last] += within if last > first else 0
+        (first, before), (last, within) = divmod(address, HUGE_PAGE), divmod(address + nbytes, HUGE_PAGE)
+        self._whole.append(range(first + 1, last))
+        self._parts[first] += min(HUGE_PAGE - before, nbytes)
+        self._parts[last] += within if last > first else 0
 
     def advise(self) -> None:
         """Call once all have been added."""

@@ -17,14 +17,11 @@ from ckptd.errors import MismatchError
 from ckptd.format import keys
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
-from ckptd.format.shard import CHUNK, digest
+from ckptd.format.shard import CHUNK, SHARD, digest
 from ckptd.pages import FreshMemory
 from ckptd.spans import Span
 from ckptd.stores import Store
 from ckptd.threads import run_each
-
-SPAN_CHUNKS = 4
-"""Chunks are fetched in aligned groups, so that the ranks of a node ask for the same ranges."""
 
 
 class Cache(Protocol):
@@ -83,10 +80,12 @@ class Reading:
         self.add(source, box, array.__setitem__, array.ctypes.data)
         return array
 
-    def spans(self, most: int = SPAN_CHUNKS) -> list[_Work]:
+    def spans(self, nbytes: int = SHARD) -> list[_Work]:
+        """The chunks in groups of up to `nbytes`, aligned so that the ranks of a node ask for the same ranges."""
+
         def group(numbered: tuple[int, _Chunk]) -> tuple[object, ...]:
             position, (rank, dtype, chunk) = numbered
-            width = min(most, self._catalog.parts[rank].arrays[dtype].shard_chunks)
+            width = min(nbytes // CHUNK, self._catalog.parts[rank].arrays[dtype].shard_chunks)
             shard, within = divmod(chunk, self._catalog.parts[rank].arrays[dtype].shard_chunks)
             return rank, dtype, shard, within // width, chunk - position
 
@@ -118,8 +117,7 @@ class Reading:
 
         self.fresh.advise()
         with self._catalog.repository.store.batch() as store:
-            # Short spans keep all threads at work to the end.
-            spans = self.spans(SPAN_CHUNKS if cache and cache.shares else min(store.read_size // CHUNK, SPAN_CHUNKS))
+            spans = self.spans(store.share_size if cache and cache.shares else store.read_size)
             if cache and cache.threads:
                 expected, spans = spans, []
                 run_each(try_cache, expected, cache.threads)

@@ -17,7 +17,7 @@ from ckptd.stores import open_store
 from ckptd_client import Client, load_into
 from support.states import assert_same, frozen_copy
 
-SIZES = [1, 4, 4096, 32 << 10, (32 << 10) - 1, 300_000, 1 << 20, (1 << 20) + 1, CHUNK]
+SIZES = [1, 4, 4095, 4096, 32 << 10, 300_000, 1 << 20, (1 << 20) + 1, CHUNK]
 
 
 def random_delivery(rng, chunk):
@@ -94,6 +94,16 @@ def test_new_optimizer_state_of_all_sizes_comes_back_from_memory_and_from_the_st
     assert advice == {MADV_HUGEPAGE, MADV_COLLAPSE}
     for restored in (warm, cold):
         assert_same(frozen_copy(restored), frozen_copy(saved))
+
+
+def test_a_chunk_of_many_short_places_and_gaps_comes_back_from_memory(store):
+    saved = {"data": [torch.rand(size) for size in (1024, 1) * 2000]}
+    with Client("run", store=store) as client:
+        client.save(saved, step=1).wait()
+        for shard in Path(store).rglob("c.*"):
+            shard.unlink()
+        client.restore(back := {"data": None})
+    assert_same(back, saved)
 
 
 def test_a_batch_of_reads_keeps_one_file_open_and_then_none(tmp_path):

@@ -22,6 +22,8 @@ class Store(ABC):
     """How many concurrent reads do."""
     read_size: int
     """The most bytes worth asking for in one `read_into`: a multiple of the largest chunk."""
+    share_size: int = 16 << 20
+    """The same for the daemon, which reads for several ranks at the price of two calls from each."""
 
     @abstractmethod
     def prepare(self) -> None:

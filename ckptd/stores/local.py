@@ -32,6 +32,7 @@ class LocalStore(Store):
     writers = 6
     readers = min(max(os.cpu_count() or 1, 4), 8)
     read_size = 4 << 20
+    share_size = 32 << 20
 
     def __init__(self, root: str) -> None:
         self.url = root

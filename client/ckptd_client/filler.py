@@ -13,6 +13,7 @@ from ckptd.errors import UnsupportedError, printable
 from ckptd.format.boxes import Box
 from ckptd.format.decoder import Decoder
 from ckptd.format.values import Node
+from ckptd.pages import SMALLEST
 from ckptd.reader import Reading
 from ckptd_client import _torch, rng
 from ckptd_client.placement import Placements
@@ -36,13 +37,16 @@ class Filler(Decoder):
         self._new: dict[Hashable, torch.Tensor] = {}
         self._holders: frozenset[int] = frozenset()
         self._sharers: Collection[int] = ()
-        self._place: Place = self.as_value
+        self._place: Place | None = None
 
     def build(self, held: Held, live: Any = None, place: Place | None = None, sharers: Collection[int] = ()) -> Any:
         """A saved value. Its tensors hold their elements only once `reading` has run."""
         node, self._holders = self.catalog.pick(held)
-        self._place, self._sharers = place or self.as_value, sharers
-        return self.decode(node, live)
+        self._place, self._sharers = place, sharers
+        try:
+            return self.decode(node, live)
+        finally:
+            self._place = None  # a cycle would leave every tensor's records to the collector
 
     def source(self, name: str, holders: frozenset[int], live: Any, sharers: Collection[int] = ()) -> Source:
         return self.catalog.source(name, holders, (live is not None and self.sharers_of(live, name)) or sharers)
@@ -103,7 +107,7 @@ class Filler(Decoder):
         else:
             if not self.catalog.is_one_piece(source):  # or metadata could ask for more memory than there are bytes
                 self.catalog.locate(source, Box.whole(source.tensor.shape))
-            tensor = torch.empty(source.tensor.shape, dtype=dtype, device=device)
+            tensor = torch.empty(size=source.tensor.shape, dtype=dtype, device=device)
         self._new[key] = tensor
         if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_meta:
             local = tensor
@@ -112,7 +116,7 @@ class Filler(Decoder):
         else:
             local = _torch.local_tensor(tensor)
             self.fill(source, tensor, source.name)
-        if local.is_cpu:
+        if local.nbytes >= SMALLEST and local.is_cpu:
             self.reading.fresh.add(local.data_ptr(), local.nbytes)
         return tensor
 
@@ -143,13 +147,13 @@ class Filler(Decoder):
     def value(self, node: Node, live: Any, depth: int) -> Any:
         # Most of a state's values, by the shortest way.
         if type(node) is list and len(node) == 2 and node[0] == "tensor":
-            return self._place(self.source(node[1], self._holders, live, self._sharers), live)
+            return (self._place or self.as_value)(self.source(node[1], self._holders, live, self._sharers), live)
         return super().value(node, live, depth)
 
     def tagged(self, node: Node, live: Any, depth: int) -> Any:
         tag = node[0]
         if tag in ("tensor", "parameter"):
-            tensor = self._place(self.source(node[1], self._holders, live, self._sharers), live)
+            tensor = (self._place or self.as_value)(self.source(node[1], self._holders, live, self._sharers), live)
             if tensor is live:
                 return tensor
             # One object for each, so that a parameter stays tied to itself, and its `detach()` stays detached.
