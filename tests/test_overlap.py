@@ -4,6 +4,7 @@ import copy
 import ctypes
 import pickle
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -88,6 +89,9 @@ ALIASES = {
     "numpy": (lambda state, p: state[p]["exp_avg"].numpy(), lambda array: array.fill(0)),
     "dlpack": (lambda state, p: torch.from_dlpack(state[p]["exp_avg"]), torch.Tensor.zero_),
     "storage": (lambda state, p: state[p]["exp_avg"].untyped_storage(), lambda storage: storage.fill_(0)),
+    "weak": (lambda state, p: weakref.ref(state[p]["exp_avg"]), lambda weak: weak().zero_()),
+    "weak storage": (lambda state, p: weakref.ref(state[p]["exp_avg"].untyped_storage()), lambda weak: weak().fill_(0)),
+    "proxy": (lambda state, p: weakref.proxy(state[p]["exp_avg"]), lambda proxy: proxy.zero_()),
     "entry": (lambda state, p: state[p], lambda entry: entry["exp_avg"].zero_()),
     "mapping": (lambda state, p: state, lambda state: [entry["exp_avg"].zero_() for entry in state.values()]),
     "values": (lambda state, p: state.values(), lambda entries: [entry["exp_avg"].zero_() for entry in entries]),

@@ -13,7 +13,7 @@ class Dtype(NamedTuple):
 
 _NATIVE = {"bool": 1, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
 _NATIVE |= {f"{kind}{bits}": bits // 8 for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
-_OPAQUE_BYTES = ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"]
+_OPAQUE_BYTES = ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e5m3fnu", "float8_e8m0fnu", "float4_e2m1fn_x2"]
 _OPAQUE_BYTES += ["bits8", "bits1x8", "bits2x4", "bits4x2"]
 _OPAQUE_BYTES += [f"{kind}{bits}" for kind in ("int", "uint") for bits in range(1, 8)]
 
@@ -25,6 +25,7 @@ DTYPES = {
     "float8_e4m3fn": Dtype(1, "uint8", 0x7E),
     "float8_e5m2": Dtype(1, "uint8", 0x7C),
     "complex32": Dtype(4, "uint32"),
+    "bcomplex32": Dtype(4, "uint32"),
     "bits16": Dtype(2, "uint16"),
 }
 
@@ -34,8 +35,8 @@ def has_nan(data: memoryview, dtype: str) -> bool:
     import numpy as np  # only here, since listing snapshots needs none, and it is slow to import
 
     size, _, largest = DTYPES[dtype]
-    if dtype == "complex32":
-        return has_nan(data, "float16")
+    if dtype in ("complex32", "bcomplex32"):
+        return has_nan(data, "float16" if dtype == "complex32" else "bfloat16")
     if largest is not None:
         sign = 1 << (8 * size - 1)
         positive, negative = np.frombuffer(data, f"i{size}").max(), np.frombuffer(data, f"u{size}").max()

@@ -1,15 +1,47 @@
-"""Every use of torch's private or optional parts, so that a new torch has one file to break."""
+"""Every use of torch's private or optional parts. Where one is missing or behaves otherwise, a slower way is taken."""
 
+import contextlib
 import sys
-from collections.abc import Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _USUAL = frozenset([torch.Tensor, nn.Parameter, type(None)])
+
+FALLBACKS: dict[str, Callable[..., Any]] = {}
+"""By name, what stands in for each function here that this torch might not support."""
+
+
+def _if(works: Callable[[Any], object], otherwise: Callable[..., Any]) -> Callable[[F], F]:
+    """Keeps a function only if it passes a trial on this torch."""
+
+    def choose(function: F) -> F:
+        FALLBACKS[function.__name__] = otherwise
+        with contextlib.suppress(Exception), torch.inference_mode(False):
+            if works(function):
+                return function
+        return otherwise  # type: ignore[return-value]
+
+    return choose
+
+
+def _tensor(size: int = 2) -> torch.Tensor:
+    return torch.zeros(size, device="cpu")
+
+
+def _module() -> nn.Module:
+    module = nn.Module()
+    module.child, module.weight = nn.Module(), nn.Parameter(_tensor())
+    module.register_buffer("saved", _tensor())
+    module.register_buffer("unsaved", _tensor(), persistent=False)
+    return module
 
 
 def _loaded(module: str, name: str) -> tuple[type, ...]:
@@ -24,7 +56,10 @@ def is_dtensor(value: object) -> bool:
 
 def local_tensor(tensor: Any) -> torch.Tensor:
     """This rank's part of a DTensor, or a plain tensor itself."""
-    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
+    if not is_dtensor(tensor):
+        return tensor  # type: ignore[no-any-return]
+    local: torch.Tensor | None = getattr(tensor, "_local_tensor", None)
+    return tensor.detach().to_local() if local is None else local
 
 
 def unmarked(tensor: torch.Tensor) -> torch.Tensor:
@@ -33,10 +68,11 @@ def unmarked(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if dispatches else tensor.detach()
 
 
-def replicate_like(local: torch.Tensor, example: Any) -> torch.Tensor:
+def replicated_beside(example: Any, shape: tuple[int, ...]) -> torch.Tensor:
+    """A pattern for `empty_like`. It is on the meta device, since `from_local` copies from any other to the mesh's."""
     from torch.distributed.tensor import DTensor
 
-    return DTensor.from_local(local, example.device_mesh, run_check=False)
+    return DTensor.from_local(torch.empty(shape, device="meta"), example.device_mesh, run_check=False)
 
 
 def describe_placement(placement: Any) -> tuple[str, int, int]:
@@ -72,27 +108,52 @@ def is_flat_parameter(tensor: torch.Tensor) -> bool:
     return bool(getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False))
 
 
+def _public_children(module: nn.Module) -> dict[str, Any]:
+    return {name: each for name, each in module.named_modules(remove_duplicate=False) if name and "." not in name}
+
+
+@_if(lambda children: list(children(_module())) == ["child"], _public_children)
 def children(module: nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, with every name of a shared child."""
     return module._modules
 
 
+def _public_registered(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    own: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
+    return dict(module.named_parameters(**own)), dict(module.named_buffers(**own))
+
+
+@_if(
+    lambda registered: list(map(list, registered(_module()))) == [["weight"], ["saved", "unsaved"]], _public_registered
+)
 def registered(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """A module's own parameters and buffers."""
     return module._parameters, module._buffers
 
 
-def unsaved_buffers(module: nn.Module) -> Iterator[str]:
+def _public_unsaved_buffers(module: nn.Module) -> Iterable[str]:
+    names = _public_registered(module)[1].keys()
+    return names - module.state_dict().keys() if names else ()
+
+
+@_if(lambda unsaved: list(unsaved(_module())) == ["unsaved"], _public_unsaved_buffers)
+def unsaved_buffers(module: nn.Module) -> Iterable[str]:
     return (name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None)
 
 
-_COPYING_LOADERS = (
-    nn.Module._load_from_state_dict,
-    nn.BatchNorm1d._load_from_state_dict,
-    nn.InstanceNorm1d._load_from_state_dict,
-)
+def _sees_load_hooks(loads_by_copying: Callable[[nn.Module], bool]) -> bool:
+    plain, before, after = _module(), _module(), _module()
+    before.register_load_state_dict_pre_hook(print)
+    after.register_load_state_dict_post_hook(print)
+    return list(map(loads_by_copying, (plain, before, after))) == [True, False, False]
 
 
+_COPYING_LOADERS = [
+    getattr(kind, "_load_from_state_dict", 0) for kind in (nn.Module, nn.BatchNorm1d, nn.InstanceNorm1d)
+]
+
+
+@_if(_sees_load_hooks, lambda module: False)
 def loads_by_copying(module: nn.Module) -> bool:
     """Whether `load_state_dict` does no more for this module than copy into its tensors."""
     return type(module)._load_from_state_dict in _COPYING_LOADERS and not (
@@ -124,51 +185,120 @@ def is_stock(optimizer: Optimizer) -> bool:
 
 
 def saves_plainly(optimizer: Optimizer) -> bool:
-    return type(optimizer).state_dict is Optimizer.state_dict and not (
-        "state_dict" in vars(optimizer)
-        or optimizer._optimizer_state_dict_pre_hooks
-        or optimizer._optimizer_state_dict_post_hooks
-    )
+    return _is_plain(optimizer, "state_dict")
 
 
 def loads_plainly(optimizer: Optimizer) -> bool:
-    return type(optimizer).load_state_dict is Optimizer.load_state_dict and not (
-        "load_state_dict" in vars(optimizer)
-        or optimizer._optimizer_load_state_dict_pre_hooks
-        or optimizer._optimizer_load_state_dict_post_hooks
+    return _is_plain(optimizer, "load_state_dict")
+
+
+def _is_plain(optimizer: Optimizer, method: str) -> bool:
+    """Whether a method is torch's own, with no hooks. Hooks that cannot be found are taken to be there."""
+    hooks = (getattr(optimizer, f"_optimizer_{method}_{when}_hooks", True) for when in ("pre", "post"))
+    return getattr(type(optimizer), method) is getattr(Optimizer, method) and not (
+        method in vars(optimizer) or any(hooks)
     )
 
 
-def owners(tensor: torch.Tensor) -> tuple[int, int, int]:
-    """How many references C++ holds to a tensor and to its storage, and Python to that storage."""
-    storage = tensor.untyped_storage()
-    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)  # type: ignore[attr-defined]
+def _references(container: Any, key: Any) -> tuple[int, int]:
+    return sys.getrefcount(container[key]), weakref.getweakrefcount(container[key])
 
 
-def local_references(tensor: Any) -> int:
-    """Like `sys.getrefcount(container[key])`, for the local tensor of a DTensor."""
-    return sys.getrefcount(tensor._local_tensor)
+_UNSHARED = _references({0: {}}, 0)
 
 
+def is_unshared(container: Any, key: Any) -> bool:
+    """Whether nothing but its container refers to an object, even weakly."""
+    return _references(container, key) == _UNSHARED
+
+
+def _owners(container: Any, key: Any) -> tuple[object, ...]:
+    """The references that Python and C++ hold to a tensor, and then those to its storage."""
+    references, tensor = _references(container, key), container[key]
+    storage = {0: tensor.untyped_storage()}
+    in_cpp = torch._C._storage_Use_Count(storage[0]._cdata)  # type: ignore[attr-defined]
+    return references, tensor._use_count(), _references(storage, 0), in_cpp
+
+
+_ALONE: list[object] = []
+
+
+def _sees_aliases(is_alone: Callable[[Any, Any], bool]) -> bool:
+    def as_gradient(tensor: torch.Tensor) -> torch.Tensor:
+        owner = _tensor()
+        owner.grad = tensor  # which only C++ refers to
+        return owner
+
+    _ALONE.extend(_owners({0: _tensor()}, 0))
+    aliases = (lambda t: t), (lambda t: t[1:]), torch.Tensor.detach, torch.Tensor.untyped_storage, as_gradient
+    for alias in (*aliases, weakref.ref):
+        container = {0: _tensor()}
+        before, _held = is_alone(container, 0), alias(container[0])
+        if not before or is_alone(container, 0):
+            return False
+    return True
+
+
+@_if(_sees_aliases, lambda container, key: False)
+def is_alone(container: Any, key: Any) -> bool:
+    """Whether its container is the one way to a tensor's memory, through any view, alias or weak reference."""
+    if is_dtensor(container[key]):
+        if (_references(container, key), container[key]._use_count()) != tuple(_ALONE[:2]):
+            return False
+        return hasattr(container[key], "_local_tensor") and is_alone(_Attributes(container[key]), "_local_tensor")
+    if type(container[key]) is not torch.Tensor or container[key].layout is not torch.strided:
+        return False
+    if _owners(container, key) != tuple(_ALONE):
+        return False
+    # Memory that torch did not allocate, or shares with other processes, has writers that no count shows.
+    storage = container[key].untyped_storage()
+    return bool(storage.resizable() and not (container[key].is_cpu and storage.is_shared()))
+
+
+class _Attributes:
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name)
+
+
+def _tells_storages_apart(identity: Callable[[torch.Tensor], int]) -> bool:
+    whole, empty, other = _tensor(), _tensor(0), _tensor(0)
+    return identity(whole) == identity(whole[1:]) and identity(empty) != identity(other)
+
+
+@_if(_tells_storages_apart, lambda tensor: tensor.untyped_storage().data_ptr() or id(tensor))
 def storage_identity(tensor: torch.Tensor) -> int:
     """Unlike an address, this also tells empty storages apart."""
     return int(tensor.untyped_storage()._cdata)
 
 
-def version(tensor: torch.Tensor) -> int:
-    """Counts in-place writes, except fused ones and those through `.data`."""
+@_if(lambda version: version(tensor := _tensor()) != version(tensor.add_(1)), lambda tensor: None)
+def version(tensor: torch.Tensor) -> int | None:
+    """Counts in-place writes, except fused ones and those through `.data`. None if they cannot be counted."""
     return 0 if tensor.is_inference() else tensor._version
 
 
+def _public_coo_components(tensor: torch.Tensor) -> list[torch.Tensor]:
+    return [(tensor := tensor.coalesce()).indices(), tensor.values()]
+
+
+@_if(lambda _: torch.Tensor._indices and torch.Tensor._values, _public_coo_components)
+def coo_components(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Without coalescing, which would change the order of the sums."""
+    return [tensor._indices(), tensor._values()]
+
+
 def sparse_components(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Without coalescing, which would change the sums."""
     if tensor.layout == torch.sparse_coo:
-        return [tensor._indices(), tensor._values()]
+        return coo_components(tensor)
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
 
 
+@_if(lambda _: dist.distributed_c10d._get_default_store, lambda: dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
 def rendezvous_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 

@@ -173,7 +173,7 @@ def _simpler(value: Any) -> Any:
     match value:
         case enum.Enum():
             return value.value
-        case np.ndarray() if value.dtype.name in TORCH_DTYPES:
+        case np.ndarray() if value.dtype.name in DTYPE_NAMES.values():
             return torch.from_numpy(value.astype(value.dtype.name, order="C", copy=False))
         case np.ndarray() | np.generic():
             return str(value) if isinstance(plain := value.tolist(), np.generic) else plain

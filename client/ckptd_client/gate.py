@@ -5,7 +5,6 @@ runs, a `Gate` stands in for that mapping, and makes its first user wait.
 """
 
 import os
-import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -19,16 +18,6 @@ _SMALLEST = 256 << 10
 """Bytes below which copying a tensor costs less than checking it."""
 
 
-def _references(container: Any, key: Any) -> int:
-    return sys.getrefcount(container[key])
-
-
-with torch.inference_mode(False):
-    _CONTROL = {"object": dict[str, int](), "tensor": torch.zeros(1, device="cpu")}
-_ALONE = _references(_CONTROL, "object")
-_TENSOR_ALONE = _references(_CONTROL, "tensor"), _torch.owners(_CONTROL["tensor"])  # type: ignore[arg-type]
-
-
 def sole_owned(optimizer: Optimizer) -> set[int]:
     """The ids of the state tensors that nothing else refers to, through any view, alias or container."""
     pass_gate(optimizer)
@@ -36,31 +25,16 @@ def sole_owned(optimizer: Optimizer) -> set[int]:
         not (_torch.is_stock(optimizer) and _torch.saves_plainly(optimizer))
         or is_replayable(optimizer)
         or any(group.get("differentiable") for group in optimizer.param_groups)
-        or _references(vars(optimizer), "state") != _ALONE
+        or not _torch.is_unshared(vars(optimizer), "state")
     ):
         return set()
     owned, state = set[int](), optimizer.state
     for parameter in state:
         if not isinstance(parameter, torch.Tensor) or parameter.numel() * parameter.element_size() < _SMALLEST:
             continue
-        if _references(state, parameter) == _ALONE and type(entry := state[parameter]) is dict:
-            owned.update(id(_torch.local_tensor(entry[key])) for key in entry if _is_alone(entry, key))
+        if _torch.is_unshared(state, parameter) and type(entry := state[parameter]) is dict:
+            owned.update(id(_torch.local_tensor(entry[key])) for key in entry if _torch.is_alone(entry, key))
     return owned
-
-
-def _is_alone(entry: dict[str, Any], key: str) -> bool:
-    references, tensor = _references(entry, key), entry[key]
-    if _torch.is_dtensor(tensor):
-        if references != _TENSOR_ALONE[0] or _torch.owners(tensor)[0] != _TENSOR_ALONE[1][0]:
-            return False
-        references, tensor = _torch.local_references(tensor), _torch.local_tensor(tensor)
-    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
-        return False
-    if (references, _torch.owners(tensor)) != _TENSOR_ALONE:
-        return False
-    # Memory that torch did not allocate, or shares with other processes, has writers that no count shows.
-    storage = tensor.untyped_storage()
-    return storage.resizable() and not (tensor.is_cpu and storage.is_shared())
 
 
 class Gate(MutableMapping[Any, Any]):

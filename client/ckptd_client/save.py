@@ -17,6 +17,7 @@ from ckptd.format.metadata import Part
 from ckptd.format.shard import Array
 from ckptd.units import format_size
 from ckptd.v1 import daemon_pb2 as pb
+from ckptd_client import _torch
 from ckptd_client.capture import Capture, Doomed, Stopping
 from ckptd_client.collector import FROZEN, OPTIMIZER, TRAINABLE, Leaf
 from ckptd_client.devices import pinner
@@ -143,7 +144,7 @@ class Saver:
         deferred = walked.deferrable
         if self._overlap == "all" and walked.optimizers and not any(map(is_replayable, walked.optimizers)):
             frozen = {index for index, leaf in enumerate(walked.leaves) if leaf.purpose == FROZEN}
-            deferred = deferred | frozen | walked.stepped
+            deferred = deferred | {i for i in frozen | walked.stepped if _torch.version(walked.tensors[i]) is not None}
             for optimizer in walked.optimizers:
                 if optimizer not in self._hooks:
                     self._hooks[optimizer] = optimizer.register_step_pre_hook(lambda *_: self.finish_copy())

@@ -1,18 +1,28 @@
 """Small facts about tensors that saving and restoring share."""
 
 from collections.abc import Hashable, Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
 
+from ckptd.errors import UnsupportedError, printable
 from ckptd.format.dtypes import DTYPES
 from ckptd_client import _torch
 
 T = TypeVar("T")
 
+
+class _Dtypes(dict[str, torch.dtype]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise UnsupportedError(
+            f"the snapshot holds the dtype {printable(name):.100}, which torch {torch.__version__} lacks; "
+            "use a newer torch, or leave that item out"
+        )
+
+
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
-DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+TORCH_DTYPES = _Dtypes({str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype})
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items() if name in DTYPES}
 SPARSE_LAYOUTS = {f"sparse_{kind}": getattr(torch, f"sparse_{kind}") for kind in ("coo", "csr", "csc", "bsr", "bsc")}
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
