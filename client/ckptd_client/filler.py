@@ -1,6 +1,5 @@
 """Turning saved trees into live values. Tensors are placed and their reads listed first, and filled later."""
 
-import functools
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
@@ -8,7 +7,6 @@ import torch
 from torch import nn
 
 from ckptd.catalog import Catalog, Held, Source
-from ckptd.delivery import Elements
 from ckptd.errors import UnsupportedError, printable
 from ckptd.format.boxes import Box
 from ckptd.format.decoder import Decoder
@@ -17,7 +15,8 @@ from ckptd.pages import SMALLEST
 from ckptd.reader import Reading
 from ckptd_client import _torch, rng
 from ckptd_client.placement import Placements
-from ckptd_client.tensors import PLAIN, SPARSE_LAYOUTS, TORCH_DTYPES, Ties, as_bits, host_address
+from ckptd_client.tensors import PLAIN, SPARSE_LAYOUTS, TORCH_DTYPES, Ties
+from ckptd_client.uploads import Uploads
 
 Place = Callable[[Source, Any], torch.Tensor]
 """Gives the tensor that a stored one goes into, given the live value in its position."""
@@ -27,6 +26,7 @@ class Filler(Decoder):
     def __init__(self, catalog: Catalog, *, cpu_only: bool = False) -> None:
         super().__init__()
         self.catalog, self.reading, self._cpu_only = catalog, Reading(catalog), cpu_only
+        self.uploads = Uploads()
         self.problems: list[str] = []
         """Mismatches, gathered so that one error can list them all."""
         self.targets: list[torch.Tensor] = []
@@ -103,7 +103,7 @@ class Filler(Decoder):
         if (tensor := self._new.get(key)) is not None:
             return tensor
         if like is not None:
-            tensor = torch.empty_like(like, dtype=dtype)
+            tensor = torch.empty_like(like, dtype=dtype, device=device)
         else:
             if not self.catalog.is_one_piece(source):  # or metadata could ask for more memory than there are bytes
                 self.catalog.locate(source, Box.whole(source.tensor.shape))
@@ -169,7 +169,7 @@ class Filler(Decoder):
         if tag == "torch.device":
             return torch.device(str(node[1]))
         if tag == "torch.dtype":
-            return {str(d): d for d in vars(torch).values() if type(d) is torch.dtype}[f"torch.{node[1]}"]
+            return TORCH_DTYPES[str(node[1])]
         if tag == "torch.Generator":
             return self._torch_generator(*self.value(node[1], None, depth), live=live)
         return super().tagged(node, live, depth)
@@ -178,7 +178,10 @@ class Filler(Decoder):
         if isinstance(live, torch.Tensor) and not live.is_meta:
             return live.device
         if saved == "cuda" and not self._cpu_only and torch.cuda.is_available():
-            return torch.device("cuda", torch.cuda.current_device())
+            # A trainer that never chose a current GPU must get no memory on the first.
+            current = torch.device("cuda", torch.cuda.current_device())
+            used = [device for device in self.devices if device.type == "cuda"]
+            return current if current in used else min(used, key=str, default=current)
         return torch.device("cpu")
 
     def _local(self, target: torch.Tensor, path: str) -> tuple[torch.Tensor, Box | None]:
@@ -189,10 +192,7 @@ class Filler(Decoder):
         return _torch.unmarked(_torch.local_tensor(target)), box
 
     def _read(self, reading: Reading, source: Source, box: Box | None, local: torch.Tensor) -> None:
-        dtype = TORCH_DTYPES[source.tensor.dtype]
-        reading.add(
-            source, box, functools.partial(_put, local, dtype), host_address(local) if dtype is local.dtype else 0
-        )
+        reading.add(source, box, *self.uploads.destination(local, TORCH_DTYPES[source.tensor.dtype]))
 
     def _sparse(self, node: Node, live: Any) -> torch.Tensor:
         """Read at once, since torch must see the indices to check them."""
@@ -219,18 +219,3 @@ class Filler(Decoder):
             )
             generator.manual_seed(rng.derive_seed(state, 0, 0))
         return self.in_place(generator, live, lambda: live.set_state(generator.get_state()))
-
-
-def _put(local: torch.Tensor, dtype: torch.dtype, index: tuple[slice, ...], elements: Elements) -> None:
-    stored, target = torch.from_numpy(elements).view(dtype), local.detach()[index]
-    with torch.inference_mode(local.is_inference()):
-        if dtype == local.dtype and not (target.is_conj() or target.is_neg()):
-            stored, target = as_bits(stored), as_bits(target)
-        _without_repeats(target, target).copy_(_without_repeats(stored, target))
-
-
-def _without_repeats(tensor: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """torch refuses to write to an expanded tensor, whose repeats are one element in memory."""
-    if 0 not in target.stride():
-        return tensor
-    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())]

@@ -15,6 +15,7 @@ from ckptd_client.items import LiveItem
 from ckptd_client.matching import Match
 from ckptd_client.optimizers import EXECUTION_FLAGS, parameters_of, state_holder
 from ckptd_client.saved_optimizer import SavedOptimizer
+from ckptd_client.state_devices import counts_on_device, follow_parameters, stays_on_host
 
 _CPU = torch.device("cpu")
 
@@ -45,6 +46,7 @@ def match_optimizer(match: Match, item: LiveItem) -> None:
     state |= match.filler.build(saved.loose)
     extra = match.filler.build(saved.extra)
     match.changes.append((item.name, lambda: _install(optimizer, holder, state, settings, extra)))
+    match.changes.append((item.name, lambda: follow_parameters(holder)))
 
 
 def _pair(match: Match, item: LiveItem, saved: SavedOptimizer) -> dict[int, str] | None:
@@ -171,11 +173,10 @@ def _parameter_state(
     def place(source: Source, old: Any) -> torch.Tensor:
         stored = source.tensor.shape
         if [source.name] == counter and not stored:
-            # Fused and capturable steps count on the device, and fused ones only in float32.
-            beside = group.get("fused") or group.get("capturable") or isinstance(holder, torch.optim.ASGD)
-            device = parameter.device if beside else _CPU
+            device = parameter.device if counts_on_device(holder, group, source.tensor.device, old) else _CPU
+            # Fused steps count only in float32.
             return _reuse_or_new(filler, source, old, device, dtype=torch.float32 if group.get("fused") else None)
-        if not stored and source.tensor.device == "cpu" and not group.get("capturable") and _is_on_host(source, holder):
+        if not stored and source.tensor.device == "cpu" and stays_on_host(holder, group, source.name):
             return _reuse_or_new(filler, source, old, _CPU)
         if same_shard and len(filler.catalog.group(source)) < len(sharers):
             return _reuse_or_new(filler, source, old, parameter.device)
@@ -185,16 +186,12 @@ def _parameter_state(
         fits = shape is None or not stored or all(a in (b, 1) for a, b in zip(stored, shape, strict=False))
         if per_element and not (fits and (shape is None or len(stored) in (0, len(shape)))):
             match.problem(f"{printable(source.name)} was saved with shape {stored}, but its parameter has {shape}")
-        tensor = _reuse_or_new(filler, source, old, parameter.device, dtype=dtype)
-        wrap = stored and _torch.is_dtensor(parameter) and not _torch.is_dtensor(tensor)
-        return _torch.replicate_like(tensor, parameter) if wrap else tensor
+        if not (stored and _torch.is_dtensor(parameter)):
+            return _reuse_or_new(filler, source, old, parameter.device, dtype=dtype)
+        pattern = _torch.replicated_beside(parameter, stored)
+        return _reuse_or_new(filler, source, old if _torch.is_dtensor(old) else None, parameter.device, pattern, dtype)
 
     return filler.build(held, live, place, () if same_shard else sharers)
-
-
-def _is_on_host(source: Source, optimizer: Optimizer) -> bool:
-    """Whether the optimizer keeps this scalar on the CPU, as it does `step`."""
-    return isinstance(optimizer, torch.optim.NAdam) and source.name.endswith("/mu_product")
 
 
 def _reuse_or_new(
