@@ -20,6 +20,7 @@ from support.jobs import eventually
 from support.states import assert_same, frozen_copy
 
 EVERY_3 = {"every_n_train_steps": 3}
+PLATEAU = {"net": {"plateau": True}, "limit_val_batches": 1}
 
 
 def fit(*args, **options):
@@ -52,13 +53,20 @@ RESUMES = {
     "after validation, EMA": ({"ema": True, "limit_val_batches": 1, "val_check_interval": 2}, 7, 6),
     "after the last validation": ({"limit_val_batches": 1, "val_check_interval": 2}, 5, 8),
     "accumulating": ({"saving": EVERY_3, "accumulate_grad_batches": 2}, 7, 6),
+    "first epoch, DataLoader with workers": ({"net": {"loader": "workers"}, "saving": EVERY_3}, 3, 9),
+    "mid-epoch, DataLoader": ({"net": {"loader": "torch"}, "saving": EVERY_3, "max_steps": 11}, 7, 5),
+    "mid-epoch, DataLoader with a generator": ({"net": {"loader": "seeded"}, "saving": EVERY_3}, 7, 6),
+    "before validation": ({"saving": EVERY_3, "limit_val_batches": 1, "val_check_interval": 2}, 7, 6),
+    "epoch end, plateau": (PLATEAU | {"max_steps": 12}, 9, 4),
+    "last batch of an epoch, plateau": (PLATEAU | {"saving": {"every_n_train_steps": 4}}, 9, 4),
+    "after the last validation, plateau": (PLATEAU | {"saving": {"save_on_train_epoch_end": False}}, 9, 4),
 }
 
 
 @pytest.mark.parametrize("world_size", [None, 2])
 def test_resumed_fit_equals_plain_lightning(store, world_size):
     for number, (name, (options, kill, left)) in enumerate(RESUMES.items()):
-        if world_size and number in (1, 3, 5):
+        if world_size and number not in (0, 2, 4, 6, 8, 12):
             continue
         print(name)
         run = f"run{number}"
@@ -89,6 +97,28 @@ def test_last_with_another_dirpath_starts_afresh_and_says_how_to_resume(store):
     assert len(fold["seen"]) == 4
     command(*shlex.split(said.partition("the file from: ckptd")[2].splitlines()[0]))
     assert_continues(call(fit, None, store, seed=99, resume="resume.ckpt")[0], straight, 8)
+
+
+def test_a_fit_that_max_steps_stopped_goes_on_within_its_epoch(store):
+    options = {"net": {"loader": "torch"}, "limit_val_batches": 1}
+    straight, _ = call(fit, None, None, saving={"dirpath": "plain"}, **options)
+    call(fit, None, store, max_steps=6, **options)
+    assert_continues(call(fit, None, store, seed=99, resume="last", **options)[0], straight, 6)
+
+
+def spawned_twice(store):
+    from support.lightning_jobs import CkptdCallback, Net, make_trainer
+
+    for limit in (2, 3):
+        shutil.rmtree("checkpoints", ignore_errors=True)
+        make_trainer([CkptdCallback("run", store=store)], strategy="ddp_fork", max_steps=limit).fit(
+            Net(), None, None, None, "last"
+        )
+
+
+def test_last_reaches_ranks_that_lightning_starts(store):
+    call(spawned_twice, None, store)
+    assert snapshots(store)[-1].step == 3 and snapshots(store)[-1].commit.parent
 
 
 def fit_in_own_folder(*args, **options):
@@ -276,6 +306,18 @@ def around_fit(store):
     with pytest.raises(ckptd.UnsupportedError, match="ModelParallelStrategy writes its own"):
         callback.setup(make_trainer([callback], strategy=ModelParallelStrategy()), model, "fit")
     return True
+
+
+def without_a_method(store):
+    from lightning.pytorch.loops import _TrainingEpochLoop
+
+    del _TrainingEpochLoop.update_lr_schedulers
+    return fit_error(store)
+
+
+def test_a_release_is_refused_for_what_it_lacks(store):
+    (error,), _ = call(without_a_method, None, store)
+    assert "relies on Trainer.fit_loop.epoch_loop.update_lr_schedulers, which Lightning 2." in error
 
 
 def test_launchers_files_and_refusals(store):

@@ -45,7 +45,7 @@ def test_resumed_training_equals_plain_trainer(store, world_size, lora):
     assert not any(call(train, world_size, store, resume=True, kill=(7, 6), seed=7, **options)[0])
     resumed, said = call(train, world_size, store, resume="out/checkpoint-6", seed=99, **options)
     assert_continues(resumed, straight, 4)
-    assert [line for line in said.splitlines() if line.startswith("ckptd")] == [
+    assert [line for line in said.splitlines() if line.startswith("ckptd") and "non-persistent" not in line] == [
         f"ckptd: resumed run@{snapshots(store)[0].commit.parent} at step 6"
     ]
     assert folders() == steps(store) == [8, 10]
@@ -156,15 +156,16 @@ def test_subclass_with_more_state(store):
 
 
 def refusals():
-
-    from support.trainer_jobs import CkptdTrainer, TrainingArguments, make_model
+    from support.trainer_jobs import CkptdTrainer, Trainer, TrainingArguments, make_model
 
     trainer = CkptdTrainer(make_model(False), TrainingArguments("out", use_cpu=True), run="run")
     trainer.args.push_to_hub = True
     with pytest.raises(ckptd.UnsupportedError, match="hub_strategy='end'"):
         trainer.train()
-    sys.modules[CkptdTrainer.__module__].transformers.__version__ = "4.57.1"
-    with pytest.raises(ckptd.UnsupportedError, match=r"transformers 5\.27, not 4\.57\.1"):
+    sys.modules["transformers"].__version__ = "99.0"
+    CkptdTrainer(make_model(False), TrainingArguments("out", use_cpu=True), run="run")
+    del Trainer._load_rng_state
+    with pytest.raises(ckptd.UnsupportedError, match=r"relies on Trainer\._load_rng_state, which transformers"):
         CkptdTrainer(make_model(False), run="run")
     return True
 

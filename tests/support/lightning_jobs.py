@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 import numpy as np
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -22,13 +22,13 @@ BATCHES = 4
 
 
 class Net(pl.LightningModule):
-    def __init__(self, width=16, activation=None, loader="ckptd", scores=(), nan_from=None):
+    def __init__(self, width=16, activation=None, loader="ckptd", scores=(), nan_from=None, plateau=False):
         super().__init__()
         self.save_hyperparameters("width", "activation", logger=False)
         middle = activation() if activation else nn.ReLU()
         self.layers = nn.Sequential(nn.Linear(8, width), middle, nn.Dropout(0.5), nn.Linear(width, 1))
         self.loader, self.scores, self.nan_from = loader, scores, nan_from
-        self.seen = []
+        self.plateau, self.seen = plateau, []
 
     def training_step(self, batch, index):
         self.seen.append(batch[0][:, 0].tolist())
@@ -42,11 +42,16 @@ class Net(pl.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+        if self.plateau:  # which lowers the rate after every epoch but the first
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.99)
+            return [optimizer], [{"scheduler": scheduler, "monitor": "score"}]
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
     def train_dataloader(self):
-        return (Loader if self.loader == "ckptd" else DataLoader)(self.data(), batch_size=2, shuffle=True)
+        options = {"workers": {"num_workers": 1}, "seeded": {"generator": torch.Generator().manual_seed(1)}}
+        kind = Loader if self.loader == "ckptd" else DataLoader
+        return kind(self.data(), batch_size=2, shuffle=True, **options.get(self.loader, {}))
 
     def val_dataloader(self):
         return DataLoader(self.data(), batch_size=8)
@@ -85,7 +90,8 @@ def fit(store, *, seed=0, run="run", resume=None, kill=None, hold=None, ema=Fals
     model = Net(**dict(net))
     callbacks = [ModelCheckpoint(**{"dirpath": "files", "save_last": True} | dict(saving))]
     callbacks += [CkptdCallback(run, store=store)] if store else []
-    callbacks += [EMAWeightAveraging(decay=0.5)] if ema else []
+    ema = ema and hasattr(pl.callbacks, "EMAWeightAveraging")  # since Lightning 2.6
+    callbacks += [pl.callbacks.EMAWeightAveraging(decay=0.5)] if ema else []
     callbacks += [Interrupt(kill, "die")] if kill else [Interrupt(hold, "hold")] if hold else []
     trainer = make_trainer(callbacks, **options)
     trainer.fit(model, ckpt_path=resume)

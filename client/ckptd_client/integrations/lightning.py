@@ -2,37 +2,33 @@
 
 import contextlib
 import functools
+import inspect
 import io
 import logging
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import msgspec
+import lightning
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import CombinedLoader
 
 from ckptd.errors import NotFoundError, UnsupportedError, UsageError, printable, some
 from ckptd.format import keys
-from ckptd.format.decoder import Decoder
-from ckptd.format.metadata import parse
-from ckptd.format.values import Encoder
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
 from ckptd.stores import Location, open_store, store_url
-from ckptd_client import rng
-from ckptd_client.integrations import lightning_items
+from ckptd_client.integrations import lightning_items, lightning_progress
+from ckptd_client.integrations.hooks import require, wrapped
 from ckptd_client.integrations.keeper import Keeper
-from ckptd_client.integrations.lightning_last import FindsLast
+from ckptd_client.integrations.lightning_last import wants_last
+from ckptd_client.integrations.lightning_progress import Progress
 from ckptd_client.integrations.pointers import Checkpoint, Pointer
-from ckptd_client.loader import Loader
 from ckptd_client.loading import load
 
 __all__ = ["CkptdCallback", "CkptdIO", "load_from_checkpoint"]
@@ -42,9 +38,10 @@ M = TypeVar("M", bound=LightningModule)
 log = logging.getLogger("ckptd")
 
 _KEY = "ckptd"
+_RELIED_ON = ("_checkpoint_connector.resume_start", *lightning_progress.RELIED_ON)
 
 
-class CkptdIO(TorchCheckpointIO, FindsLast):
+class CkptdIO(TorchCheckpointIO):
     """The plugin that `CkptdCallback` installs. During `fit` a checkpoint is a snapshot, and its file a pointer.
 
     At other times it writes ordinary files, and it reads both kinds.
@@ -56,24 +53,35 @@ class CkptdIO(TorchCheckpointIO, FindsLast):
         super().__init__()
         self._callback = callback
         self._keeper: Keeper | None = None
-        self._resuming = False
+        self._resuming = self._asked = False
         self._found: dict[str, dict[str, Any]] = {}
         """A checkpoint that has no file, by the path that Lightning is about to ask for."""
         self._lineage = ""
         self._trainer: Trainer | None = None
         self._left_out: set[str] = set()
+        self._wraps = contextlib.ExitStack()
+        self.progress: Progress | None = None
         self.metrics: Mapping[str, Any] = {}
         self.error: BaseException | None = None
 
     def open(self, trainer: Trainer) -> None:
         options = self._callback
+        require(trainer, _RELIED_ON, "Trainer", f"Lightning {lightning.__version__}")
         self._keeper = Keeper(options.run, options.store, options.address, options.timeout, solo=True)
         if trainer.global_step and self._lineage:  # another call of `fit` carries on where the last one stopped
             self._keeper.continue_lineage(self._lineage)
-        self._trainer, self._resuming, self.error = trainer, True, None
+        self._trainer, self._resuming, self._asked, self.error = trainer, True, False, None
+        self.progress = Progress(trainer)
+        self._wraps.enter_context(self.progress.following())
+        if wants_last(trainer):
+            self._wraps.enter_context(wrapped(trainer._checkpoint_connector, "resume_start", self._resume_last))
 
-    def find_last(self, found: str | None) -> str | None:
-        """Without a file the store decides: the pointers may have gone with their node."""
+    def _resume_last(self, resume_start: Callable[..., None], path: str | None = None, *args: Any, **kw: Any) -> None:
+        asked, self._asked = self._asked, True  # the Tuner loads files of its own afterwards
+        resume_start(path if asked else self._find_last(path), *args, **kw)
+
+    def _find_last(self, found: str | None) -> str | None:
+        """Without a file the store decides: the pointers may have gone with their node. Collective."""
         keeper, trainer = self._keeper, self._trainer
         if not keeper or not trainer:
             return found
@@ -110,14 +118,14 @@ class CkptdIO(TorchCheckpointIO, FindsLast):
         if name.startswith("hpc_ckpt_"):  # Slurm is about to be asked to end the job
             self._keeper.wait()
 
-    def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         path, keeper = os.fspath(path), self._keeper
         if path in self._found:
             return self._found.pop(path)
         together = keeper if self._resuming else None
         pointer = together.from_rank_0(lambda: _pointer(path), Pointer | None) if together else _pointer(path)
         if not pointer:
-            return super().load_checkpoint(path, map_location, weights_only)
+            return super().load_checkpoint(path, *args, **kwargs)
         if together:
             return _resume(together, path, pointer)
         own = pointer.run == self._callback.run
@@ -134,7 +142,8 @@ class CkptdIO(TorchCheckpointIO, FindsLast):
 
     def teardown(self) -> None:
         keeper, error = self._keeper, self.error
-        self._keeper = self._trainer = self.error = None
+        self._keeper = self._trainer = self.progress = self.error = None
+        self._wraps.close()
         if keeper:
             self._lineage = keeper.lineage
             keeper.close(error)
@@ -149,7 +158,6 @@ class CkptdCallback(Callback):
     def __init__(self, run: str, *, store: Location = None, address: str | None = None, timeout: float = 600.0) -> None:
         self.run, self.address, self.timeout = keys.check_run(run), address, timeout
         self.store = None if store is None else store_url(store)
-        self._loaders: list[dict[str, int]] | None = None
         self._warned = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -165,7 +173,6 @@ class CkptdCallback(Callback):
             raise UsageError("a Trainer takes one CkptdCallback, which serves all of its ModelCheckpoints")
         if not isinstance(strategy.checkpoint_io, CkptdIO):
             strategy.checkpoint_io = CkptdIO(self)
-        self._loaders = None
         if stage == TrainerFn.FITTING:
             _plugin(trainer).open(trainer)
 
@@ -173,30 +180,14 @@ class CkptdCallback(Callback):
         _plugin(trainer).resumed()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        saved, self._loaders = self._loaders, None
-        if saved is None:
-            return
-        # Lightning restores loaders only in mid-epoch, and not before this would a Loader have been read.
-        for loader, state in zip(_loaders(trainer), saved, strict=False):
-            loader.load_state_dict(state)
-        # After a checkpoint on an epoch's last batch, Lightning moves on to the next epoch but takes it for begun. It
-        # would skip on_train_epoch_start, and miscount so that a second resume loses all but one batch of an epoch.
-        progress = trainer.fit_loop.epoch_progress.current
-        if trainer.fit_loop.restarted_mid_epoch and progress.ready == progress.completed:
-            trainer.fit_loop.reset_restart_stage()
-        # Or they would save this step again, after a part of the next one's batches if gradients are accumulated.
-        for callback in trainer.checkpoint_callbacks:
-            if isinstance(callback, ModelCheckpoint):
-                callback._last_global_step_saved = trainer.global_step
+        if progress := _plugin(trainer).progress:
+            progress.start()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        # As text, which an ordinary checkpoint file can hold too.
-        streams = [msgspec.json.encode(Encoder().encode(rng.get_streams(_gpus(trainer)), "RNG")).decode()]
-        if trainer.world_size > 1 and dist.is_initialized():
-            mine, streams = streams[0], streams * trainer.world_size
-            dist.all_gather_object(streams, mine)
-        checkpoint[_KEY] = {"rng": streams, "loaders": [_next_position(loader) for loader in _loaders(trainer)]}
-        if isinstance(plugin := trainer.strategy.checkpoint_io, CkptdIO):
+        plugin = trainer.strategy.checkpoint_io
+        progress = plugin.progress if isinstance(plugin, CkptdIO) else None
+        checkpoint[_KEY] = (progress or Progress(trainer)).state()
+        if isinstance(plugin, CkptdIO):
             plugin.metrics = dict(trainer.callback_metrics)  # here, since reading them may involve all ranks
         if trainer.accumulate_grad_batches > 1 and trainer.fit_loop._should_accumulate() and not self._warned:
             self._warned = True
@@ -207,22 +198,8 @@ class CkptdCallback(Callback):
             )
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """No later hook will do: the first iterator over the data draws from the streams before training starts."""
-        if trainer.state.fn != TrainerFn.FITTING or _KEY not in checkpoint:
-            return
-        saved, self._loaders = checkpoint[_KEY]["rng"], checkpoint[_KEY]["loaders"]
-        if len(saved) == trainer.world_size:
-            streams = Decoder().decode(parse(saved[trainer.global_rank].encode(), object, "the RNG state"))
-            rng.check_streams(streams)
-            rng.set_streams(streams, _gpus(trainer))
-            return
-        rng.seed_streams(rng.derive_seed(saved[0].encode(), trainer.global_rank, trainer.world_size))
-        if trainer.is_global_zero:
-            log.warning(
-                "ckptd: the resume is not exact: the world size was %d and is %d, so the RNG streams are new",
-                len(saved),
-                trainer.world_size,
-            )
+        if trainer.state.fn == TrainerFn.FITTING and _KEY in checkpoint and (progress := _plugin(trainer).progress):
+            progress.load(checkpoint[_KEY], checkpoint["loops"]["fit_loop"])
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(plugin := trainer.strategy.checkpoint_io, CkptdIO):
@@ -247,7 +224,8 @@ def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], /, *, store
     torch.save(checkpoint, file)
     file.seek(0)
     del checkpoint
-    kwargs["weights_only"] = False  # it has just been pickled here, from plain data
+    if "weights_only" in inspect.signature(cls.load_from_checkpoint).parameters:
+        kwargs["weights_only"] = False  # it has just been pickled here, from plain data
     return cls.load_from_checkpoint(file, **kwargs)
 
 
@@ -307,19 +285,3 @@ def _plugin(trainer: Trainer) -> CkptdIO:
     if not isinstance(plugin, CkptdIO):
         raise UsageError(f"{type(plugin).__name__} has replaced the plugin that CkptdCallback installed")
     return plugin
-
-
-def _gpus(trainer: Trainer) -> list[int]:
-    return rng.rank_gpus([trainer.strategy.root_device], alone=False)
-
-
-def _loaders(trainer: Trainer) -> list[Loader]:
-    if trainer.train_dataloader is None:
-        return []
-    return [each for each in CombinedLoader(trainer.train_dataloader).flattened if isinstance(each, Loader)]
-
-
-def _next_position(loader: Loader) -> dict[str, int]:
-    """Lightning counts batches and never goes back into a finished epoch, so that one must count as complete."""
-    finished = not loader._plan.step_size(loader.position)
-    return loader.state_dict() | ({"epoch": loader.epoch + 1, "position": 0} if finished else {})

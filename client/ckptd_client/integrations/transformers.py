@@ -6,6 +6,8 @@ import functools
 import json
 import logging
 import os
+import re
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,14 +18,7 @@ from torch import nn
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState, TrainerState
-from transformers.trainer_utils import (
-    PREFIX_CHECKPOINT_DIR,
-    HubStrategy,
-    TrainOutput,
-    _is_peft_model,
-    get_last_checkpoint,
-    sort_checkpoints,
-)
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy, TrainOutput, get_last_checkpoint
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from ckptd.errors import DamageError, UnsupportedError, UsageError, some
@@ -31,6 +26,7 @@ from ckptd.format import keys
 from ckptd.snapshot import Snapshot
 from ckptd.stores import Location
 from ckptd_client import rng
+from ckptd_client.integrations.hooks import require
 from ckptd_client.integrations.keeper import Keeper
 from ckptd_client.integrations.pointers import Checkpoint, Pointer
 from ckptd_client.items import Replicated, is_stateful
@@ -39,8 +35,15 @@ __all__ = ["CkptdTrainer"]
 
 log = logging.getLogger("ckptd")
 
-VERSIONS = ("5.27",)
-"""The releases of transformers that this is tested against. It overrides private methods, which others may not call."""
+_RELIED_ON = (
+    "_get_output_dir",
+    "_load_best_model",
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+    "_load_rng_state",
+    "_save_checkpoint",
+)
+"""The private methods of `Trainer` that this overrides or calls. No public hook replaces its saving and loading."""
 
 _POINTER = "ckptd.json"
 _TRAINER_STATE = "trainer_state"
@@ -63,15 +66,12 @@ class CkptdTrainer(Trainer):
         timeout: float = 600.0,
         **kwargs: Any,
     ) -> None:
-        if ".".join(transformers.__version__.split(".")[:2]) not in VERSIONS:
-            raise UnsupportedError(
-                f"CkptdTrainer works with transformers {', '.join(VERSIONS)}, not {transformers.__version__}; "
-                "try: pip install 'ckptd[transformers]'"
-            )
+        require(Trainer, _RELIED_ON, "Trainer", f"transformers {transformers.__version__}")
         self._open_keeper = functools.partial(Keeper, keys.check_run(run), store, address, timeout, solo=False)
         self._keeper: Keeper | None = None
         self._resuming: tuple[Snapshot, Pointer | None] | None = None
         self._streams: Any = None
+        self._ckptd_trial: Any = None
         super().__init__(*args, **kwargs)
 
     def checkpoint_state(self) -> dict[str, Any]:
@@ -80,13 +80,13 @@ class CkptdTrainer(Trainer):
         scaler = getattr(self.accelerator, "scaler", None)
         return state if scaler is None else state | {"scaler": scaler}
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
+    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """With `resume_from_checkpoint=True`, a run that has no checkpoint yet starts afresh."""
         self._check_supported()
         self._keeper = keeper = self._open_keeper()
-        stock = super().train
+        self._ckptd_trial, stock = trial, super().train
         try:
-            output = self._train(keeper, resume_from_checkpoint, lambda folder: stock(folder, *args, **kwargs))
+            output = self._train(keeper, resume_from_checkpoint, lambda folder: stock(folder, trial, *args, **kwargs))
         except BaseException as error:
             keeper.close(error)
             raise
@@ -209,37 +209,42 @@ class CkptdTrainer(Trainer):
         if limit <= 0:
             return
         kept = {os.path.abspath(path) for path in spared if path}
-        found = [Checkpoint(os.path.abspath(path), _POINTER) for path in sort_checkpoints(top)]
+        found = _checkpoints(top)
         others = [each for each in found if each.path not in kept and not keeper.is_going(each)]
         for checkpoint in sorted(others, key=_age)[: max(0, len(others) + len(kept) - max(limit, len(kept)))]:
             keeper.remove(checkpoint)
 
     # Finishing
 
-    def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
-        if keeper := self._keeper:
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """The summary of the training is the last that the Trainer does before it deletes all folders but the best."""
+        if (keeper := self._keeper) and "train_runtime" in logs:
             keeper.client.wait()
-            # Another node may not see the folder, and all ranks must load the best model or none.
-            best = keeper.from_rank_0(lambda: self.state.best_model_checkpoint, str | None)
-            self.state.best_model_checkpoint = best
-            # The Trainer is about to delete all folders but the best, and would leave their snapshots behind.
-            if keeper.rank == 0 and best and self.args.save_total_limit == 1:
-                self._rotate(keeper, self._get_output_dir(trial), {best})
+            best = self._agree_on_best(keeper)
+            if keeper.rank == 0 and best and self.args.save_total_limit == 1:  # it would leave their snapshots behind
+                self._rotate(keeper, self._get_output_dir(self._ckptd_trial), {best})
             keeper.wait()
-        return super()._finalize_training(trial, *args, **kwargs)  # type: ignore[no-untyped-call]
+        super().log(logs, *args, **kwargs)
+
+    def _agree_on_best(self, keeper: Keeper) -> str | None:
+        """Another node may not see the folder, and all ranks must load the best model or none."""
+        best: str | None = keeper.from_rank_0(lambda: self.state.best_model_checkpoint, str | None)
+        self.state.best_model_checkpoint = best
+        return best
 
     def _load_best_model(self) -> None:
         keeper, folder = self._keeper, str(self.state.best_model_checkpoint)
         pointer = keeper and keeper.from_rank_0(Checkpoint(folder, _POINTER).read, Pointer | None)
         if not (keeper and pointer):
             return super()._load_best_model()
+        keeper.client.wait()
         state = {"model": self._model_item()}
         keeper.resume(folder, pointer, lambda best: keeper.restore(state, best, pointer, rng=False), named=True)
 
     def _model_item(self) -> Any:
         """Of a PEFT model only what is trained, as the Trainer has it: the base model may be huge, or quantized."""
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        if not _is_peft_model(model):  # type: ignore[no-untyped-call]
+        if not ((peft := sys.modules.get("peft")) and isinstance(model, peft.PeftModel | peft.PeftMixedModel)):
             return self.model_wrapped
         state = model.state_dict(keep_vars=True)
         return Replicated({name: value for name, value in state.items() if getattr(value, "requires_grad", False)})
@@ -288,6 +293,13 @@ def _find(top: str, wish: Any) -> _Found:
 
 def _checkpoint(top: str, step: int) -> Checkpoint:
     return Checkpoint(os.path.abspath(os.path.join(top, f"{PREFIX_CHECKPOINT_DIR}-{step}")), _POINTER)
+
+
+def _checkpoints(top: str) -> list[Checkpoint]:
+    """In the order of their steps."""
+    names = os.listdir(top) if os.path.isdir(top) else []
+    steps = [int(found[1]) for name in names if (found := re.fullmatch(rf"{PREFIX_CHECKPOINT_DIR}-([0-9]+)", name))]
+    return [each for step in sorted(steps) if os.path.isdir((each := _checkpoint(top, step)).path)]
 
 
 def _age(checkpoint: Checkpoint) -> tuple[int, str, int]:
