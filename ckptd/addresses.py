@@ -35,7 +35,11 @@ class Address:
             )
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
+    def parse(cls, text: str | os.PathLike[str]) -> "Address":
+        if isinstance(text, os.PathLike):
+            text = "unix:" + os.fsdecode(text).removeprefix("unix:")
+        if not isinstance(text, str):
+            raise UsageError(f"an address is a string like 'unix:PATH', or a path, not {type(text).__name__}")
         path = text.removeprefix("unix://") if text.startswith("unix:///") else text.removeprefix("unix:")
         if not path or "\0" in path or (path == text and not path.startswith(("/", ".", "~/"))):
             raise UsageError(f"{text!r} is not an address: a daemon listens only on a Unix socket, given as unix:PATH")

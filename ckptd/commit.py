@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import TypeVar
 
 import msgspec
 
@@ -15,7 +16,10 @@ from ckptd.format import keys, limits
 from ckptd.format.boxes import Box, tiles
 from ckptd.format.metadata import Commit, Failure, Metrics, Part, Table, parse_part, parse_table, seal, unseal
 from ckptd.format.shard import digest
+from ckptd.inventory import Sizes, loss, objects_of
 from ckptd.repository import Repository
+
+T = TypeVar("T")
 
 _RETRY_PAUSES = (0.05, 0.2)
 """Seconds. A store has retried for itself whatever it takes for a passing fault."""
@@ -49,6 +53,8 @@ class Ledger:
         self.repository, self.store, self.run, self.launch = repository, repository.store, run, launch
         self._checked: _Checked | None = None
         self._last_count = self._unbroken_since = -1
+        self._highest: int | None = None
+        """The count of the launch's last commit."""
         self.attempted = -1
         """The last save whose commit was sent to the store. If that failed, the commit may still arrive."""
 
@@ -144,37 +150,50 @@ class Ledger:
             unbroken_since=unbroken_since,
             **msgspec.structs.asdict(header),
         )
-        self._publish(count, seal(commit, group=True))
+        self._publish(count, seal(commit, group=True), objects_of(self.run, id, parts, documents))
         self._last_count, self._unbroken_since = count, unbroken_since
         return commit
 
-    def _publish(self, count: int, document: bytes) -> None:
-        """Write a commit, unless a later launch has committed.
+    def _publish(self, count: int, document: bytes, objects: Sizes) -> None:
+        """Write a commit, unless a later one has been written or some of its `objects` have gone.
 
-        That launch sweeps away whatever is uncommitted before its own commit. The second look makes this safe: either
-        it finds that commit and the save fails, or the sweep will find this one and leave it alone.
+        A later launch sweeps away whatever is uncommitted before its own commit. The second look makes this safe:
+        either it finds that commit and the save fails, or the sweep will find this one and leave it alone. Whoever
+        deletes an uncommitted snapshot puts up a fence, and then deletes the commit. Either that takes this one, or
+        the second look finds the fence, or the objects gone.
 
         Once the commit can be seen, another node may have told its ranks. So no failure withdraws a whole snapshot.
         """
         if len(document) > limits.COMMIT_BYTES:
             raise SaveError(f"the commit takes {len(document)} bytes, and the limit is {limits.COMMIT_BYTES}")
-        repository, run, key = self.repository, self.run, keys.commit_key(self.run, self.id(count))
+        repository, run, id = self.repository, self.run, self.id(count)
+        key = keys.commit_key(run, id)
+        lost = loss(repository, run, id, objects)
         _check_not_superseded(repository, run, self.launch)
-        self.attempted = count
-        try:
-            self.store.publish(key, document)
-        except StoreError:
-            if not repository.is_committed(run, self.id(count)):
-                raise
-            # Written anew, since an fsync that follows a failed one may succeed without writing anything.
-            _insist(lambda: self.store.publish(key, document))
-        try:
+        self._check_in_order(count)
+        if not lost:
+            self.attempted, self._highest = count, count
+            try:
+                self.store.publish(key, document)
+            except StoreError:
+                if not repository.is_committed(run, id):
+                    raise
+                # Written anew, since an fsync that follows a failed one may succeed without writing anything.
+                _insist(lambda: self.store.publish(key, document))
+            if lost := _insist(lambda: loss(repository, run, id, objects)):
+                _insist(lambda: self.store.delete([key]))
             _insist(lambda: _check_not_superseded(repository, run, self.launch))
-        except (DamageError, SaveError):
-            # A sweep that has yet to take the parts will take the commit after them.
-            if not self.has_part(count, 0):
-                self.store.delete([key])
-            raise
+        if lost:
+            raise SaveError(f"{lost}, so the save is not whole")
+
+    def _check_in_order(self, count: int) -> None:
+        """Any sweep may take a save that a later one has overtaken, which an earlier daemon may have committed."""
+        if self._highest is None:
+            own = [id for id in self.repository.ids(self.run) if keys.launch_of(id) == self.launch]
+            committed = (keys.order(id)[2] for id in reversed(own) if self.repository.is_committed(self.run, id))
+            self._highest = next(committed, 0)
+        if count < self._highest:
+            raise SaveError(overtaken_by(self.run, self.id(self._highest)))
 
     def _drifted(self, parts: list[Part]) -> list[str]:
         digests = [digest(memoryview(part.table)) for part in parts]
@@ -193,6 +212,10 @@ class Ledger:
             if len({parts[rank].fingerprints[8 * index : 8 * index + 8] for rank, index in held}) > 1
         }
         return sorted(drifted | self._checked.kept_apart)
+
+
+def overtaken_by(run: str, id: str) -> str:
+    return f"it was overtaken by a later save of this job, {run}@{id}"
 
 
 def _check_coverage(tables: list[Table]) -> None:
@@ -216,7 +239,7 @@ def _check_coverage(tables: list[Table]) -> None:
                 )
 
 
-def _insist(work: Callable[[], None]) -> None:
+def _insist(work: Callable[[], T]) -> T:
     for pause in _RETRY_PAUSES:
         with contextlib.suppress(StoreError):
             return work()

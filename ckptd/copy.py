@@ -13,6 +13,7 @@ import msgspec
 from ckptd.errors import CkptdError, DamageError, NotFoundError, StoreError, UsageError, some
 from ckptd.format import keys
 from ckptd.format.metadata import parse_part, parse_table, seal, store_metrics
+from ckptd.inventory import Sizes, loss, objects_of
 from ckptd.memory import Buffers
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
@@ -110,7 +111,9 @@ class Copier:
         marker = f"{run}/.copies/{id}"
         if not copied.existed:
             store.publish(marker, b"")  # or a job in the run would sweep the folder away as debris
-        sizes, trusted = store.walk(f"{run}/{id}"), copied.existed and not recheck
+        sizes, damaged = store.walk(f"{run}/{id}"), id in self._target.found_damaged(run)
+        trusted = copied.existed and not (recheck or damaged)
+        store.delete(list(filter(keys.is_fence, sizes)))  # of a deletion that was interrupted
         largest = max((shard.size for shard in shards), default=0) + 1
         buffers, counts = Buffers(largest), list[int]()
 
@@ -142,11 +145,12 @@ class Copier:
         put(arrays, store.write)
         put(tables, store.publish)
         copied.written_bytes = sum(counts)
-        expected = {shard.key(run, id): shard.size for shard in shards}
-        self._commit(copied, expected | {key: len(data) for key, data in (arrays | tables).items()})
+        self._commit(copied, objects_of(run, id, parts, part_documents))
+        if damaged:
+            self._target.record_damage(run, id, mended=True)
         if not copied.existed:
             store.delete([marker])
-        progress(snapshot.bytes - sum(expected.values()))
+        progress(snapshot.bytes - sum(shard.size for shard in shards))
 
     def _read(self, snapshot: Snapshot, shard: Shard, buffer: memoryview) -> memoryview:
         key = shard.key(snapshot.run, snapshot.id)
@@ -155,10 +159,11 @@ class Copier:
             raise self._source.damage(snapshot, key, flaw.fault + f", which affects {some(tensors)}" * bool(tensors))
         return buffer[: shard.size]
 
-    def _commit(self, copied: Copied, expected: dict[str, int]) -> None:
+    def _commit(self, copied: Copied, expected: Sizes) -> None:
         target, run, id, source = self._target, self._run, copied.id, copied.source
-        if not expected.items() <= target.store.walk(f"{run}/{id}").items():
-            raise StoreError(f"something deleted from {target.where(f'{run}/{id}')} during the copy; run it again")
+        interfered = StoreError(f"something deleted from {target.where(f'{run}/{id}')} during the copy; run it again")
+        if loss(target, run, id, expected):
+            raise interfered
         key, document = keys.commit_key(run, id), seal(msgspec.structs.replace(source.commit, id=id), group=True)
         if not copied.existed:
             self._spare_jobs(id)
@@ -170,6 +175,9 @@ class Copier:
             target.report(run, id, store_metrics(source.reported))
         if target.store.read(key, len(document) + 1) != document:
             target.store.publish(key, document)
+            if loss(target, run, id, expected):  # as in `Ledger._publish`
+                target.store.delete([key])
+                raise interfered
         if source.tags or (source.reported and copied.existed):
             self._annotate(copied, target.resolve(keys.Ref(run, id)))
 

@@ -1,4 +1,4 @@
-"""Reading a run's commits, with the tags and late metrics that lie beside them."""
+"""Reading a run's commits, with the tags, late metrics and marks of damage that lie beside them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -52,8 +52,9 @@ class HistoryReader:
         remembered, damaged = set(self._records), self._read_commits([id for id in ids if id not in self._records])
         # After the commits, since a copy writes its late metrics before its commit.
         tags, reports = self._repository.tags(self._run), self._repository.reports(self._run)
+        marked = self._repository.found_damaged(self._run)
         while True:
-            history = self._assemble(ids, damaged, tags, reports)
+            history = self._assemble(ids, damaged, tags, reports, marked)
             if not (again := remembered.intersection(snapshot.id for snapshot in relied_on(history))):
                 break
             remembered -= again
@@ -66,7 +67,8 @@ class HistoryReader:
     def of(self, commit: Commit) -> History:
         """The history of just one snapshot."""
         self._records = {commit.id: _Record(commit)}
-        return self._assemble([commit.id], {}, self._repository.tags(self._run), self._repository.reports(self._run))
+        tags, reports = self._repository.tags(self._run), self._repository.reports(self._run)
+        return self._assemble([commit.id], {}, tags, reports, self._repository.found_damaged(self._run))
 
     def _read_commits(self, ids: list[str]) -> dict[str, str]:
         """Returns what is wrong with the damaged ones. Neither they nor the uncommitted are remembered."""
@@ -84,7 +86,12 @@ class HistoryReader:
         return {id: damaged[id] for id in ids if id in damaged}
 
     def _assemble(
-        self, ids: list[str], damaged: dict[str, str], tags: list[tuple[str, str]], reports: list[tuple[str, str]]
+        self,
+        ids: list[str],
+        damaged: dict[str, str],
+        tags: list[tuple[str, str]],
+        reports: list[tuple[str, str]],
+        marked: set[str],
     ) -> History:
         history, records, repository = History(damaged=dict(damaged)), self._records, self._repository
 
@@ -106,7 +113,7 @@ class HistoryReader:
             reported[id] |= records[id].reports.get(key, {})
         for id in ids:
             if id in records:
-                history.snapshots.append(Snapshot(self._run, records[id].commit, named[id], reported[id]))
+                history.snapshots.append(Snapshot(self._run, records[id].commit, named[id], reported[id], id in marked))
             elif id not in damaged:
                 history.uncommitted.append(id)
         return history

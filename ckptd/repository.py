@@ -4,17 +4,18 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from ckptd.errors import DamageError, NotFoundError, StoreError, UsageError, printable, some
+from ckptd import removal
+from ckptd.errors import DamageError, NotFoundError, StoreError, printable, some
 from ckptd.format import keys, limits
 from ckptd.format.keys import Ref
 from ckptd.format.metadata import Commit, Metrics, seal, unseal
 from ckptd.format.shard import digest
 from ckptd.history import History, HistoryReader
-from ckptd.retention import Policy, chosen, expired, ranked, recorded_best
+from ckptd.retention import Policy, ranked, recorded_best
 from ckptd.snapshot import Snapshot
 from ckptd.stores import Store
 from ckptd.stores.local import LocalStore
@@ -44,9 +45,16 @@ class Repository:
     # Reading
 
     def runs(self) -> list[str]:
-        # A store at the top of a file system has a lost+found, which only root may list.
-        names = sorted(name for name in self.store.children("") if keys.is_name(name) and name != "lost+found")
-        return [run for run, ids in zip(names, self.each(self.ids, names), strict=True) if ids]
+        def ids_in(name: str) -> list[str]:
+            try:
+                return self.ids(name)
+            except StoreError:
+                if name != "lost+found":  # at the top of a file system, only root may list it
+                    raise
+                return []
+
+        names = sorted(filter(keys.is_name, self.store.children("")))
+        return [run for run, ids in zip(names, self.each(ids_in, names), strict=True) if ids]
 
     def ids(self, run: str) -> list[str]:
         """The run's snapshot folders, oldest first, committed or not."""
@@ -181,7 +189,7 @@ class Repository:
 
     def tag(self, snapshot: Snapshot, tag: str) -> None:
         """Put a tag on a snapshot, and take it off any other."""
-        run, key = snapshot.run, f"{snapshot.run}/.tags/{keys.check_tag(tag)}@{snapshot.id}"
+        run, key = snapshot.run, keys.tag_key(snapshot.run, keys.check_tag(tag), snapshot.id)
         self.store.publish(key, b"")
         if not self.is_committed(run, snapshot.id):
             self.store.delete([key])
@@ -199,32 +207,41 @@ class Repository:
         self.store.publish(f"{run}/.metrics/{id}.{number}-{secrets.token_hex(4)}.json", seal(metrics))
 
     def _delete_tags(self, run: str, tags: Iterable[tuple[str, str]]) -> None:
-        self.store.delete([f"{run}/.tags/{tag}@{id}" for tag, id in tags])
+        self.store.delete([keys.tag_key(run, tag, id) for tag, id in tags])
 
     def reports(self, run: str) -> list[tuple[str, str]]:
         """The id and key of each late report, in the order they were made."""
         matches = filter(None, map(_REPORT.fullmatch, self.store.children(f"{run}/.metrics")))
         return [(m["id"], f"{run}/.metrics/{m[0]}") for m in sorted(matches, key=lambda m: (int(m["number"]), m[0]))]
 
+    # Damage
+
+    def found_damaged(self, run: str) -> set[str]:
+        """The ids of the snapshots in which a reader has met damage."""
+        return set(self.store.children(f"{run}/.damaged"))
+
+    def record_damage(self, run: str, id: str, *, mended: bool = False) -> None:
+        """Keep retention from counting on a snapshot, or let it again. A store that refuses this is no error."""
+        key = keys.damage_key(run, id)
+        try:
+            if not mended:
+                self.store.publish(key, b"")
+            if mended or not self.is_committed(run, id):
+                self.store.delete([key])
+        except (DamageError, StoreError) as error:
+            log.warning("could not record that %s@%s is %s: %s", run, id, "whole" if mended else "damaged", error)
+
     # Deleting
 
     def remove(self, run: str, id: str) -> None:
         """Delete a snapshot, or what there is of one. Files that ckptd did not write stay."""
-        if not keys.ID.fullmatch(id):
-            raise UsageError(f"{id!r} is not a snapshot id")
-        self.store.delete([keys.commit_key(keys.check_run(run), id)])
-        self._delete_tags(run, [pair for pair in self.tags(run) if pair[1] == id])
-        self._remove_uncommitted(run, id)
-
-    def _remove_uncommitted(self, run: str, id: str) -> None:
-        self.store.delete([key for reported, key in self.reports(run) if reported == id])
-        self.clear(f"{run}/{id}")
-        if id in self.copies(run):
-            self.store.delete([f"{run}/.copies/{id}"])
+        removal.remove(self, run, id)
 
     def clear(self, folder: str) -> None:
         """Delete ckptd's objects in the folder of an uncommitted snapshot, or of one of its parts."""
-        self.store.delete(list(filter(keys.is_snapshot_object, self.store.walk(folder))))
+        own = list(filter(keys.is_snapshot_object, self.store.walk(folder)))
+        self.store.delete([key for key in own if not keys.is_fence(key)])
+        self.store.delete([key for key in own if keys.is_fence(key)])
         self.store.drop_empty(folder)
 
     def prune(
@@ -235,62 +252,11 @@ class Repository:
         *,
         dry_run: bool = False,
         reader: HistoryReader | None = None,
+        warn: Callable[[str], object] = log.warning,
     ) -> list[Snapshot]:
         """Apply `policy`, and return what it removes. Whoever prunes a run repeatedly keeps a `reader` for it."""
-
-        def doomed_in(history: History) -> list[Snapshot]:
-            return [s for s in expired(history.snapshots, policy, lineage) if s.id not in history.damaged]
-
-        def relied_on(history: History) -> list[Snapshot]:
-            if not (doomed := doomed_in(history)):
-                return []
-            sets_best = [snapshot for snapshot in history.snapshots if snapshot.commit.best][-1:]
-            return doomed + chosen(history.snapshots, policy, lineage) + sets_best
-
-        history = (reader or HistoryReader(self, run)).read(relied_on)
-        doomed = doomed_in(history)
-        if dry_run or not doomed:
-            return doomed
-        # A commit whose save failed, or is just ending, can be seen before it is durable.
-        for id in {snapshot.id for snapshot in chosen(history.snapshots, Policy(best=policy.best), lineage)}:
-            self.secure(run, id)
-        return list(self._remove_untagged(doomed))
-
-    def _remove_untagged(self, doomed: list[Snapshot]) -> Iterator[Snapshot]:
-        """A tag may arrive at any moment. Either `tag` finds the commit gone, or the second look here finds the tag."""
-        for snapshot in doomed:
-            key = keys.commit_key(snapshot.run, snapshot.id)
-            if self._is_tagged(snapshot) or (document := self.store.read(key, limits.COMMIT_BYTES)) is None:
-                continue
-            self.store.delete([key])
-            if self._is_tagged(snapshot):
-                self.store.publish(key, document)
-            else:
-                self._remove_uncommitted(snapshot.run, snapshot.id)
-                yield snapshot
-
-    def _is_tagged(self, snapshot: Snapshot) -> bool:
-        return any(id == snapshot.id for _, id in self.tags(snapshot.run))
+        return removal.prune(self, run, policy, lineage, dry_run, reader or HistoryReader(self, run), warn)
 
     def sweep(self, run: str, *, dry_run: bool = False) -> list[str]:
         """Delete the debris of saves that can no longer be committed, because a later one has been."""
-        history = self.history(run)
-        newest = keys.order(history.snapshots[-1].id) if history.snapshots else (0, "", 0)
-        overtaken = {id for id in history.uncommitted if keys.order(id) < newest}.difference(self.copies(run))
-        debris = []
-        for id in sorted(overtaken, key=keys.order):
-            # Each is looked at again, now that the later commit is known to exist: see `Ledger._publish`.
-            if self.is_committed(run, id):
-                continue
-            debris.append(id)
-            if not dry_run:
-                # A commit that arrives after this is withdrawn by its writer, and one from before is removed next.
-                self.store.delete([keys.part_key(run, id, 0)])
-                self.remove(run, id)
-        if not dry_run:
-            for launch in filter(keys.LAUNCH.fullmatch, self.store.children(f"{run}/.failures")):
-                if keys.order(launch)[:2] < newest[:2]:
-                    folder = f"{run}/.failures/{launch}"
-                    self.store.delete([key for key in self.store.walk(folder) if keys.is_failure_record(key)])
-                    self.store.drop_empty(folder)
-        return debris
+        return removal.sweep(self, run, dry_run)

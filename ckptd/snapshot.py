@@ -16,6 +16,8 @@ class Snapshot:
     tags: tuple[str, ...] = ()
     reported: dict[str, float] = field(default_factory=dict)
     """The metrics that arrived after the save."""
+    damaged: bool = False
+    """A restore or a check has found damage in it, so retention does not count on it."""
 
     @property
     def id(self) -> str:

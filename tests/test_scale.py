@@ -122,7 +122,7 @@ def test_requests_and_metadata_reads_grow_with_the_ranks_and_not_their_square(mo
         store.requests, store.bytes_read = Counter(), 0
         restore_on_all_ranks(repository, ranks)
         print(f"{ranks} ranks: restoring {store.requests}, {store.bytes_read} B of metadata")
-        assert store.requests == {"GET": 1 + 2 * ranks, "LIST": 3}
+        assert store.requests == {"GET": 1 + 2 * ranks, "LIST": 4}
         assert store.bytes_read == parts + commit
         restored[ranks] = store.bytes_read
     assert totals[1024] <= 8 * totals[128]

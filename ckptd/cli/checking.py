@@ -91,8 +91,11 @@ def verify(
         for verdict in checks.verify(repository, snapshots, structure=structure, progress=advance):
             if verdict.deleted:
                 complain(f"{verdict.snapshot} was deleted while it was being checked")
-            else:
-                report(verdict.snapshot.run, verdict.snapshot.id, verdict.snapshot, verdict.damage)
+                continue
+            snapshot = verdict.snapshot
+            report(snapshot.run, snapshot.id, snapshot, verdict.damage)
+            if bool(verdict.damage) != snapshot.damaged and (verdict.damage or not structure):
+                repository.record_damage(snapshot.run, snapshot.id, mended=not verdict.damage)
     for run, id in list(unreadable):
         report(run, id, None, [])
     if as_json:

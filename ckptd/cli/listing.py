@@ -104,7 +104,7 @@ def _list_snapshots(history: "History", wanted: list[str], whole: bool) -> None:
             age(snapshot),
             format_size(snapshot.bytes),
             *(number(values[name]) if name in values else "" for name in shown),
-            "ok" if snapshot.healthy else styled("NaN", fg="red"),
+            styled("damaged", fg="red") if snapshot.damaged else "ok" if snapshot.healthy else styled("NaN", fg="red"),
             styled(" ".join(["best"] * (snapshot is best) + [*snapshot.tags]), fg="cyan"),
         ]
         for snapshot, values in zip(snapshots, metrics, strict=True)

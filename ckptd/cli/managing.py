@@ -98,7 +98,9 @@ def rm(
         typer.Argument(metavar="REF", help="RUN@STEP, RUN@TAG and so on; RUN with --all.", autocompletion=complete_ref),
     ],
     store: Store = None,
-    everything: Annotated[bool, typer.Option("--all", help="Delete every snapshot of each RUN.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Delete every snapshot of each RUN, and end its jobs.")
+    ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     force: Annotated[
         bool, typer.Option("--force", "-f", help="Also delete what is tagged, or may still be being written.")
@@ -114,6 +116,7 @@ def rm(
       ckptd rm gpt2@100 gpt2@200
     """
     from ckptd.format.keys import Ref
+    from ckptd.removal import remove_launches
 
     if wrong := [ref for ref in refs if ("@" in ref) == everything]:
         run = Ref.parse(wrong[0]).run
@@ -142,6 +145,8 @@ def rm(
         if not yes:
             _confirm(list(doomed.values()), repository.store.url)
             check()  # it may have been tagged while the question stood
+        for run in histories if everything else ():
+            remove_launches(repository, run)  # first, so that no job finds the run empty and starts afresh
         for run, id in doomed:
             repository.remove(run, id)
     _report(list(doomed.values()), dry_run, as_json, quiet, listed=not (yes or dry_run))
@@ -188,7 +193,8 @@ def prune(
             complain(f"run {run!r} has {lineages} lineages, and the policy applies to each")
     doomed: list[Doomed] = []
     for run in dict.fromkeys(runs):
-        doomed += [_doomed(run, s.id, "committed", s) for s in repository.prune(run, policy, dry_run=dry_run)]
+        pruned = repository.prune(run, policy, dry_run=dry_run, warn=complain)
+        doomed += [_doomed(run, snapshot.id, "committed", snapshot) for snapshot in pruned]
         doomed += [_doomed(run, id, "uncommitted", None) for id in repository.sweep(run, dry_run=dry_run)]
     _report(doomed, dry_run, as_json, quiet)
 

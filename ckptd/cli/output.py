@@ -116,6 +116,7 @@ def snapshot_json(snapshot: "Snapshot") -> dict[str, object]:
         "bytes": snapshot.bytes,
         "metrics": {name: json_number(value) for name, value in snapshot.metrics.items()},
         "healthy": snapshot.healthy,
+        "damaged": snapshot.damaged,
         "tags": snapshot.tags,
         "world_size": snapshot.world_size,
         "lineage": snapshot.lineage,

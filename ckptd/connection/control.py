@@ -33,7 +33,7 @@ def running(store: str) -> list[Address]:
 
 
 def status(address: Address) -> pb.StatusResponse:
-    with contextlib.closing(Channel(address, _ANSWER_PATIENCE)) as channel:
+    with _channel(address) as channel:
         response: pb.StatusResponse = channel.call("Status", pb.StatusRequest())
         return response
 
@@ -41,7 +41,7 @@ def status(address: Address) -> pb.StatusResponse:
 def stop(address: Address, timeout: float) -> None:
     """Have a daemon finish its saves, and wait until it has gone."""
     socket_id, lock_id = _identity(address.path), _identity(address.lock)
-    with contextlib.closing(Channel(address, _ANSWER_PATIENCE)) as channel:
+    with _channel(address) as channel:
         try:
             channel.call("Stop", pb.StopRequest())
         except DaemonError:
@@ -57,6 +57,10 @@ def stop(address: Address, timeout: float) -> None:
         if time.monotonic() > deadline:
             raise DaemonError(f"the daemon at {address} is still draining; try: ckptd status")
         time.sleep(0.02)
+
+
+def _channel(address: Address) -> contextlib.closing[Channel]:
+    return contextlib.closing(Channel(address, _ANSWER_PATIENCE, lambda: is_running(address)))
 
 
 def _identity(path: str) -> tuple[int, int] | None:

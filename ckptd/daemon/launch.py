@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from ckptd.commit import Ledger
+from ckptd import removal
+from ckptd.commit import Ledger, overtaken_by
 from ckptd.daemon.committer import Committer, Save
 from ckptd.daemon.resources import Resources, explain, log_event
 from ckptd.daemon.session import Session
@@ -51,6 +52,7 @@ class Launch:
         self._resolved = self._steps = 0
         self._swept = False
         self._lineage: str | None = None
+        self._warned = ""
         threading.Thread(target=self._work, name="ckptd-launch", daemon=True).start()
 
     @property
@@ -112,7 +114,7 @@ class Launch:
         writer = session.writers[count] = PartWriter(self._resources, folder, session.rank, self._writer_changed)
         session.saves = max(session.saves, count)
         if count <= self._resolved:
-            writer.fail(f"rank {session.rank} came too late")
+            writer.fail(f"rank {session.rank} came too late: this save, or a later one of the job, had already ended")
             self.outcomes.setdefault(count, pb.Outcome(save=count, failure=writer.failure))
             session.wake()
         else:
@@ -220,6 +222,10 @@ class Launch:
                 totals.commits += 1
                 self._lineage = result.lineage
                 if leads:
+                    # They began out of turn, and can never be committed. They must end before a sweep meets them.
+                    for overtaken in [each for each in self.saves.values() if each.count < save.count]:
+                        for writer in overtaken.writers.values():
+                            writer.fail(overtaken_by(self.run, result.id))
                     self._tidy_soon()
             else:
                 self.outcomes[save.count] = pb.Outcome(save=save.count, failure=result)
@@ -248,7 +254,7 @@ class Launch:
             if 0 in save.writers and self._ledger.attempted != save.count:
                 with self._changed:
                     self._changed.wait_for(lambda: not any(w.jobs for w in save.writers.values()), self._timeout)
-                repository.remove(self.run, id)
+                removal.discard(repository, self.run, id)
         finally:
             if self._spans_nodes and not save.failed_elsewhere:
                 self._ledger.record_failure(save.count, min(save.writers), reason)
@@ -263,8 +269,18 @@ class Launch:
     def _tidy(self) -> None:
         repository = self._resources.repository
         if self.policy.deletes:
-            for snapshot in repository.prune(self.run, self.policy, self._lineage, reader=self._history):
+            for snapshot in repository.prune(
+                self.run, self.policy, self._lineage, reader=self._history, warn=self._warn
+            ):
                 log_event("pruned", logging.DEBUG, run=self.run, id=snapshot.id, step=snapshot.step)
         if not self._swept:
             repository.sweep(self.run)
             self._swept = True
+
+    def _warn(self, text: str) -> None:
+        if text != self._warned:
+            self._warned = text
+            log_event("retention", logging.WARNING, run=self.run, reason=text)
+            with self._changed:
+                if 0 in self.members:
+                    self.members[0].notify(text, error=False)

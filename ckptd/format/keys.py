@@ -1,8 +1,10 @@
 """The names of runs, launches, snapshots and tags, and the keys that their objects have in a store."""
 
+import contextlib
+import operator
 import re
 import unicodedata
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, SupportsIndex, runtime_checkable
 
 from ckptd.errors import UsageError
 from ckptd.format import limits
@@ -12,8 +14,10 @@ LAUNCH = re.compile(r"([0-9]{4,12})-([0-9a-f]{8})")
 ID = re.compile(LAUNCH.pattern + r"-([0-9]{6,12})")
 FAILURE = re.compile(r"(?P<scope>save|from)-(?P<count>[0-9]{1,12})\.rank-[0-9]{1,5}\.json")
 _OWN_OBJECT = re.compile(
-    r"(rank-[0-9]{5}/)?zarr\.json(\.[0-9a-f]{8}\.tmp)?|rank-[0-9]{5}/(?P<dtype>\w+)/(zarr\.json|c\.[0-9]+)"
+    r"((rank-[0-9]{5}/)?zarr\.json|\.deleting)(\.[0-9a-f]{8}\.tmp)?"
+    r"|rank-[0-9]{5}/(?P<dtype>\w+)/(zarr\.json|c\.[0-9]+)"
 )
+_PART_OR_SHARD = re.compile(r"rank-[0-9]{5}/(zarr\.json|\w+/c\.[0-9]+)")
 
 
 def is_name(name: object) -> bool:
@@ -45,6 +49,17 @@ def _check_name(name: str, what: str) -> str:
     return name
 
 
+@runtime_checkable
+class Identified(Protocol):
+    """A `Snapshot`."""
+
+    @property
+    def run(self) -> str: ...
+
+    @property
+    def id(self) -> str: ...
+
+
 class Ref(NamedTuple):
     """`RUN@selector`, where the selector is a step, 'latest', 'best', a tag or an id."""
 
@@ -52,17 +67,26 @@ class Ref(NamedTuple):
     selector: str | int = "latest"
 
     @classmethod
-    def parse(cls, text: str) -> "Ref":
+    def parse(cls, text: str | Identified) -> "Ref":
+        if isinstance(text, Identified):
+            return cls.within(check_run(text.run), text)
         if not isinstance(text, str):
-            raise UsageError(f"a ref is a string like 'RUN@latest', not {type(text).__name__}")
+            raise UsageError(f"a ref is a string like 'RUN@latest', or a Snapshot, not {type(text).__name__}")
         run, at, selector = text.partition("@")
         return cls.within(check_run(run), selector if at else "latest")
 
     @classmethod
-    def within(cls, run: str, selector: str | int) -> "Ref":
-        if type(selector) is int or (isinstance(selector, str) and re.fullmatch(r"[0-9]{1,18}", selector)):
+    def within(cls, run: str, selector: str | SupportsIndex | Identified) -> "Ref":
+        if isinstance(selector, Identified):
+            if selector.run != run:
+                raise UsageError(f"{selector!r:.200} is not a snapshot of run {run!r}")
+            selector = selector.id
+        if isinstance(selector, SupportsIndex) and not isinstance(selector, bool):
+            with contextlib.suppress(TypeError):  # an array of floats, say
+                return cls(run, operator.index(selector))
+        if isinstance(selector, str) and re.fullmatch(r"[0-9]{1,18}", selector):
             return cls(run, int(selector))
-        if not is_name(selector):
+        if not (isinstance(selector, str) and is_name(selector)):
             raise UsageError(f"{selector!r:.200} names no snapshot: give a step, 'latest', 'best', a tag or an id")
         return cls(run, selector)
 
@@ -89,6 +113,23 @@ def commit_key(run: str, snapshot: str) -> str:
     return f"{run}/{snapshot}/zarr.json"
 
 
+def fence_key(run: str, snapshot: str) -> str:
+    """Where a deletion of an uncommitted snapshot tells a commit that comes late not to stay."""
+    return f"{run}/{snapshot}/.deleting"
+
+
+def is_fence(key: str) -> bool:
+    return key.endswith("/.deleting")
+
+
+def tag_key(run: str, tag: str, snapshot: str) -> str:
+    return f"{run}/.tags/{tag}@{snapshot}"
+
+
+def damage_key(run: str, snapshot: str) -> str:
+    return f"{run}/.damaged/{snapshot}"
+
+
 def part_folder(run: str, snapshot: str, rank: int) -> str:
     return f"{run}/{snapshot}/rank-{rank:05d}"
 
@@ -109,6 +150,11 @@ def is_snapshot_object(key: str) -> bool:
     """Whether ckptd may have written `key`, which lies in a snapshot's folder."""
     match = _OWN_OBJECT.fullmatch(key.split("/", 2)[2])
     return match is not None and (match["dtype"] is None or match["dtype"] in DTYPES)
+
+
+def is_part_or_shard(key: str) -> bool:
+    """Whether a commit's `bytes` count `key`, which lies in a snapshot's folder."""
+    return bool(_PART_OR_SHARD.fullmatch(key.split("/", 2)[2]))
 
 
 def failure_key(run: str, launch: str, count: int, rank: int, *, onward: bool) -> str:
