@@ -5,7 +5,6 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from ckptd import removal
@@ -18,7 +17,6 @@ from ckptd.history import History, HistoryReader
 from ckptd.retention import Policy, ranked, recorded_best
 from ckptd.snapshot import Snapshot
 from ckptd.stores import Store
-from ckptd.stores.local import LocalStore
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -36,11 +34,7 @@ class Repository:
         return printable(f"{self.store.url}/{key}")
 
     def each(self, read: Callable[[T], U], inputs: Sequence[T]) -> list[U]:
-        """Make many small reads: at once, if each is a round trip."""
-        if isinstance(self.store, LocalStore) or len(inputs) < 2:
-            return [read(one) for one in inputs]
-        with ThreadPoolExecutor(self.store.readers) as pool:
-            return list(pool.map(read, inputs))
+        return self.store.each(read, inputs)
 
     # Reading
 
@@ -171,7 +165,7 @@ class Repository:
         return launch
 
     def await_launch(self, run: str, launch: str, patience: float) -> bool:
-        """Whether this store is the one that holds a launch's marker. NFS may hide a new one for a minute."""
+        """Whether this store is the one that holds a launch's marker."""
         deadline = time.monotonic() + patience
         while self.store.read(f"{run}/.launches/{launch}", 1) is None:
             if time.monotonic() > deadline:

@@ -1,14 +1,17 @@
 """How much memory the daemon may use for slots."""
 
 import contextlib
-import itertools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from ckptd.errors import UsageError
 from ckptd.units import format_size, parse_size
 
 SMALLEST = 1 << 20
+
+_MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MACHINE = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def choose_budget(setting: str | None) -> int:
@@ -23,9 +26,27 @@ def choose_budget(setting: str | None) -> int:
     return budget
 
 
-def memory_limit(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> int:
+def memory_limit(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> int:
     """The machine's memory, or the lowest limit on this process's cgroup and those above it."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    return min([_MACHINE, *(limit for _, _, limit in _limits(membership, mount))])
+
+
+def free_memory(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT, machine: Path = Path("/proc/meminfo")) -> int:
+    """How much more this process could take now. Cached files count as free, since the kernel drops them."""
+    free = [_fields(machine)["MemAvailable:"] << 10]
+    for folder, version, limit in _limits(membership, mount):
+        usage, prefix = ("memory.usage_in_bytes", "total_") if version == 1 else ("memory.current", "")
+        cached = 0
+        with contextlib.suppress(OSError, KeyError):  # a sandbox may offer no more than the usage
+            counts = _fields(folder / "memory.stat")
+            cached = counts[f"{prefix}active_file"] + counts[f"{prefix}inactive_file"]
+        with contextlib.suppress(OSError):
+            free.append(limit - int((folder / usage).read_text()) + cached)
+    return max(min(free), 0)
+
+
+def _limits(membership: Path, mount: Path) -> Iterator[tuple[Path, int, int]]:
+    """Each limit that is tighter than the machine, with its cgroup's folder and version."""
     for line in membership.read_bytes().splitlines():
         _, controllers, path = os.fsdecode(line).split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -33,7 +54,12 @@ def memory_limit(membership: Path = Path("/proc/self/cgroup"), mount: Path = Pat
         # Above memory.high the kernel throttles the group, and it cannot reclaim slots.
         names = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
         group = Path(path.lstrip("/"))
-        for folder, name in itertools.product((group, *group.parents), names):
-            with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
-                limits.append(int((mount / controllers / folder / name).read_text()))
-    return min(limits)
+        for folder in (mount / controllers / each for each in (group, *group.parents)):
+            for name in names:
+                with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
+                    if (limit := int((folder / name).read_text())) < _MACHINE:
+                        yield folder, 1 if controllers else 2, limit
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

@@ -26,6 +26,8 @@ class Save:
     """The parts that are known to be durable, on any node."""
     remote_objects: int = 0
     failed_elsewhere: bool = False
+    looked: float = 0.0
+    """When its committer last came back from the store."""
 
     @property
     def step(self) -> int | None:
@@ -58,7 +60,7 @@ class Committer:
             with self.changed:
                 awaited_here = self._awaited_here(save)
                 elsewhere = [r for r in range(self.parts) if r not in save.documents and r not in awaited_here]
-                now = time.monotonic()
+                now = save.looked = time.monotonic()
                 if save.progress != seen:
                     seen, moved = save.progress, now
                 patience = self.patience(not awaited_here)

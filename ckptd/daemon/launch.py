@@ -50,6 +50,8 @@ class Launch:
         """Each waits for the saves up to a count."""
         self._failed_writers: list[PartWriter] = []
         self._resolved = self._steps = 0
+        self._moved = 0, time.monotonic()
+        """The progress that a client last saw, and since when."""
         self._swept = False
         self._lineage: str | None = None
         self._warned = ""
@@ -71,6 +73,18 @@ class Launch:
             and all(member.saves >= save.count for member in self.members.values() if member.rank < self.parts)
             for save in self.saves.values()
         )
+
+    def check_stall(self) -> None:
+        """While the store holds up the launch's thread, give its saves an outcome before a client blames the daemon."""
+        now = time.monotonic()
+        if self._moved[0] != self.progress:
+            self._moved = self.progress, now
+        since = max([self._moved[1], *(save.looked for save in self.saves.values())])
+        for count, save in self.saves.items():
+            if (waited := now - max(since, save.began)) > 1.1 * self._timeout:
+                where = self._resources.repository.where(self.run)
+                failure = f"the store {where} has kept the daemon waiting for {waited:.3g} s"
+                self.outcomes.setdefault(count, pb.Outcome(save=count, failure=failure))
 
     def status(self) -> list[pb.SaveStatus]:
         return [

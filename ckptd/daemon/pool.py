@@ -11,8 +11,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from ckptd.daemon.budget import free_memory, memory_limit
 from ckptd.errors import DaemonError
-from ckptd.format.shard import HEADER, PAGE, SHARD
+from ckptd.format.shard import CHUNK, HEADER, PAGE, SHARD
 from ckptd.memory import HUGE_PAGE
 from ckptd.slots import Mapping, new_arena
 from ckptd.units import format_size
@@ -55,10 +56,17 @@ def slot_size(object_bytes: int) -> int:
     return HEADER + (1 << (max(object_bytes - HEADER, PAGE) - 1).bit_length())
 
 
+def _shard_within(room: int) -> int:
+    return min(SHARD, 1 << ((room // 8).bit_length() - 1))
+
+
 class Pool:
     def __init__(self, budget: int, lock: threading.RLock) -> None:
         self.budget, self._lock = budget, lock
-        self.largest_shard = min(SHARD, 1 << ((budget // 8).bit_length() - 1))
+        self.largest_shard = _shard_within(budget)
+        self._margin = max(memory_limit() - budget, 0) // 2
+        self._room = self._available = budget
+        """At the last look: how much the slots may take in all, and how much would be free without them."""
         self.arenas: dict[int, Arena] = {}
         self._ids = itertools.count(1)
         self._idle: dict[Slot, None] = {}  # least recently used first
@@ -67,6 +75,23 @@ class Pool:
     @property
     def total(self) -> int:
         return sum(arena.total for arena in self.arenas.values())
+
+    def shard_for_newcomer(self) -> int:
+        """Smaller shards while memory is short, so that several still fit."""
+        with self._lock:
+            self._measure()
+            return min(self.largest_shard, _shard_within(max(self._room, 8 * CHUNK)))
+
+    def trim(self) -> None:
+        """Give idle slots back to the system if it is running short, as when a trainer has grown."""
+        with self._lock:
+            if not self._idle:
+                return
+            self._measure()
+            # Not as soon as they exceed the room, or a trainer whose use goes up and down would keep them cold.
+            if self._available - self.total < min(self.total, self._margin) // 2:
+                while self._idle and self.total > self._room:
+                    self._evict(next(iter(self._idle)), None)
 
     def attach(
         self, user: int, holder: tuple[str, int], wake: Callable[[bytes], None], *, inherit: bool = True
@@ -98,22 +123,27 @@ class Pool:
         with self._lock:
             # One slot's worth is always left for a newcomer, and those at work share the rest evenly.
             working = sum(bool(other is arena or other.busy or other.waiting) for other in self.arenas.values())
-            share = (self.budget - slot_size(self.largest_shard + HEADER)) // working
+            share = (max(self._room, self.total) - slot_size(self.largest_shard + HEADER)) // working
             warm: dict[int, list[Slot]] = {}
             for slot in reversed(self.idle(arena)):
                 warm.setdefault(slot.size, []).append(slot)
-            cold_bytes = 0
+            cold_bytes, measured = 0, False
             for size in map(slot_size, object_sizes):
                 if arena.busy and arena.busy + size > share:
                     break
                 fitting = [slot for slot in warm.get(size, ()) if slot in self._idle]
                 if fitting:
                     taken.append(self._claim(fitting[-1]))
-                elif cold_bytes < SHARD and self._may_grow(arena, size) and self._make_room(arena, size):
-                    taken.append(self._add(arena, size))
-                    cold_bytes += size
-                else:
+                    continue
+                if cold_bytes >= SHARD or not self._may_grow(arena, size):
                     break
+                if not measured:
+                    measured = True
+                    self._measure()
+                if not self._make_room(arena, size):
+                    break
+                taken.append(self._add(arena, size))
+                cold_bytes += size
             arena.waiting = not taken
         self._allocate(taken)
         return taken
@@ -123,8 +153,9 @@ class Pool:
         with self._lock:
             missing = arena.plan - Counter(slot.size for slot in arena.slots.values())
             added: list[Slot] = []
+            self._measure()
             for size in missing.elements():
-                if sum(slot.size for slot in added) >= SHARD or self.total + size > self.budget:
+                if sum(slot.size for slot in added) >= SHARD or self.total + size > self._room:
                     break
                 added.append(self._add(arena, size))
         self._allocate(added)
@@ -154,29 +185,42 @@ class Pool:
         with self._lock:
             return {digest: self._chunks[user, digest] for digest in digests if (user, digest) in self._chunks}
 
+    def _measure(self) -> None:
+        """Slots leave as much free as they take, or else half of what the budget leaves of the memory limit."""
+        # Those that are yet to be backed with pages still count as free.
+        backed = sum(slot.size for arena in self.arenas.values() for slot in arena.slots.values() if slot.mapping)
+        self._available = free_memory() + backed
+        self._room = min(self.budget, max(self._available // 2, self._available - self._margin))
+
     def _may_grow(self, arena: Arena, size: int) -> bool:
         # Room for two saves: a client that outruns the store waits, and does not fill the budget.
         return size not in arena.plan or sum(s.size == size for s in arena.slots.values()) < 2 * arena.plan[size]
 
     def _make_room(self, arena: Arena, size: int) -> bool:
-        fair = self.budget // sum(
-            bool(other is arena or (other.wake and other.total)) for other in self.arenas.values()
-        )
+        fair = self._room // sum(bool(other is arena or (other.wake and other.total)) for other in self.arenas.values())
 
         def expendable(slot: Slot) -> bool:
             if slot.arena is arena:
                 return slot.size not in arena.plan
             return not slot.arena.wake or (slot.arena.total > fair >= arena.total + size)
 
-        while self.total + size > self.budget:
+        while self.total and self.total + size > self._room:
             # A client with nothing in flight has nothing of its own to wait for, so it may take any idle slot.
             victim = next(itertools.chain(filter(expendable, self._idle), () if arena.busy else self._idle), None)
             if victim is None:
                 return False
-            self._free(victim)
-            if victim.arena is not arena and victim.arena.wake:
-                victim.arena.wake(b"P")  # so that it unpins the slot now, and not at its next save
+            self._evict(victim, arena)
+        if size > self._available:
+            raise DaemonError(
+                f"the daemon needs {format_size(size)} for a slot, and only {format_size(self._available)} of memory "
+                "is free on the machine or in its cgroup"
+            )
         return True
+
+    def _evict(self, slot: Slot, taker: Arena | None) -> None:
+        self._free(slot)
+        if slot.arena is not taker and slot.arena.wake:
+            slot.arena.wake(b"P")  # so that it unpins the slot now, and not at its next save
 
     def _add(self, arena: Arena, size: int) -> Slot:
         slot = arena.slots[arena.top] = Slot(arena, arena.top, size)

@@ -39,8 +39,8 @@ _STORE_PATIENCE = 300.0
 _LINGER_AFTER_CLOSE = 3.0
 _LINGER_AFTER_CRASH = 300.0
 _WAIT_FOR_FIRST_CLIENT = 30.0
-_LONGEST_SLEEP = 86400.0
-"""epoll refuses a timeout of more than 24 days."""
+_LONGEST_SLEEP = 0.5
+"""Seconds between looks at how much memory is free."""
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,10 @@ def serve(settings: Settings, ready: Callable[[], None]) -> bool:
 class _Server:
     def __init__(self, settings: Settings, group: int | None, stack: contextlib.ExitStack) -> None:
         self._settings = settings
-        store = open_store(settings.store, _STORE_PATIENCE)
-        store.prepare()
+        # It reads into slots, which a read that had been left behind could overwrite. The clients have the deadlines.
+        store = open_store(settings.store, _STORE_PATIENCE, abandon=False)
+        if not settings.private:  # that one does it for its first client, under that client's timeout
+            store.prepare()
         self._resources = Resources(store, settings.budget)
         self._alarm, self._bell = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._service = Service(self._resources, private=settings.private, wake_server=self._wake)
@@ -105,9 +107,12 @@ class _Server:
         self._listen(group, stack)
 
     def run(self) -> bool:
-        service, deadline = self._service, math.inf
+        service, deadline, trimmed = self._service, math.inf, 0.0
         while True:
             now = time.monotonic()
+            if now >= trimmed + _LONGEST_SLEEP:
+                trimmed = now
+                self._resources.pool.trim()
             if deadline == math.inf and (self._signals or service.draining):
                 deadline = now + self._settings.drain
                 self._begin_drain()
@@ -219,7 +224,7 @@ class _Server:
                     self._selector.modify(connection, selectors.EVENT_READ, session)
                     for run in ("", session.run):
                         self._lingering.pop(run, None)
-                    welcome.session, welcome.largest_shard = session.token, pool.largest_shard
+                    welcome.session, welcome.largest_shard = session.token, pool.shard_for_newcomer()
                     welcome.store, welcome.arena = os.fsencode(self._settings.store), session.arena.id
                     with contextlib.suppress(OSError):  # it has gone already, which the selector will report
                         socket.send_fds(connection, [welcome.SerializeToString()], [session.arena.descriptor])

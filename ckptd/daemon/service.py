@@ -4,9 +4,11 @@ import dataclasses
 import functools
 import os
 import socket
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import grpc
@@ -17,7 +19,7 @@ from ckptd.daemon.pool import slot_size
 from ckptd.daemon.resources import Resources
 from ckptd.daemon.session import Session
 from ckptd.daemon.writer import PartWriter
-from ckptd.errors import CkptdError, DaemonError, UsageError
+from ckptd.errors import CkptdError, DaemonError, StoreError, UsageError, printable
 from ckptd.format import keys, limits
 from ckptd.format.metadata import Metrics, parse
 from ckptd.format.shard import HEADER
@@ -48,6 +50,7 @@ class Service(DaemonServicer):
     def __init__(self, resources: Resources, *, private: bool, wake_server: Callable[[], None]) -> None:
         self._resources, self._lock, self._pool = resources, resources.lock, resources.pool
         self._private, self._wake_server = private, wake_server
+        self._prepared = not private
         self._fetcher = Fetcher(resources)
         self._started = time.monotonic()
         self.sessions: dict[str, Session] = {}
@@ -78,20 +81,18 @@ class Service(DaemonServicer):
 
     @rpc
     def Open(self, request: pb.OpenRequest) -> pb.OpenResponse:
-        session, repository = self._session(request.session), self._resources.repository
+        session = self._session(request.session)
         if not (0 < request.parts <= limits.RANKS and request.timeout > 0):
             raise UsageError(f"a job has 1 to {limits.RANKS} ranks, and a timeout above 0")
         policy: Policy = parse(request.policy or b"{}", Policy, "the policy")
         with session.calling:
             if session.launch:
                 return pb.OpenResponse(launch=session.launch, found=True)
-            if not request.launch:
-                repository.store.prepare()
-            elif not keys.LAUNCH.fullmatch(request.launch):
+            if request.launch and not keys.LAUNCH.fullmatch(request.launch):
                 raise UsageError(f"{request.launch!r} is not a launch")
-            elif not repository.await_launch(session.run, request.launch, 0):
+            if not (launch := self._find_launch(session, request)):
                 return pb.OpenResponse(launch=request.launch, found=False)
-            self._join(request.launch or repository.begin_launch(session.run), request, policy)
+            self._join(launch, request, policy)
         return pb.OpenResponse(launch=session.launch, found=True)
 
     @rpc
@@ -135,6 +136,7 @@ class Service(DaemonServicer):
     def Poll(self, request: pb.PollRequest) -> pb.PollResponse:
         with self._lock:
             session, launch = self._member(request.session)
+            launch.check_stall()
             launch.acknowledge(session, request.unknown_from)
             earlier = [
                 other
@@ -219,6 +221,33 @@ class Service(DaemonServicer):
                 saves=[status for launch in self._launches.values() for status in launch.status()],
                 **dataclasses.asdict(self._resources.totals),
             )
+
+    def _find_launch(self, session: Session, request: pb.OpenRequest) -> str | None:
+        """Find or begin a launch. A store that is down is named just before the client would blame the daemon."""
+        repository = self._resources.repository
+
+        def ask(answer: Future[str | None]) -> None:
+            try:
+                if not (request.launch and self._prepared):
+                    repository.store.prepare()
+                    self._prepared = True
+                if request.launch:
+                    found = repository.await_launch(session.run, request.launch, 0)
+                    answer.set_result(request.launch if found else None)
+                else:
+                    answer.set_result(repository.begin_launch(session.run))
+            except Exception as error:
+                answer.set_exception(error)
+
+        if not session.opening:
+            session.opening = Future(), time.monotonic()
+            threading.Thread(target=ask, args=session.opening[:1], name="ckptd-open", daemon=True).start()
+        (answer, began), patience = session.opening, request.timeout - min(request.timeout / 5, 2)
+        if not wait([answer], began + patience - time.monotonic()).done:
+            raise StoreError(f"the store {printable(repository.store.url)} did not answer for {patience:g} s")
+        launch = answer.result()  # an error stays, for a repeat of the call
+        session.opening = None
+        return launch
 
     def _join(self, id: str, request: pb.OpenRequest, policy: Policy) -> None:
         with self._lock:

@@ -5,6 +5,7 @@ import secrets
 import socket
 import threading
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from ckptd.daemon.pool import Arena
@@ -24,6 +25,8 @@ class Session:
     attached: float = field(default_factory=time.monotonic)
     calling: threading.Lock = field(default_factory=threading.Lock)
     """Keeps a repeated call from overtaking the first attempt."""
+    opening: tuple[Future[str | None], float] | None = None
+    """What the store will say to its Open, and when that was first asked."""
     launch: str = ""
     saves: int = 0
     """The count of the last save that it began."""

@@ -1,9 +1,12 @@
 """Where snapshots are kept."""
 
 import os
+import re
+from urllib.parse import unquote
 
 from ckptd.errors import UsageError
 from ckptd.stores.base import Store
+from ckptd.stores.deadline import bounded
 from ckptd.stores.local import LocalStore
 
 __all__ = ["Location", "Store", "open_store", "store_url"]
@@ -11,23 +14,32 @@ __all__ = ["Location", "Store", "open_store", "store_url"]
 Location = str | os.PathLike[str] | None
 
 
-def store_url(location: Location) -> str:
+_FILE_URI = re.compile(r"file:(?://(?:localhost)?(?=/)|(?!//))(?P<path>/.*)", re.IGNORECASE | re.DOTALL)
+
+
+def store_url(location: Location, timeout: float = 60.0) -> str:
     """The canonical form of `location`, which defaults to `CKPTD_STORE` and then to `./checkpoints`."""
     text = (os.environ.get("CKPTD_STORE") or "checkpoints") if location is None else os.fspath(location)
     if text.startswith("s3://") and text.removeprefix("s3://").strip("/"):
         return "s3://" + "/".join(filter(None, text.removeprefix("s3://").split("/")))
-    text = text.removeprefix("file://")
+    if uri := _FILE_URI.fullmatch(text):
+        text = unquote(uri["path"], errors="surrogateescape")
+    elif text.lower().startswith("file:"):
+        raise UsageError(f"{text!r} is not a store: a file URI holds an absolute path, like 'file:///data/checkpoints'")
     # pathlib turns "s3://bucket" into "s3:/bucket", which would quietly become a local folder.
     if not text or "://" in text or text.startswith("s3:") or "\0" in text:
         raise UsageError(f"{text!r} is not a store: give a directory, or a string like 's3://bucket/prefix'")
-    return os.path.realpath(os.path.expanduser(text))
+    return bounded(timeout, f"find {text}", lambda: os.path.realpath(os.path.expanduser(text)))
 
 
-def open_store(location: Location, timeout: float = 60.0) -> Store:
-    """The store at `location`. Passing faults of a remote one are retried for `timeout` seconds."""
-    url = store_url(location)
+def open_store(location: Location, timeout: float = 60.0, *, abandon: bool = True) -> Store:
+    """The store at `location`. A call to it fails after `timeout` seconds without progress.
+
+    A system call that hangs can only be left behind, and may take effect later. Without `abandon`, it is waited for.
+    """
+    url = store_url(location, timeout)
     if url.startswith("s3://"):
         from ckptd.stores.s3 import S3Store  # s3fs takes half a second to import
 
         return S3Store(url, timeout)
-    return LocalStore(url)
+    return LocalStore(url, timeout if abandon else None)

@@ -2,7 +2,12 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 Buffer = bytes | memoryview
 
@@ -35,7 +40,17 @@ class Store(ABC):
 
     @abstractmethod
     def read_into(self, key: str, offset: int, buffer: memoryview) -> int:
-        """Fill `buffer` from `offset` on, and return the count: less if the object ends first, 0 if it is absent."""
+        """Fill `buffer` from `offset` on, and return the count: less if the object ends first, 0 if it is absent.
+
+        If it raises, `buffer` must be dropped, and its memory not reused: a read that hung may yet write to it.
+        """
+
+    def each(self, read: Callable[[T], U], inputs: Sequence[T]) -> list[U]:
+        """Make many small reads: at once, since each is a round trip."""
+        if len(inputs) < 2:
+            return [read(one) for one in inputs]
+        with ThreadPoolExecutor(self.readers) as pool:
+            return list(pool.map(read, inputs))
 
     def batch(self) -> contextlib.AbstractContextManager["Store"]:
         """This store, for many calls of `read_into` that need not see what is deleted or replaced meanwhile."""

@@ -6,21 +6,30 @@ The store and its runs may be symbolic links. Inside a run none is followed, sin
 import contextlib
 import copy
 import errno
+import functools
 import io
 import os
 import secrets
 import stat
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from ckptd.errors import DamageError, StoreError, printable
 from ckptd.stores.base import Buffer, Store
+from ckptd.stores.deadline import bounded
 
 T = TypeVar("T")
+U = TypeVar("U")
+
+_Files = dict[int, tuple[object, io.FileIO, int]]
+"""By thread: what it last read, the open file, and its size."""
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+_RETRIES: dict[int | None, int] = {errno.ENOENT: 1, errno.ESTALE: 4}
+"""A handle is stale once another node has deleted or replaced its file. If it stays so, it is the mount's own."""
 # Only Linux has all of these, and reading must work anywhere.
 _DIRECT: int = getattr(os, "O_DIRECT", 0)
 _READ: int = os.O_RDONLY | getattr(os, "O_BINARY", 0)
@@ -34,47 +43,82 @@ class LocalStore(Store):
     read_size = 4 << 20
     share_size = 32 << 20
 
-    def __init__(self, root: str) -> None:
-        self.url = root
-        self._files: _LastFiles | None = None
+    def __init__(self, root: str, timeout: float | None = None) -> None:
+        """`timeout` does not apply to `write` and `reuse`, which a slow disk may take any time over."""
+        self.url, self._timeout = root, timeout
+        self._files: _Files | None = None
 
     def prepare(self) -> None:
-        with self._doing("create", ""):
-            root = Path(self.url)
+        def prepare(path: str) -> None:
+            _refresh(path)
+            root = Path(path)
             missing = [folder for folder in (root, *root.parents) if not folder.exists()]
             root.mkdir(parents=True, exist_ok=True)
             for folder in missing:
                 sync(str(folder.parent))
-        if not os.access(self.url, os.W_OK | os.X_OK):
-            raise StoreError(f"cannot write to the store {printable(self.url)}: it is read-only for this user")
+            if not os.access(path, os.W_OK | os.X_OK):
+                raise StoreError(f"cannot write to the store {printable(path)}: it is read-only for this user")
+
+        self._do("create", "", prepare)
+
+    def each(self, read: Callable[[T], U], inputs: Sequence[T]) -> list[U]:
+        return bounded(self._timeout, f"read {self.url}", lambda: [read(one) for one in inputs]) if inputs else []
 
     def read(self, key: str, limit: int) -> bytes | None:
-        with self._doing("read", key) as path, contextlib.suppress(*_ABSENT), open(_open_file(path, 0), "rb") as file:
-            return file.read(min(limit, os.fstat(file.fileno()).st_size))
-        return None
+        def read(path: str) -> bytes | None:
+            with open(_open_file(path, 0), "rb") as file:
+                return file.read(min(limit, os.fstat(file.fileno()).st_size))
+
+        return self._do("read", key, read, absent=lambda: None)
 
     def read_into(self, key: str, offset: int, buffer: memoryview) -> int:
-        def fill(flags: int) -> int:
-            file, size = files.get((key, flags), lambda: _open_file(self._path(key), flags))
-            file.seek(offset)
-            done, wanted = 0, min(len(buffer), size - offset)
-            while done < wanted and (count := file.readinto(buffer[done:])):
-                done += count
-            return done
+        files, thread = self._files, threading.get_ident()
 
-        kept = contextlib.nullcontext(self._files) if self._files else contextlib.closing(_LastFiles())
-        with self._blaming("read", key), kept as files, contextlib.suppress(*_ABSENT):
-            return direct_if_possible(fill)
-        return 0
+        def fill(flags: int) -> int:
+            # Opening a file gives up the GIL several times, and on NFS asks the server.
+            which, file, size = files.pop(thread) if files and thread in files else (None, None, 0)
+            try:
+                if not file or which != (key, flags):
+                    if file:
+                        file.close()
+                    file = io.FileIO(_open_file(self._path(key), flags))
+                    size = os.fstat(file.fileno()).st_size
+                file.seek(offset)
+                done, wanted = 0, min(len(buffer), size - offset)
+                while done < wanted and (count := file.readinto(buffer[done:])):
+                    done += count
+                if files is not None and files is self._files:
+                    files[thread], file = ((key, flags), file, size), None
+                return done
+            finally:
+                if file:
+                    file.close()
+
+        path = f"{self.url}/{key}"
+        attempt = functools.partial(direct_if_possible, fill)
+        return bounded(self._timeout, f"read {path}", lambda: _attempt("read", path, attempt, lambda: 0))
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[Store]:
-        view = copy.copy(self)
-        with contextlib.closing(_LastFiles()) as view._files:
+        def close() -> None:
+            while files:
+                files.popitem()[1][1].close()
+
+        view, patience = copy.copy(self), self._timeout
+        files = view._files = _Files()
+        try:
             yield view
+        except StoreError:  # the mount may hang, and has been waited for once
+            patience = patience and min(patience, 1.0)
+            raise
+        finally:
+            view._files = None
+            with contextlib.suppress(StoreError, OSError):
+                bounded(patience, f"close the files of {self.url}", close)
 
     def write(self, key: str, data: Buffer) -> str:
-        with self._doing("write", key) as path:
+        def write() -> str:
+            path = self._path(key)
             self._make_folders(key)
             if isinstance(data, memoryview):
                 stamp = direct_if_possible(lambda flags: _write_file(path, data, flags))
@@ -83,8 +127,10 @@ class LocalStore(Store):
             sync(os.path.dirname(path))
             return stamp
 
+        return _attempt("write", f"{self.url}/{key}", write)
+
     def publish(self, key: str, data: bytes) -> None:
-        with self._doing("write", key) as path:
+        def publish(path: str) -> None:
             folders = self._make_folders(key)
             draft = f"{path}.{secrets.token_hex(4)}.tmp"
             try:
@@ -99,12 +145,14 @@ class LocalStore(Store):
                 raise
             sync(folders[-1])
 
+        self._do("write", key, publish)
+
     def secure(self, key: str) -> None:
-        with self._doing("sync", key) as path:
-            sync(os.path.dirname(path))
+        self._do("sync", key, lambda path: sync(os.path.dirname(path)))
 
     def reuse(self, source: str, stamp: str, key: str) -> str | None:
-        with self._doing("link", key) as path:
+        def link() -> str | None:
+            path = self._path(key)
             self._make_folders(key)
             try:
                 os.link(os.path.join(self.url, source), path)
@@ -117,39 +165,61 @@ class LocalStore(Store):
             sync(os.path.dirname(path))
             return stamp
 
+        return _attempt("link", f"{self.url}/{key}", link)
+
     def children(self, folder: str) -> list[str]:
-        with self._doing("list", folder, enter=True) as path, contextlib.suppress(*_ABSENT):
-            return os.listdir(path)
-        return []
+        return self._do("list", folder, os.listdir, absent=list, enter=True)
 
     def walk(self, folder: str) -> dict[str, int]:
-        sizes = {}
-        with self._doing("list", folder, enter=True) as path, contextlib.suppress(*_ABSENT):
+        def walk(path: str) -> dict[str, int]:
+            sizes = {}
             for entry in list(os.scandir(path)):
                 key = f"{folder}/{entry.name}" if folder else entry.name
-                if entry.is_dir(follow_symlinks=False):
+                status = _attempt("list", entry.path, functools.partial(os.lstat, entry.path), lambda: None)
+                if status and stat.S_ISDIR(status.st_mode):
                     sizes.update(self.walk(key))
-                else:
-                    with contextlib.suppress(FileNotFoundError):
-                        sizes[key] = entry.stat(follow_symlinks=False).st_size
-        return sizes
+                elif status:
+                    sizes[key] = status.st_size
+            return sizes
+
+        return self._do("list", folder, walk, absent=dict, enter=True)
 
     def delete(self, keys: Collection[str]) -> None:
         for key in keys:
-            with self._doing("delete", key) as path, contextlib.suppress(*_ABSENT):
-                os.unlink(path)
+            self._do("delete", key, os.unlink, absent=lambda: None)
         for folder in {key.rpartition("/")[0] for key in keys}:
-            with self._doing("sync", folder) as path, contextlib.suppress(*_ABSENT):
-                sync(path)
+            self._do("sync", folder, sync, absent=lambda: None)
 
     def drop_empty(self, folder: str) -> None:
-        with self._doing("delete", folder, enter=True) as top:
+        def drop(path: str) -> None:
+            try:
+                os.rmdir(path)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ESTALE):
+                    raise
+
+        def drop_all(top: str) -> None:
             for path, _, _ in os.walk(top, topdown=False):
-                try:
-                    os.rmdir(path)
-                except OSError as error:
-                    if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
-                        raise
+                bounded(self._timeout, f"delete {path}", functools.partial(drop, path))
+
+        self._do("delete", folder, drop_all, enter=True)
+
+    def _do(
+        self,
+        verb: str,
+        key: str,
+        work: Callable[[str], T],
+        *,
+        absent: Callable[[], T] | None = None,
+        enter: bool = False,
+    ) -> T:
+        """Call `work` with the path of `key`, under the deadline."""
+
+        def attempt() -> T:
+            return _attempt(verb, path, lambda: work(self._path(key, enter=enter)), absent)
+
+        path = os.path.join(self.url, key) if key else self.url
+        return bounded(self._timeout, f"{verb} {path}", attempt)
 
     def _make_folders(self, key: str) -> list[str]:
         """Create the folders that lead to `key`, and return them from the root down.
@@ -173,39 +243,31 @@ class LocalStore(Store):
                 raise DamageError(f"{printable(folder)} {_LINK}")
         return os.path.join(self.url, key) if key else self.url
 
-    @contextlib.contextmanager
-    def _blaming(self, verb: str, key: str) -> Iterator[None]:
+
+def _attempt(verb: str, path: str, work: Callable[[], T], absent: Callable[[], T] | None = None) -> T:
+    """Call `work`, and again if what it ran into may have come from NFS's cache."""
+    failures = Counter[int | None]()
+    while True:
         try:
-            yield
+            return work()
         except OSError as error:
-            path = os.path.join(self.url, key) if key else self.url
-            raise StoreError(f"cannot {verb} {printable(path)}: {error.strerror or error}") from error
+            failures[error.errno] += 1
+            if failures[error.errno] > _RETRIES.get(error.errno, 0):
+                if absent and isinstance(error, _ABSENT):
+                    return absent()
+                raise StoreError(f"cannot {verb} {printable(path)}: {error.strerror or error}") from error
+        _refresh(os.path.dirname(path))
 
-    @contextlib.contextmanager
-    def _doing(self, verb: str, key: str, *, enter: bool = False) -> Iterator[str]:
-        with self._blaming(verb, key):
-            yield self._path(key, enter=enter)
 
-
-class _LastFiles:
-    """The file that each thread last read. Opening one gives up the GIL several times, and on NFS asks the server."""
-
-    def __init__(self) -> None:
-        self._held: dict[int, tuple[object, io.FileIO, int]] = {}
-
-    def get(self, which: object, descriptor: Callable[[], int]) -> tuple[io.FileIO, int]:
-        """A file and its size."""
-        thread = threading.get_ident()
-        if thread in self._held and self._held[thread][0] != which:
-            self._held.pop(thread)[1].close()
-        if thread not in self._held:
-            file = io.FileIO(descriptor())
-            self._held[thread] = which, file, os.fstat(file.fileno()).st_size
-        return self._held[thread][1:]
-
-    def close(self) -> None:
-        while self._held:
-            self._held.popitem()[1][1].close()
+def _refresh(folder: str) -> None:
+    """NFS remembers for a minute which names a folder has and lacks, but asks the server whenever it is opened."""
+    try:
+        os.scandir(folder).close()
+    except OSError as error:
+        if error.errno in _RETRIES and folder != os.path.dirname(folder):
+            _refresh(os.path.dirname(folder))
+            with contextlib.suppress(OSError):
+                os.scandir(folder).close()
 
 
 def _open_file(path: str, flags: int) -> int:
@@ -244,6 +306,10 @@ def sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder, whose changes their server has made durable already.
+        if error.errno != errno.EINVAL or not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise
     finally:
         os.close(descriptor)
 
