@@ -11,8 +11,10 @@ import urllib.request
 import pytest
 import torch
 
+from ckptd.connection import channel, control
 from ckptd_client import Client
 from support.cli import ckptd
+from support.daemons import frozen
 from support.jobs import Job, eventually
 
 
@@ -84,3 +86,12 @@ def test_watch_gives_throughput_outlives_the_daemon_and_ends_on_ctrl_c(store, se
         assert b"Traceback" not in watcher.communicate()[1] and watcher.returncode == 130
     finally:
         watcher.kill()
+
+
+@pytest.mark.parametrize("command", ["status", "stop"])
+def test_a_frozen_daemon_is_said_not_to_answer(store, serve, monkeypatch, command):
+    monkeypatch.setattr(channel, "_FIRST_ATTEMPT", 0.1)
+    monkeypatch.setattr(control, "_ANSWER_PATIENCE", 0.5)
+    daemon = serve(store)
+    with frozen(daemon.process.pid):
+        assert "did not answer for 0.5 s" in ckptd(command, "--address", daemon.address, code=5).err

@@ -1,6 +1,8 @@
 """`tag`, `untag`, `rm` and `prune` delete what they say, and no more."""
 
+import errno
 import io
+import os
 
 import pytest
 
@@ -62,7 +64,7 @@ def test_rm_needs_force_for_a_tag_even_one_that_arrives_during_the_question(stor
     notes = folder_of("train@20", store) / "notes.txt"
     notes.write_text("mine")
     ckptd("rm", "train", "--all", "--force", "--yes", store=store)
-    assert [key for key in files_in(store) if ".launches" not in key] == [str(notes.relative_to(store))]
+    assert list(files_in(store)) == [str(notes.relative_to(store))]
 
 
 def test_rm_takes_damage_and_debris_but_a_save_in_flight_only_by_force(store):
@@ -119,3 +121,16 @@ def test_prune_sweeps_debris_but_not_a_save_in_flight(store):
     assert debris.exists()
     ckptd("prune", "train", "--debris", store=store)
     assert not debris.exists() and in_flight.exists() and listed("train", store) == [10, 30, 40]
+
+
+def test_a_run_may_be_called_lost_and_found_and_the_file_systems_own_is_passed_over(store, monkeypatch):
+    ckptd("cp", "train@10", "lost+found", store=store)
+    assert [run["run"] for run in ckptd("ls", "--json", store=store).json] == ["lost+found", "train"]
+
+    def listdir(path, listdir=os.listdir):
+        if path.endswith("lost+found"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return listdir(path)
+
+    monkeypatch.setattr(os, "listdir", listdir)
+    assert [run["run"] for run in ckptd("ls", "--json", store=store).json] == ["train"]

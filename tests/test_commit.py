@@ -163,3 +163,16 @@ def test_a_commit_that_cannot_be_made_durable_is_a_failure_and_stays():
     with pytest.raises(StoreError, match="cannot sync"):
         commit(new_launch(repository), 1, step=1)
     assert repository.read_part(repository.history("run").snapshots[0], 0)
+
+
+def test_a_store_that_is_down_is_named_and_not_the_daemon(s3_url, s3_proxy):
+    s3_proxy.inject("error", times=None)
+    with pytest.raises(StoreError, match=f"the store {s3_url} did not answer"):
+        Client("run", store=s3_url, timeout=3)
+    s3_proxy.heal()
+    Client("run", store=s3_url).close()
+    with Client("run", store=s3_url, timeout=3) as client:
+        s3_proxy.inject("stall", "LIST", times=None)
+        with pytest.raises(SaveError, match=f"the store {s3_url}/run has kept the daemon waiting"):
+            client.save(state_at(1), step=1).wait()
+        s3_proxy.heal()

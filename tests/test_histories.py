@@ -1,5 +1,6 @@
-"""Random histories of saves, restores, rollbacks, tags, prunes, crashes and zombie jobs, against a simple model."""
+"""Random histories of saves in and out of order, restores, tags, prunes, deletions and crashes, against a model."""
 
+import contextlib
 import itertools
 from dataclasses import dataclass, field
 
@@ -10,9 +11,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from hypothesis.stateful import run_state_machine_as_test as run_machine
 
 import ckptd_client.client
-from ckptd import DamageError, SaveError
+from ckptd import DamageError, SaveError, StoreError
 from ckptd.retention import Policy
 from ckptd_client import Client
+from support.by_hand import DELETIONS, ByHand
+from support.cli import ckptd
 from support.memory import new_launch, write_part
 from support.steps import assert_at, repository_of, state_at, whole_steps
 
@@ -40,8 +43,9 @@ class Launch:
 
 
 class History(RuleBasedStateMachine):
-    def __init__(self, store, seen):
+    def __init__(self, store, seen, models):
         super().__init__()
+        self.models = models
         self.store, self.repository, self.run, self.seen = store, repository_of(store), f"run-{next(numbers)}", seen
         self.saved, self.zombies, self.job = [], [], None
 
@@ -139,6 +143,61 @@ class History(RuleBasedStateMachine):
     def save_as_a_zombie(self, pick, step):
         self.save_by(self.zombies[pick % len(self.zombies)], step, True, 2)
 
+    def takeover(self, keep_last):
+        self.zombies.append(self.job)
+        return contextlib.closing(ByHand(self.store, self.run, keep_last, "loss:min"))
+
+    @rule(
+        begun=st.permutations([1, 2, 3]),
+        finished=st.permutations([1, 2, 3]),
+        lost=st.dictionaries(st.integers(1, 3), st.sampled_from(list(DELETIONS)), max_size=2),
+        keep_last=st.sampled_from([1, None]),
+    )
+    def save_out_of_order_and_delete_in_mid_save(self, begun, finished, lost, keep_last):
+        number = next(numbers)
+        with self.takeover(keep_last) as job:
+            for count in begun:
+                job.write(count, self.models[count])
+            for count, how in lost.items():
+                DELETIONS[how](job.folder(count))
+            self.repository.sweep(self.run)
+            for count in finished:
+                job.finish(count)
+            failures = {count: job.failure(count) for count in (1, 2, 3)}
+        assert all(failures[count] for count in lost) and not failures[max(failures.keys() - lost)]
+        for count, failure in failures.items():
+            if not failure:
+                self.saved.append(Saved(job.folder(count).name, count, True, count, number, number))
+                if keep_last:
+                    self.retain(number, keep_last)
+            else:
+                assert count in lost or "overtaken" in failure
+                self.seen.add("lost in mid-save" if count in lost else "overtaken")
+        whole_steps(self.store, self.run)
+        self.save_by(self.job, 0, True, 2)
+        self.start(keep_last)
+        self.restore()
+
+    @precondition(lambda self: self.saved)
+    @rule(pick=picks)
+    def remove(self, pick):
+        self.repository.remove(self.run, self.saved.pop(pick % len(self.saved)).id)
+
+    @precondition(lambda self: len(self.saved) > 3)
+    @rule(keep_last=st.sampled_from([1, None]))
+    def remove_the_run_in_mid_save(self, keep_last):
+        with self.takeover(keep_last) as job:
+            job.write(1, self.models[1])
+            ckptd("rm", self.run, "--all", "--force", "--yes", store=self.store)
+            job.finish(1)
+            assert "has been deleted" in job.failure(1)
+        while self.zombies:
+            with self.zombies.pop().client as client, pytest.raises(StoreError, match="does not find the run"):
+                client.restore(state_at(-1))
+        self.saved = []
+        self.seen.add("run removed")
+        self.start(keep_last)
+
     @invariant()
     def the_store_holds_what_the_model_does(self):
         listed = self.repository.history(self.run).snapshots
@@ -155,6 +214,8 @@ class History(RuleBasedStateMachine):
 def test_the_store_follows_the_model(store, serve):
     serve(store)
     seen = set()
+    with Client("models", store=store) as client:
+        models = {step: client.save(state_at(step), step=step, metrics={"loss": step}).wait() for step in (1, 2, 3)}
     options = settings(
         derandomize=True,
         database=None,
@@ -163,5 +224,5 @@ def test_the_store_follows_the_model(store, serve):
         stateful_step_count=30,
         suppress_health_check=list(HealthCheck),
     )
-    run_machine(lambda: History(store, seen), settings=options)
-    assert seen == {"pruned", "fell back", "zombie refused"}
+    run_machine(lambda: History(store, seen, models), settings=options)
+    assert seen == {"pruned", "fell back", "zombie refused", "lost in mid-save", "overtaken", "run removed"}

@@ -17,7 +17,7 @@ from ckptd.repository import Repository
 from ckptd.retention import Policy, expired
 from ckptd.snapshot import Snapshot
 from ckptd_client import Client
-from support.memory import MemoryStore, commit, new_launch, write_part
+from support.memory import Interleaved, MemoryStore, commit, new_launch, write_part
 from support.steps import debris_in, repository_of, resumed_step, state_at, steps_in, whole_steps
 
 NAN = float("nan")
@@ -168,6 +168,27 @@ def test_late_metrics_and_tags_count(store, caplog):
     assert len(repository.store.children("run/.metrics")) == 3
 
 
+def test_a_best_metric_that_no_snapshot_has_spares_the_best_by_each_other_and_warns(store, caplog):
+    with Client("run", store=store, keep_best=1, best="val_loss:min") as client:
+        for step, loss in enumerate([0.9, 0.1, 0.5, 0.7, 0.8], 1):
+            client.save(state_at(step), step=step, metrics={"val/loss": loss, "lr": abs(step - 3)})
+        client.wait()
+        assert steps_in(store) == [2, 3, 5]
+        (warning,) = [message for message in caplog.messages if "no snapshot has a metric 'val_loss'" in message]
+        assert warning.endswith("'lr', 'val/loss'")
+        client.report(3, {"val_loss": 1})
+    assert steps_in(store) == [3, 5]
+
+
+def test_a_score_that_always_comes_late_draws_no_warning(store, caplog):
+    with Client("run", store=store, keep_last=2, best="accuracy:max") as client:
+        for step in (1, 2, 3):
+            client.save(state_at(step), step=step, metrics={"loss": step})
+            client.wait()
+            client.report(step, {"accuracy": step})
+    assert steps_in(store) == [2, 3] and not caplog.messages
+
+
 def test_metrics_that_arrive_while_later_saves_are_in_flight_count_before_retention(s3_url, s3_proxy):
     with Client("run", store=s3_url, keep_best=1, best="loss:min") as client:
         s3_proxy.inject("stall", "PUT", "-000001/zarr.json")
@@ -223,20 +244,6 @@ def test_a_sweep_takes_only_saves_that_can_no_longer_commit():
     assert repository.ids("run") == [dead.id(2), live.id(1), live.id(2), starting.id(1)]
     assert repository.store.walk("run/.failures") == {}
     assert commit(live, 2, 2, in_flight).step == 2
-
-
-class Interleaved(MemoryStore):
-    """Runs `meanwhile`, as another process might, just before the request numbered `at`."""
-
-    meanwhile = at = None
-
-    def __getattribute__(self, name):
-        if name in ("read", "publish", "children", "walk", "delete") and self.at is not None:
-            self.at -= 1
-            if self.at < 0:
-                self.at = None
-                self.meanwhile()
-        return super().__getattribute__(name)
 
 
 def interleavings(prepare, first, second):

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,9 +22,12 @@ from prometheus_client.parser import text_string_to_metric_families
 import ckptd
 from ckptd.addresses import PROTOCOL, Address
 from ckptd.connection import control, greeting
+from ckptd.daemon import server
 from ckptd.v1 import daemon_pb2 as pb
 from ckptd_client import Client, load
+from support.by_hand import ByHand
 from support.jobs import Job, eventually
+from support.steps import state_at, whole_steps
 
 SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
 
@@ -226,3 +230,25 @@ def test_a_daemon_that_runs_out_of_descriptors_says_so_and_recovers(store, serve
         process.rlimit(psutil.RLIMIT_NOFILE, (soft, hard))
     with Client("run", address=daemon.address) as client:
         assert client.save({"x": 1}, step=1).wait().step == 1
+
+
+def serve_with_a_short_drain(_, store, path):
+    server.DRAIN = 3
+    return server.serve(server.Settings(store, Address(path), 64 << 20), Path(f"{path}.ready").touch)
+
+
+def test_the_default_drain_lasts_for_as_long_as_a_save_moves(store, runtime_dir):
+    with Job(serve_with_a_short_drain, None, store, str(runtime_dir / "d.sock")) as daemon:
+        eventually((runtime_dir / "d.sock.ready").exists)
+        with Client("models", store=store) as client:
+            model = client.save(state_at(1), step=1).wait()
+        with contextlib.closing(ByHand(store, "run")) as job:
+            job.write(1, model)
+            daemon.processes[0].terminate()
+            until = time.monotonic() + 4
+            while time.monotonic() < until:
+                job.move(1)
+                time.sleep(0.1)
+            job.finish(1)
+            assert daemon.results() == [True]
+    assert whole_steps(store) == [1]

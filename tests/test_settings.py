@@ -1,13 +1,18 @@
-"""Sizes, durations, addresses and the default budget."""
+"""Sizes, durations, addresses, refs and the default budget."""
 
 import os
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ckptd import DaemonError, UsageError, addresses
 from ckptd.addresses import Address
 from ckptd.daemon import budget
+from ckptd.format.keys import Ref
+from ckptd.repository import Repository
 from ckptd.units import format_size, parse_duration, parse_size
+from support.memory import MemoryStore, commit, new_launch
 
 MIB, GIB = 1 << 20, 1 << 30
 MACHINE = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -38,10 +43,21 @@ def test_addresses(monkeypatch):
     monkeypatch.chdir("/")
     monkeypatch.setenv("HOME", "/run")
     spellings = ["unix:/run/d.sock", "unix:///run/d.sock", "/run/d.sock", "unix:run/d.sock", "./run/d.sock", "~/d.sock"]
+    spellings += [Path("run/d.sock"), Path("unix:/run/d.sock")]
     assert {str(Address.parse(text)) for text in spellings} == {"unix:/run/d.sock"}
-    for text in ["", "unix:", "localhost:50051", "tcp://node:1", "unix:/a\0", "unix:/\ud800", "unix:/" + "é" * 51]:
+    for text in [7, "", "unix:", "localhost:50051", "tcp://node:1", "unix:/a\0", "unix:/\ud800", "unix:/" + "é" * 51]:
         with pytest.raises(UsageError):
             Address.parse(text)
+
+
+def test_a_ref_is_any_whole_number_or_a_snapshot():
+    repository = Repository(MemoryStore())
+    snapshot = repository.snapshot("run", commit(new_launch(repository), 1, step=3).id)
+    refs = [Ref.within("run", each) for each in (3, "3", np.int64(3), np.array(3), snapshot)] + [Ref.parse(snapshot)]
+    assert [repository.resolve(ref) for ref in refs] == [snapshot] * 6
+    for selector in (True, np.True_, 3.0, np.array(3.0), None, snapshot):
+        with pytest.raises(UsageError, match=r"names no snapshot|not a snapshot of run 'other'"):
+            Ref.within("other", selector)
 
 
 def test_a_runtime_folder_that_others_could_reach_into_is_refused(runtime_dir, monkeypatch):

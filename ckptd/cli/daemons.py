@@ -44,11 +44,14 @@ def serve(
         ),
     ] = None,
     drain: Annotated[
-        str,
+        str | None,
         typer.Option(
-            "--drain", envvar="CKPTD_DRAIN", metavar="TIME", help="The longest time from SIGTERM to exit, like 2m."
+            "--drain",
+            envvar="CKPTD_DRAIN",
+            metavar="TIME",
+            help="The longest time from SIGTERM to exit, like 2m. Default: until no save has moved for 60s.",
         ),
-    ] = "60s",
+    ] = None,
     group: Annotated[
         str | None,
         typer.Option("--group", envvar="CKPTD_GROUP", metavar="GROUP", help="Let this Unix group connect too."),
@@ -81,7 +84,7 @@ def serve(
         url,
         default_address(url) if address is None else Address.parse(address),
         choose_budget(budget),
-        drain=parse_duration(drain),
+        drain=None if drain is None else parse_duration(drain),
         group=group,
         metrics=None if metrics is None else _endpoint(metrics),
     )

@@ -19,7 +19,7 @@ def main(store: str, socket_path: str) -> None:
     from ckptd.addresses import Address
     from ckptd.daemon.budget import choose_budget
     from ckptd.daemon.claim import remove_leftovers
-    from ckptd.daemon.server import DRAIN, Settings, serve
+    from ckptd.daemon.server import Settings, serve
     from ckptd.errors import CkptdError
     from ckptd.units import parse_duration
 
@@ -32,7 +32,7 @@ def main(store: str, socket_path: str) -> None:
     logging.basicConfig(handlers=[handler])
     try:
         budget = choose_budget(os.environ.get("CKPTD_BUDGET"))
-        drain = parse_duration(os.environ.get("CKPTD_DRAIN") or str(DRAIN))
+        drain = parse_duration(setting) if (setting := os.environ.get("CKPTD_DRAIN")) else None
         remove_leftovers()
         finished = serve(Settings(store, Address(socket_path), budget, drain, private=True), lambda: answer(None))
     except CkptdError as error:

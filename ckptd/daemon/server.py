@@ -48,8 +48,9 @@ class Settings:
     store: str
     address: Address
     budget: int
-    drain: float = DRAIN
-    """Seconds from SIGTERM to exit, at most. Clients may still begin saves in the first half."""
+    drain: float | None = None
+    """Seconds from SIGTERM to exit, at most. Clients may still begin saves in the first half. By default it is `DRAIN`,
+    counted anew whenever a save moves on."""
     group: str | None = None
     metrics: tuple[str, int] | None = None
     private: bool = False
@@ -107,17 +108,20 @@ class _Server:
         self._listen(group, stack)
 
     def run(self) -> bool:
-        service, deadline, trimmed = self._service, math.inf, 0.0
+        service, trimmed, progress = self._service, 0.0, 0
+        drain = DRAIN if self._settings.drain is None else self._settings.drain
+        deadline = last_call = math.inf
         while True:
             now = time.monotonic()
             if now >= trimmed + _LONGEST_SLEEP:
                 trimmed = now
                 self._resources.pool.trim()
             if deadline == math.inf and (self._signals or service.draining):
-                deadline = now + self._settings.drain
+                # A signal often reaches the trainers too, and their last save is still to come.
+                deadline, last_call = now + drain, now + drain / 2
                 self._begin_drain()
-            # A signal often reaches the trainers too, and their last save is still to come.
-            last_call = deadline - self._settings.drain / 2
+            if deadline < math.inf and self._settings.drain is None and progress != (progress := service.progress):
+                deadline = now + drain
             self._lingering = {run: until for run, until in self._lingering.items() if until > now}
             with self._resources.lock:
                 service.refusing |= now >= last_call or (service.draining and not service.sessions)

@@ -64,6 +64,12 @@ class Service(DaemonServicer):
         with self._lock:
             return any(launch.saves or launch.tidying for launch in self._launches.values())
 
+    @property
+    def progress(self) -> int:
+        """Changes whenever any save moves on."""
+        with self._lock:
+            return self._resources.jobs_finished + sum(launch.progress for launch in self._launches.values())
+
     def attach(self, connection: socket.socket, pid: int, user: int, wish: pb.Attach) -> Session:
         session = Session(connection, pid, user, keys.check_run(wish.run), wish.rank)
         with self._lock:

@@ -83,6 +83,20 @@ class MemoryStore(Store):
         pass
 
 
+class Interleaved(MemoryStore):
+    """Runs `meanwhile`, as another process might, just before the request numbered `at`."""
+
+    meanwhile = at = None
+
+    def __getattribute__(self, name):
+        if name in ("read", "publish", "children", "walk", "delete") and self.at is not None:
+            self.at -= 1
+            if self.at < 0:
+                self.at = None
+                self.meanwhile()
+        return super().__getattribute__(name)
+
+
 def write_part(ledger, count, step, rank=0, ranks=1):
     """Store a rank's part of a tensor 'rows', in which row r holds the step and r. Returns the part's metadata."""
     folder, store = keys.part_folder(ledger.run, ledger.id(count), rank), ledger.store
