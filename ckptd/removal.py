@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def remove(repository: "Repository", run: str, id: str) -> None:
     if not keys.ID.fullmatch(id):
         raise UsageError(f"{id!r} is not a snapshot id")
-    if not repository.is_committed(keys.check_run(run), id) and repository.store.children(f"{run}/{id}"):
+    names = repository.store.children(f"{keys.check_run(run)}/{id}")
+    if names and "zarr.json" not in names:
         _fence(repository, run, id)
     discard(repository, run, id)
 

@@ -33,11 +33,13 @@ def memory_limit(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> int:
 
 def free_memory(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT, machine: Path = Path("/proc/meminfo")) -> int:
     """How much more this process could take now. Cached files count as free, since the kernel drops them."""
-    free = [_fields(machine)["MemAvailable:"] << 10]
+    free = [_MACHINE]
+    with contextlib.suppress(OSError, KeyError):  # a sandbox may hide any of these
+        free.append(_fields(machine)["MemAvailable:"] << 10)
     for folder, version, limit in _limits(membership, mount):
         usage, prefix = ("memory.usage_in_bytes", "total_") if version == 1 else ("memory.current", "")
         cached = 0
-        with contextlib.suppress(OSError, KeyError):  # a sandbox may offer no more than the usage
+        with contextlib.suppress(OSError, KeyError):
             counts = _fields(folder / "memory.stat")
             cached = counts[f"{prefix}active_file"] + counts[f"{prefix}inactive_file"]
         with contextlib.suppress(OSError):

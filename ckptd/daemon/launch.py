@@ -50,7 +50,8 @@ class Launch:
         """Each waits for the saves up to a count."""
         self._failed_writers: list[PartWriter] = []
         self._resolved = self._steps = 0
-        self._moved = 0, time.monotonic()
+        self._checked = 0.0
+        self._moved = 0, 0.0
         """The progress that a client last saw, and since when."""
         self._swept = False
         self._lineage: str | None = None
@@ -76,8 +77,9 @@ class Launch:
 
     def check_stall(self) -> None:
         """While the store holds up the launch's thread, give its saves an outcome before a client blames the daemon."""
-        now = time.monotonic()
-        if self._moved[0] != self.progress:
+        now, last = time.monotonic(), self._checked
+        self._checked = now
+        if self._moved[0] != self.progress or now > last + self._timeout / 2:  # the job may have been suspended
             self._moved = self.progress, now
         since = max([self._moved[1], *(save.looked for save in self.saves.values())])
         for count, save in self.saves.items():

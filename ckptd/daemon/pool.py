@@ -4,6 +4,7 @@ Each session has an arena of its own, so no client can write to another's slots.
 only by being freed and allocated anew. An arena passes to another client once its writer has gone.
 """
 
+import contextlib
 import itertools
 import os
 import threading
@@ -189,7 +190,8 @@ class Pool:
         """Slots leave as much free as they take, or else half of what the budget leaves of the memory limit."""
         # Those that are yet to be backed with pages still count as free.
         backed = sum(slot.size for arena in self.arenas.values() for slot in arena.slots.values() if slot.mapping)
-        self._available = free_memory() + backed
+        with contextlib.suppress(OSError):  # out of descriptors, so the last look stands
+            self._available = free_memory() + backed
         self._room = min(self.budget, max(self._available // 2, self._available - self._margin))
 
     def _may_grow(self, arena: Arena, size: int) -> bool:
