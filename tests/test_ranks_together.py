@@ -1,8 +1,11 @@
 """Ranks that do not save, fail or stay away give errors that name them, and all ranks stop at the same step."""
 
+import contextlib
 import itertools
 import os
+import random
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -74,6 +77,84 @@ def stay_away(rank, store):
 def test_a_rank_that_does_not_open_the_client_is_named(store):
     run_ranks(stay_away, 2, store)
     assert whole_steps(store) == [0, 1]
+
+
+def fall_out_of_step(rank, store, first):
+    def save(step):
+        with contextlib.suppress(SaveError):
+            client.save(state_at(step, rank), step=step)
+
+    with Client("run", store=store, timeout=60) as client:
+        with pytest.raises(RankError, match="rank 0 came to call restore, and rank 1 came to call should_stop"):
+            client.should_stop() if rank else client.restore(state_at(0))
+        assert not client.should_stop()
+
+        # One save too many, which a restore finds at once.
+        if rank == 0:
+            extra = client.save(state_at(1), step=1)
+        assert client.restore(state_at(0)) is None
+        if rank == 0:
+            with pytest.raises(SaveError, match="out of step, since another had made a save that rank 1 had not"):
+                extra.wait()
+        client.save(state_at(2, rank), step=2).wait()
+
+        # And one that only the failures show, with either rank in the lead.
+        if rank == 0:
+            save(3)
+        for step in range(4, 10):
+            for turn in (first, 1 - first):
+                if rank == turn:
+                    save(step)
+                dist.barrier()
+            if rank == 1:
+                with contextlib.suppress(SaveError):
+                    client.wait()
+            dist.barrier()
+        with contextlib.suppress(SaveError):
+            client.wait()
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_ranks_that_fall_out_of_step_are_told_so_and_meet_again(store, first):
+    run_ranks(fall_out_of_step, 2, store, first)
+    steps = whole_steps(store)
+    assert steps[0] == 2 and steps[-3:] == [7, 8, 9] and 3 not in steps
+
+
+def without_a_gloo_network(rank, store, port):
+    """As where only NCCL is set up: the job has its store, here in rank 0's process, and gloo cannot connect."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    dist.destroy_process_group()
+    listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
+    meeting = dist.TCPStore("127.0.0.1", port, 3, rank == 0, master_listen_fd=listener)
+    dist.Backend.register_backend(
+        "none", lambda store, *place, **_: dist.ProcessGroup(store, *place[:2]), devices="cuda"
+    )
+    dist.init_process_group("none", store=meeting, rank=rank, world_size=3)
+    large = random.Random(rank).randbytes(5 << 20)  # together, more than the store takes in one value
+    with Client("run", store=store) as client:
+        client.save({"large": large}, step=1)
+        assert not client.should_stop()
+        client.restore(state := {"large": None})
+    assert state["large"] == large
+
+
+def test_agreement_needs_only_the_rendezvous_store_which_may_end_with_rank_0(store):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    run_ranks(without_a_gloo_network, 3, store, port)
+
+
+def leave_early(rank, store):
+    with Client("run", store=store) as client:
+        if rank == 0:
+            with pytest.raises(RankError, match="rank 1 did not call should_stop"):
+                client.should_stop()
+    dist.barrier()
+
+
+def test_a_rank_that_has_closed_its_client_is_not_awaited(store):
+    run_ranks(leave_early, 2, store)
 
 
 def preemptible(rank, store, folder):

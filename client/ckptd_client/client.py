@@ -16,12 +16,15 @@ import msgspec
 
 from ckptd.addresses import Address
 from ckptd.commit import Header
-from ckptd.errors import CkptdError, NotFoundError, UsageError
+from ckptd.errors import CkptdError, UsageError
 from ckptd.format import keys
 from ckptd.format.keys import Ref
 from ckptd.format.metadata import store_metrics
 from ckptd.retention import Policy
+from ckptd.snapshot import Snapshot
 from ckptd.stores import Location, store_url
+from ckptd_client import signals
+from ckptd_client.alignment import Alignment
 from ckptd_client.link import Link
 from ckptd_client.matching import Options
 from ckptd_client.pending import PendingSave
@@ -29,13 +32,15 @@ from ckptd_client.ranks import Ranks
 from ckptd_client.restore import Restoration, Restored
 from ckptd_client.resume import resume
 from ckptd_client.save import Saver
+from ckptd_client.scores import Scores
 from ckptd_client.stopping import SignalWatch
+from ckptd_client.turns import Turns
 
 log = logging.getLogger("ckptd")
 
 
 class Client:
-    """Saves and restores one run. Every rank opens it, after `init_process_group`, and calls it from one thread.
+    """Saves and restores one run. Every rank opens it, after `init_process_group`.
 
     Args:
         run: The run's name in the store.
@@ -89,8 +94,9 @@ class Client:
             parts = 1 if solo else ranks.size
 
             def attach() -> tuple[str, bool]:
+                daemon = Address.parse(address) if address else None
                 self._link = Link(
-                    run, url, Address.parse(address) if address else None, ranks.rank, parts, policy, timeout
+                    run, url, daemon, ranks.rank, parts, policy, timeout, Alignment(ranks.post, ranks.rank)
                 )
                 undo.callback(self._link.close, clean=True)
                 return run, bool(solo)
@@ -104,13 +110,14 @@ class Client:
             undo.pop_all()
         self._header = Header(lineage=launch, best=best, world_size=ranks.size)
         self._saves_here = ranks.rank < parts
-        self._ids: dict[int, str] = {}
+        self._scores = Scores(link.repository, run, launch, lambda id: _has_failed(link, id))
+        self._turns = Turns()
         self._cleanup = contextlib.ExitStack()
         if multiprocessing.parent_process():  # such a child runs no atexit hook
             self._cleanup.callback(multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0).cancel)
         self._watch: SignalWatch | None = None
         self._stopping = False
-        _open[link] = weakref.ref(self), _closer(link, self._saver, ranks, self._cleanup)
+        _open[link] = weakref.ref(self), _closer(link, self._saver, ranks, self._turns, self._cleanup)
 
     def save(
         self,
@@ -128,25 +135,27 @@ class Client:
         link = self._usable()
         if not self._saves_here:
             return link.elsewhere(step)
-        save = link.begin(step)
-        try:
-            save.step = _count(step, "step")
-            epoch = None if epoch is None else _count(epoch, "epoch")
-            header = msgspec.structs.replace(self._header, epoch=epoch, metrics=_metrics(metrics))
-            self._saver.save(state, save, header, rng=self._saves_rng)
-        except BaseException as error:
-            if not save._captured:  # or an interrupt came too late to stop it
-                self._saver.finish_copy()
-                link.abort(save, error, raised=True)
-            raise
-        self._ids[save.step] = keys.snapshot_id(link.launch, save._count)
+        with signals.held(), self._turns.taking("save"):
+            save = self._usable().begin(step)
+            try:
+                save.step = _count(step, "step")
+                epoch = None if epoch is None else _count(epoch, "epoch")
+                header = msgspec.structs.replace(self._header, epoch=epoch, metrics=_metrics(metrics))
+                link.alignment.begun(save._count, save.step)
+                self._saver.save(state, save, header, rng=self._saves_rng)
+            except BaseException as error:
+                if not save._captured:  # or an interrupt came too late to stop it
+                    self._saver.finish_copy()
+                    link.abort(save, error, raised=True)
+                raise
+            self._scores.saved(keys.snapshot_id(link.launch, save._count), save.step, header.metrics)
         link.raise_failures()
         return save
 
     def restore(
         self,
         state: MutableMapping[str, Any],
-        ref: str | int | None = None,
+        ref: str | int | Snapshot | None = None,
         *,
         exclude: str | Iterable[str] = (),
         strict: bool = True,
@@ -158,33 +167,37 @@ class Client:
         has none at all. `exclude` takes globs such as `"model/head.*"`. With `strict=False`, missing and unexpected
         names become notes.
         """
-        link = self._usable()
-        self._saver.finish_copy()
-        if isinstance(ref, str):
-            ref = ref.removeprefix(f"{self.run}@")
-        named = None if ref is None else Ref.within(self.run, ref)
-        ranks, options = self._ranks, Options.of(exclude, strict, rng)
-        restoration = Restoration(link.repository, ranks, (ranks.rank, ranks.size), state, options)
-        restored = resume(link, ranks, restoration, named)
-        if restored:
-            commit = restored.snapshot.commit
-            self._header = msgspec.structs.replace(self._header, lineage=commit.lineage, parent=commit.id)
-            self._ids = {commit.step: commit.id}
-            link.drifted = link.drifted.union(commit.drifted)
-        if self._saves_here and not link.saves:
-            self._saver.warm(state, restoration.footprint)
-        return restored
+        self._usable()
+        with self._turns.taking("restore"):
+            link, ranks, options = self._usable(), self._ranks, Options.of(exclude, strict, rng)
+            self._saver.finish_copy()
+            named = None if ref is None else self._ref(ref)
+            saves = max(ranks.gather(link.saves, "call restore"))
+            if self._saves_here:
+                link.skip_to(saves)
+            restoration = Restoration(link.repository, ranks, (ranks.rank, ranks.size), state, options)
+            restored = resume(link, ranks, restoration, named)
+            if restored:
+                commit = restored.snapshot.commit
+                self._header = msgspec.structs.replace(self._header, lineage=commit.lineage, parent=commit.id)
+                self._scores.restored(restored.snapshot)
+                link.drifted = link.drifted.union(commit.drifted)
+            if self._saves_here and not link.saves:
+                self._saver.warm(state, restoration.footprint)
+            return restored
 
-    def report(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """Add metrics to the newest snapshot of a step, such as a validation score. Rank 0's count."""
-        link, stored = self._usable(), _metrics(metrics)
+    def report(self, step: int | str | Snapshot | PendingSave, metrics: Mapping[str, Any]) -> None:
+        """Add metrics, such as a validation score, to a snapshot. Rank 0's count.
+
+        Name it by its step, by what `save` returned, by its `Snapshot` or by a ref.
+        """
+        stored = _metrics(metrics)
+        self._usable()
         if self._ranks.rank == 0:
-            step = _count(step, "step")
-            try:
-                id = self._ids.get(step) or link.repository.resolve(Ref(self.run, step)).id
-            except NotFoundError as error:
-                raise NotFoundError(f"cannot report metrics before the step has been saved: {error}") from None
-            link.report(id, msgspec.json.encode(stored))
+            with signals.held(), self._turns.taking("report"):
+                if id := self._scored_snapshot(step, stored):
+                    self._usable().report(id, msgspec.json.encode(stored))
+                    self._scores.scored(id, stored)
 
     def should_stop(self) -> bool:
         """Whether any rank has had SIGTERM or SIGUSR1. All ranks call it at the same points, and get the same answer.
@@ -219,6 +232,20 @@ class Client:
         except CkptdError as failure:  # the user's own exception matters more
             error.add_note(f"ckptd: {failure}")
 
+    def _ref(self, ref: str | int | Snapshot) -> Ref:
+        return Ref.within(self.run, ref.removeprefix(f"{self.run}@") if isinstance(ref, str) else ref)
+
+    def _scored_snapshot(self, which: int | str | Snapshot | PendingSave, metrics: Mapping[str, Any]) -> str | None:
+        if isinstance(which, PendingSave):
+            which = f"{which._link.run}@{keys.snapshot_id(which._link.launch, which._count)}"
+        selector = self._ref(which).selector if isinstance(which, str | Snapshot) else _count(which, "step")
+        if isinstance(selector, int):
+            return self._scores.snapshot_of(selector, metrics, self._header.lineage)
+        if keys.ID.fullmatch(selector):
+            return selector
+        self._link.wait_all()  # or "latest" would be an earlier save than the caller's last
+        return self._link.repository.resolve(Ref(self.run, selector)).id
+
     def _usable(self) -> Link:
         if self._link.process != os.getpid():
             raise UsageError("a Client works only in the process that opened it; open another in this one")
@@ -234,6 +261,10 @@ def _count(value: Any, what: str) -> int:
     raise UsageError(f"{what} must be a whole number from 0 up, not {value!r:.100}")
 
 
+def _has_failed(link: Link, id: str) -> bool:
+    return keys.launch_of(id) == link.launch and keys.order(id)[2] in link.failed_counts
+
+
 def _metrics(metrics: Mapping[str, Any] | None) -> Any:
     return {} if metrics is None else store_metrics(metrics)
 
@@ -242,23 +273,33 @@ _open: dict[Link, tuple[weakref.ref[Client], Callable[[bool], None]]] = {}
 """The clients that have not been closed. Their saves go on, and are awaited at exit, even if nothing refers to them."""
 
 
-def _closer(link: Link, saver: Saver, ranks: Ranks, cleanup: contextlib.ExitStack) -> Callable[[bool], None]:
+def _closer(
+    link: Link, saver: Saver, ranks: Ranks, turns: Turns, cleanup: contextlib.ExitStack
+) -> Callable[[bool], None]:
     def close(clean: bool) -> None:
-        with cleanup:
-            try:
-                saver.close()
-                link.wait_all()
-            finally:
-                link.close(clean=clean)
-                ranks.close()
+        with turns.taking("close"):  # refused at once, if it is to be
+            pass
+        waited = False
+        try:
+            saver.finish_copy()
+            link.wait_all()  # a signal handler may still save here
+            waited = True
+        finally:
+            with turns.taking("close"):
+                if _open.pop(link, None):
+                    with cleanup, contextlib.closing(ranks), contextlib.ExitStack() as ending:
+                        ending.callback(link.close, clean=clean)
+                        saver.close()
+                        if waited and not link.idle:
+                            link.wait_all()
         link.raise_failures()
 
     return close
 
 
 def _close(link: Link, *, clean: bool) -> None:
-    if link in _open and link.process == os.getpid():
-        _open.pop(link)[1](clean)
+    if (entry := _open.get(link)) and link.process == os.getpid():
+        entry[1](clean)
 
 
 def _close_abandoned() -> None:

@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from numbers import Integral
 
 import msgspec
 
@@ -23,12 +24,15 @@ from ckptd.snapshot import Snapshot
 from ckptd.stores import open_store
 from ckptd.threads import Worker, within
 from ckptd.v1 import daemon_pb2 as pb
+from ckptd_client import signals
+from ckptd_client.alignment import Alignment, out_of_step
 from ckptd_client.pending import PendingSave
 
 log = logging.getLogger("ckptd")
 
 _NFS_PATIENCE = 65.0
 _FIRST_CONNECT_PATIENCE = 5.0
+_SIGNAL_DELAY = 0.05
 
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
@@ -43,9 +47,12 @@ class Link:
         parts: int,
         policy: Policy,
         timeout: float,
+        alignment: Alignment,
     ) -> None:
         self.run, self.rank, self.parts, self.timeout = run, rank, parts, timeout
         self._store, self._address, self._policy = store, address, policy
+        self.alignment = alignment
+        self.failed_counts: set[int] = set()
         self.process = os.getpid()
         self.launch = ""
         self.saves = 0
@@ -116,10 +123,22 @@ class Link:
 
     def begin(self, step: int) -> PendingSave:
         """Every call of `save` takes a count, even one that fails, so that the ranks stay in step."""
+        while isinstance(step, Integral) and self.alignment.is_taken(self.saves + 1, step):
+            self.skip_to(self.saves + 1)
         with self._changed:
             self.saves += 1
             self._pending[self.saves] = PendingSave(self, self.saves, step)
             return self._pending[self.saves]
+
+    def skip_to(self, saves: int) -> None:
+        """Give up the counts that other ranks have taken without this one."""
+        with self._changed:
+            skipped, self.saves = range(self.saves + 1, saves + 1), max(self.saves, saves)
+        for count in skipped:
+            try:
+                self.attachment.call("Abort", save=count, reason=out_of_step(self.rank))
+            except DaemonError:
+                self._give_up(count)
 
     def elsewhere(self, step: int) -> PendingSave:
         """The handle that a rank gets for a save which rank 0 makes alone."""
@@ -157,7 +176,9 @@ class Link:
         return bool(self._errors) or not all(save._raised for save in self._failed)
 
     def raise_failures(self) -> None:
-        with self._changed:
+        if not (self._failed or self._errors):
+            return
+        with signals.held(), self._changed:
             failed, self._failed = [save for save in self._failed if not save._raised], []
             errors, self._errors = [save._failure() for save in failed] + self._errors, []
         if errors:
@@ -178,16 +199,17 @@ class Link:
             raise UsageError(
                 f"the Client was closed before the save of step {save.step} had ended; try: ckptd ls {self.run}"
             )
-        try:
-            self.wait_until(done, f"the save of step {save.step}")
-        except DaemonError as error:
-            self._lose(self.attachment, str(error) if self.attachment.is_alive() else None)
+        with signals.held(waiting=True):
+            try:
+                self.wait_until(done, f"the save of step {save.step}")
+            except DaemonError as error:
+                self._lose(self.attachment, str(error) if self.attachment.is_alive() else None)
 
     def wait_all(self) -> None:
         """Wait for every outcome, and for the retention that follows."""
         self._wait_for_saves()
         if (self.saves or self._reports) and self.attachment.is_alive() and not self._lost:
-            with contextlib.suppress(DaemonError):
+            with contextlib.suppress(DaemonError), signals.held(waiting=True):
                 self.wait_until(lambda: not self.poll().tidying, "late metrics and retention")
         if self._unwritten:
             self._unwritten.clear()
@@ -201,9 +223,7 @@ class Link:
             wakes = self._wakes
             if done():
                 return
-            with self._changed:
-                woken = self._changed.wait_for(lambda: self._wakes != wakes, min(1, self.timeout / 4))  # noqa: B023
-            if not woken:
+            if not self._sleep(wakes):
                 self.poll()
             if seen != (seen := (self._progress, progress())):
                 moved = time.monotonic()
@@ -240,6 +260,16 @@ class Link:
         self._detach()
         self.copier.close()
         self.courier.close()
+
+    def _sleep(self, wakes: int) -> bool:
+        """Whether there is news within a second. Signal handlers run here, where no lock is held."""
+        deadline = time.monotonic() + min(1, self.timeout / 4)
+        while time.monotonic() < deadline:
+            signals.let_through()
+            with self._changed:
+                if self._changed.wait_for(lambda: self._wakes != wakes, _SIGNAL_DELAY):
+                    return True
+        return False
 
     def _wait_for_saves(self) -> None:
         for save in list(self._pending.values()):
@@ -301,11 +331,16 @@ class Link:
             within(self.timeout, record)
 
     def _settle(self, count: int, outcome: Commit | str) -> None:
+        if not isinstance(outcome, str):
+            self.alignment.committed(count)
+        elif count in self._pending:
+            outcome = self.alignment.failed(count) or outcome
         with self._changed:
             if (save := self._pending.pop(count, None)) is None:
                 return
             if isinstance(outcome, str):
                 save._outcome = outcome
+                self.failed_counts.add(count)
                 self._failed.append(save)
                 if not save._raised:
                     log.error("%s", save._failure())

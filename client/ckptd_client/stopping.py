@@ -7,10 +7,12 @@ from types import FrameType
 from typing import Any
 
 from ckptd.errors import UsageError
+from ckptd_client import signals  # noqa: F401 (in a forked child, its hook must run before this module's)
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _watches: list["SignalWatch"] = []
 _previous: dict[int, Any] = {}
+_forking = threading.local()
 
 
 class SignalWatch:
@@ -47,5 +49,20 @@ def _put_back() -> None:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-# A forked worker must still end when its parent terminates it.
-os.register_at_fork(after_in_child=_put_back)
+def _before_fork() -> None:
+    """Python forgets the signals that a child catches while it starts. Blocked, they wait for the old handlers."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) if _previous else None
+
+
+def _after_fork() -> None:
+    if _forking.mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    """A forked worker must still end when its parent terminates it."""
+    _put_back()
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -1,0 +1,69 @@
+"""A late metric lands on the snapshot that was evaluated, or is refused."""
+
+import numpy as np
+import pytest
+
+from ckptd import NotFoundError, UnsupportedError, UsageError
+from ckptd_client import Client
+from support.steps import repository_of, state_at
+
+
+def scores(store):
+    return [(each.step, each.metrics.get("score")) for each in repository_of(store).history("run").snapshots]
+
+
+def test_a_snapshot_can_be_named_in_every_way(store):
+    with Client("run", store=store) as client:
+        saves = [client.save(state_at(step), step=step) for step in range(6)]
+        names = [np.int64(0), saves[1], saves[2].wait(), str(saves[3].wait()), "run@4", "latest"]
+        for score, name in enumerate(names):
+            client.report(name, {"score": score})
+        with Client("other", store=store) as other, pytest.raises(UsageError):
+            other.report(saves[0], {"score": 9})
+    assert scores(store) == [(step, step) for step in range(6)]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_after_a_rollback_a_step_alone_is_refused_until_only_one_snapshot_lacks_the_score(store, restart):
+    client = Client("run", store=store)
+    client.save(state_at(1), step=1)
+    abandoned = client.save(state_at(2), step=2).wait()
+    if restart:
+        client.close()
+        client = Client("run", store=store)
+    with client:
+        client.restore(state_at(0), 1)
+        again = client.save(state_at(2), step=2).wait()
+        with pytest.raises(UsageError, match=f"step 2 has been saved more than once.*{abandoned}.*{again}"):
+            client.report(2, {"score": 5})
+        client.report(abandoned, {"score": 5})
+        client.report(2, {"score": 6})
+    assert scores(store) == [(1, None), (2, 5), (2, 6)]
+    with Client("run", store=store) as evaluator, pytest.raises(UsageError, match="more than once"):
+        evaluator.report(2, {"other": 1})
+
+
+def test_a_failed_save_and_another_lineage_are_no_rivals(store):
+    for _ in range(2):
+        with Client("run", store=store) as client:
+            with pytest.raises(UnsupportedError):
+                client.save({"unsavable": print}, step=1)
+            client.save(state_at(1), step=1)
+            client.report(1, {"score": 3})
+    assert scores(store) == [(1, 3), (1, 3)]
+
+
+def test_a_score_for_a_pruned_snapshot_is_dropped_and_one_for_a_step_to_come_is_refused(store, caplog):
+    with Client("run", store=store, keep_last=1) as client:
+        for step in (1, 2):
+            client.save(state_at(step), step=step)
+    for resumes in (True, False):
+        caplog.clear()
+        with Client("run", store=store) as client:
+            if resumes:
+                client.restore(state_at(0))
+            client.report(1, {"score": 1})
+            assert "no longer has a snapshot of step 1" in caplog.text
+            with pytest.raises(NotFoundError, match="step 3, which has not been saved"):
+                client.report(3, {"score": 1})
+    assert scores(store) == [(2, None)]
