@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import os
 import sys
 from collections.abc import Iterator
 
@@ -13,6 +14,8 @@ _ALL = memoryview((ctypes.c_char * (sys.maxsize - _START)).from_address(_START))
 
 HUGE_PAGE = 2 << 20
 MADV_HUGEPAGE, MADV_POPULATE_WRITE, MADV_COLLAPSE = 14, 23, 25
+_MBIND = {"x86_64": 237, "aarch64": 235, "ppc64le": 259}
+_MPOL_PREFERRED = 1
 
 
 def move(target: int, source: int, nbytes: int) -> None:
@@ -45,14 +48,14 @@ class Buffers:
     """Aligned buffers of whole pages for threads to share, since fresh pages cost more than a read does."""
 
     def __init__(self, least: int) -> None:
-        self._size, self._idle = least + -least % mmap.PAGESIZE, list[memoryview]()
+        self.size, self._idle = least + -least % mmap.PAGESIZE, list[memoryview]()
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[memoryview]:
         try:
             buffer = self._idle.pop()
         except IndexError:
-            buffer = aligned_buffer(self._size)
+            buffer = aligned_buffer(self.size)
         yield buffer
         self._idle.append(buffer)
 
@@ -61,6 +64,14 @@ def advise(address: int, nbytes: int, advice: int) -> None:
     """Linux's `madvise`, which the kernel is free to ignore."""
     if sys.platform == "linux":
         libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), advice)
+
+
+def prefer_node(address: int, nbytes: int, node: int | None) -> None:
+    """Have pages that are yet to be touched come from a NUMA node while it has any. A container may forbid this."""
+    if node is not None and (mbind := _MBIND.get(os.uname().machine)):  # libc has no wrapper
+        mask = (1 << node).to_bytes(8 * (node // 64 + 1), "little")
+        start, length, bits = map(ctypes.c_ulong, (address, nbytes, 8 * len(mask) + 1))
+        libc().syscall(ctypes.c_long(mbind), start, length, ctypes.c_long(_MPOL_PREFERRED), mask, bits, ctypes.c_long())
 
 
 @functools.cache

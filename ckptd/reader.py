@@ -37,6 +37,11 @@ class Cache(Protocol):
         """Fill `buffers`, one after another, from an offset in what may be that chunk, or return False."""
 
 
+class Lender(Protocol):
+    def borrow(self) -> contextlib.AbstractContextManager[memoryview]:
+        """A buffer of `Reading.buffer_bytes`. What a `Put` is given from it stays there until it has been returned."""
+
+
 _Chunk = tuple[int, str, int]
 """A part's rank, an array's dtype, and an index."""
 _Work = tuple[Span, list[_Chunk]]
@@ -49,6 +54,7 @@ class Reading:
         self._catalog = catalog
         self._deliveries = defaultdict[_Chunk, Delivery](Delivery)
         self._owners: list[Put] = []
+        self.buffer_bytes = catalog.buffers.size
         self.fresh = FreshMemory()
         """The targets that have just been allocated."""
 
@@ -102,17 +108,20 @@ class Reading:
             )
         return spans
 
-    def run(self, cache: Cache | None = None, progress: Callable[[int], object] = int) -> None:
+    def run(
+        self, cache: Cache | None = None, progress: Callable[[int], object] = int, buffers: Lender | None = None
+    ) -> None:
         """Do the reads, in parallel and through bounded buffers. `progress` is told of the bytes as they come."""
+        lender = buffers or self._catalog.buffers
 
         def try_cache(work: _Work) -> None:
-            if cache and self._missed(*work, cache):
+            if cache and self._missed(*work, cache, lender):
                 spans.append(work)
             else:
                 progress(len(work[1]) * work[0].chunk_bytes)
 
         def read(work: _Work) -> None:
-            self._read_span(*work, store, cache)
+            self._read_span(*work, store, cache, lender)
             progress(len(work[1]) * work[0].chunk_bytes)
 
         self.fresh.advise()
@@ -131,10 +140,11 @@ class Reading:
             chunk, offset, nbytes, address = chunk + 1, 0, nbytes - step + offset, address + step - offset
         self._deliveries[rank, dtype, chunk].moves.append((offset, nbytes, address))
 
-    def _read_span(self, span: Span, chunks: list[_Chunk], store: Store, cache: Cache | None) -> None:
-        step, missed = span.chunk_bytes, self._missed(span, chunks, cache) if cache else list(range(len(chunks)))
-        with self._catalog.buffers.borrow() as buffer:
-            while missed:
+    def _read_span(self, span: Span, chunks: list[_Chunk], store: Store, cache: Cache | None, lender: Lender) -> None:
+        step = span.chunk_bytes
+        missed = self._missed(span, chunks, cache, lender) if cache else list(range(len(chunks)))
+        while missed:
+            with lender.borrow() as buffer:
                 batch = [index for index in missed if index < missed[0] + len(buffer) // step]
                 missed, wanted = missed[len(batch) :], span.cut(batch[0], batch[-1] + 1)
                 if wanted.fetch(store, buffer) < len(wanted.digests):
@@ -145,15 +155,16 @@ class Reading:
                         raise self._damage(span, "does not match its digest")
                     self._prepared(chunks[index]).from_buffer(data)
 
-    def _missed(self, span: Span, chunks: list[_Chunk], cache: Cache) -> list[int]:
+    def _missed(self, span: Span, chunks: list[_Chunk], cache: Cache, lender: Lender) -> list[int]:
         """Read a span's chunks from the cache, and return the positions of those that it did not have."""
-        with self._catalog.buffers.borrow() as buffer, cache.holding(span):
-            spare = buffer[: span.chunk_bytes]
-            return [
-                index
-                for index, (chunk, expected) in enumerate(zip(chunks, span.digests, strict=True))
-                if not self._prepared(chunk).from_cache(functools.partial(cache.read, expected), expected, spare)
-            ]
+        missed = []
+        with cache.holding(span):
+            for index, (chunk, expected) in enumerate(zip(chunks, span.digests, strict=True)):
+                with lender.borrow() as buffer:
+                    read = functools.partial(cache.read, expected)
+                    if not self._prepared(chunk).from_cache(read, expected, buffer[: span.chunk_bytes]):
+                        missed.append(index)
+        return missed
 
     def _prepared(self, chunk: _Chunk) -> Delivery:
         self._deliveries[chunk].prepare(self.fresh)

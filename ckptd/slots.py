@@ -1,11 +1,12 @@
 """Making arenas and mapping slots, as both the daemon and its clients do."""
 
+import contextlib
 import ctypes
 import fcntl
 import mmap
 import os
 
-from ckptd.memory import HUGE_PAGE, MADV_COLLAPSE, MADV_POPULATE_WRITE, advise, libc, view_of
+from ckptd.memory import HUGE_PAGE, MADV_COLLAPSE, MADV_POPULATE_WRITE, advise, libc, prefer_node, view_of
 
 _libc = libc()
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -13,6 +14,7 @@ _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 _MAP_FIXED = 0x10
+_ARENA_SPAN = 1 << 44
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK = 1, 2, 1033, 1, 2
 
 
@@ -22,6 +24,14 @@ def new_arena() -> int:
     fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_SEAL)  # shrinking would crash the daemon with SIGBUS
     os.fchmod(descriptor, 0o400)
     return descriptor
+
+
+def place_arena(descriptor: int, node: int | None) -> None:
+    """A policy on shared memory belongs to the file, even past its end, and so holds for the daemon's allocations."""
+    with contextlib.suppress(OSError):  # under a limit on the address space
+        address = _map(0, _ARENA_SPAN, 0, mmap.MAP_SHARED, descriptor, 0)
+        prefer_node(address, _ARENA_SPAN, node)
+        _libc.munmap(address, _ARENA_SPAN)
 
 
 class Mapping:

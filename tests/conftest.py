@@ -16,4 +16,4 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
-pytest_plugins = ["support.daemons", "support.s3"]
+pytest_plugins = ["support.daemons", "support.gpu", "support.s3"]

@@ -13,6 +13,8 @@ import torch
 from ckptd import SaveError
 from ckptd_client import Client, load
 from ckptd_client.capture import Capture
+from ckptd_client.copier import Copier
+from ckptd_client.save import Saver
 from support.states import assert_same, frozen_copy, make_model, train, trained
 
 
@@ -171,6 +173,25 @@ def test_overlap_all_holds_the_next_step_until_the_parameters_are_copied(store, 
             train(state["model"], state["optimizer"])
             assert_same(load(str(pending.wait()), store=store), expected)
         release.set()
+
+
+def test_a_compiled_step_does_not_trace_into_the_copy(store, release):
+    def backend(graph, inputs):
+        traced.extend(node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
+        return graph.forward
+
+    state, traced = trained(width=1024), []
+    step = torch.compile(state["optimizer"].step, backend=backend)
+    with Client("run", store=store, overlap="all") as client:
+        for number in range(2):
+            expected = frozen_copy(state)
+            pending = client.save(state, step=number)
+            step()
+            assert_same(load(str(pending.wait()), store=store), expected)
+        release.set()
+    assert any("adam" in each for each in traced)
+    for function in (Capture.finish_copy, Copier.copy, Saver.finish_copy):
+        assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__), function
 
 
 def test_overlap_all_fails_a_save_whose_parameters_were_written_to(store, release):

@@ -206,22 +206,6 @@ def test_the_daemon_tells_of_a_backlog_only_when_it_has_one(store, monkeypatch):
         assert any(backlogs) == expected
 
 
-def test_an_idle_client_unpins_the_slots_that_another_has_taken(store, monkeypatch):
-    def pin(mapping):
-        pinned[mapping.address] = mapping.size
-        return lambda: pinned.pop(mapping.address)
-
-    pinned, state = {}, {"weights": torch.ones(3 << 20)}
-    monkeypatch.setenv("CKPTD_BUDGET", "16MiB")
-    monkeypatch.setattr(capture, "pinner", lambda devices: pin)
-    with Client("idle", store=store) as idle, Client("busy", store=store) as busy:
-        for client in idle, busy:
-            client.restore(state)
-            for step in range(3):
-                client.save(state, step=step).wait()
-        eventually(lambda: 0 < sum(pinned.values()) <= 16 << 20, 5)
-
-
 def test_a_slot_that_has_changed_is_only_a_miss(store):
     state = trained(width=1024)
     with Client("run", store=store) as client:

@@ -6,17 +6,24 @@ import select
 import socket
 import threading
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Protocol
 
 from ckptd.connection.channel import Channel
 from ckptd.connection.greeting import Greeting
 from ckptd.errors import DaemonError
-from ckptd.slots import Mapping
+from ckptd.slots import Mapping, place_arena
 from ckptd.units import format_size
 from ckptd.v1 import daemon_pb2 as pb
 
-Pin = Callable[[Mapping], Callable[[], None]]
-"""Registers a mapping with a device, and returns how to undo that."""
+
+class Pinner(Protocol):
+    """A GPU that copies to the slots."""
+
+    numa_node: int | None
+
+    def pin(self, address: int, nbytes: int) -> Callable[[], None]:
+        """Returns how to unpin."""
+
 
 _open: set["Attachment"] = set()
 
@@ -36,6 +43,7 @@ class Attachment:
         self._mapping = threading.Lock()
         self._mappings: dict[int, Mapping] = {}
         self._unpins: dict[int, Callable[[], None]] = {}
+        self._numa_node: int | None = None
         greeting.connection.settimeout(None)
         self._channel = Channel(self.address, timeout, self.is_alive)
         _open.add(self)
@@ -64,7 +72,14 @@ class Attachment:
             heard.add(b"")
         return heard
 
-    def map(self, slot: pb.Slot, pin: Pin | None) -> Mapping:
+    def place_near(self, gpu: Pinner | None) -> None:
+        """Have the slots that the daemon allocates from now on lie in the memory that is closest to a GPU."""
+        with self._mapping:
+            if gpu and gpu.numa_node != self._numa_node and self in _open:
+                self._numa_node = gpu.numa_node
+                place_arena(self.arena_descriptor, gpu.numa_node)
+
+    def map(self, slot: pb.Slot, gpu: Pinner | None) -> Mapping:
         with self._mapping:
             if self not in _open:
                 raise DaemonError(f"the connection to the daemon at {self.address} is closed")
@@ -73,8 +88,8 @@ class Attachment:
                     self._mappings[slot.offset] = Mapping(self.arena_descriptor, slot.offset, slot.size)
                 except OSError as error:
                     raise DaemonError(f"cannot map a slot of {format_size(slot.size)}: {error.strerror}") from error
-            if pin and slot.offset not in self._unpins:
-                self._unpins[slot.offset] = pin(self._mappings[slot.offset])
+            if gpu and slot.offset not in self._unpins:
+                self._unpins[slot.offset] = gpu.pin(self._mappings[slot.offset].address, slot.size)
             return self._mappings[slot.offset]
 
     def keep_only(self, live: Collection[int], top: int) -> None:

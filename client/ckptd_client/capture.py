@@ -1,23 +1,26 @@
 """One save, from a walked state to a staged part: what is copied in the call, and what after it."""
 
+import contextlib
 import logging
 import queue
 import threading
 import time
 from collections import deque
 
+import torch
+
 from ckptd.connection.attachment import Attachment
 from ckptd.errors import SaveError, some
 from ckptd.slots import Mapping
 from ckptd.threads import Worker, copy_threads, run_each
 from ckptd.v1 import daemon_pb2 as pb
-from ckptd_client import _torch
+from ckptd_client import _torch, devices, signals
 from ckptd_client.copier import Copier
-from ckptd_client.devices import Streams, pinner
+from ckptd_client.device import Wait
 from ckptd_client.gate import Gate
 from ckptd_client.link import Link
 from ckptd_client.pending import PendingSave
-from ckptd_client.schedule import Job, Schedule
+from ckptd_client.schedule import NO_SHARD, Job, Schedule
 from ckptd_client.walk import Walked
 
 log = logging.getLogger("ckptd")
@@ -25,6 +28,8 @@ log = logging.getLogger("ckptd")
 _NOTICEABLE_WAIT = 5.0
 _BACKLOG_PAUSE = 0.03
 """Seconds to let slots gather while the daemon has enough to write. Each call takes the GIL from training."""
+_AHEAD = 4
+"""Deferred jobs to keep queued on a GPU: enough to keep it busy, and few enough to let training's own copies by."""
 
 
 class Stopping(Exception):
@@ -48,9 +53,9 @@ class Capture:
         self._watched = [(plan.leaves[leaf].name, each, _torch.version(each)) for leaf, each in watched.items()]
         for leaf, tensor in watched.items():
             walked.tensors[leaf] = tensor.detach()
-        self._copier = Copier(walked.tensors, Streams(walked.devices))
+        self._copier = Copier(walked.tensors, walked.devices)
+        self._gpu = devices.first_gpu(walked.devices)
         self._slots: list[Mapping] = []
-        self._fingerprints: dict[int, bytes] = {}
         self._gates: list[Gate] = []
         self._jobs: deque[Job] = deque()
         self._jobs_left: dict[int, int] = {}
@@ -70,15 +75,17 @@ class Capture:
             self._stage([first])
             first, self.streamed = first + 1, True
         now, later = ([job for jobs in each[first:] for job in jobs] for each in (schedule.now, schedule.later))
+        now, later = schedule.fingerprints_now + now, later + schedule.fingerprints_later
         self._jobs_left = {shard: len(schedule.later[shard]) for shard in range(first, len(plan.shards))}
+        self._jobs_left[NO_SHARD] = len(schedule.fingerprints_later)
         self._copy_now(now)
-        self._sample([leaf for leaf in plan.sampled if not later or leaf not in schedule.deferred])
         for shard in [shard for shard, left in self._jobs_left.items() if not left]:
             del self._jobs_left[shard]
             self._filled.put(shard)
         self._jobs += later
         if later:
-            self._gates = [Gate(optimizer, self.finish_copy) for optimizer in self._walked.gated]
+            finish_copy = torch.compiler.disable(self.finish_copy)
+            self._gates = [Gate(optimizer, finish_copy) for optimizer in self._walked.gated]
         else:
             self._end_copy()
 
@@ -92,13 +99,15 @@ class Capture:
     def finish_copy(self) -> None:
         """Help with the deferred copy, and wait for its end."""
         if not self._copied.is_set():
-            self._drain()
-            self._copied.wait()
+            with signals.held():
+                self._drain()
+                self._copied.wait()
 
     def _reserve(self, *, wait: bool) -> int:
         """Take more slots, and return how many there have been in all."""
         began, response = time.monotonic(), pb.ReserveResponse()
         warned = False
+        self._attachment.place_near(self._gpu)
 
         def answered() -> bool:
             nonlocal response, warned
@@ -115,35 +124,50 @@ class Capture:
         if response.stopping or response.failed:
             raise Stopping if response.stopping else Doomed
         self._attachment.keep_only(response.live, response.top)
-        pin = pinner(self._walked.devices)
-        self._slots += [self._attachment.map(slot, pin) for slot in response.slots]
+        self._slots += [self._attachment.map(slot, self._gpu) for slot in response.slots]
         return len(self._slots)
 
-    def _copy(self, job: Job) -> None:
-        self._copier.copy(job.moves, self._slots[job.shard])
+    def _start(self, job: Job) -> list[Wait]:
+        if job.shard == NO_SHARD:
+            return self._copier.fingerprint(move.leaf for move in job.moves)
+        return self._copier.copy(job.moves, self._slots[job.shard])
 
     def _copy_now(self, jobs: list[Job]) -> None:
-        run_each(self._copy, jobs, min(sum(job.heavy for job in jobs), copy_threads()), brief=True)
-
-    def _sample(self, leaves: list[int]) -> None:
-        if leaves:
-            self._fingerprints |= self._copier.fingerprints(leaves, self._save._count)
+        try:
+            run_each(self._start, jobs, min(sum(job.heavy for job in jobs), copy_threads()), brief=True)
+        finally:
+            self._copier.finish()
 
     def _drain(self) -> None:
-        while True:
-            try:
-                job = self._jobs.popleft()
-            except IndexError:
-                return
-            try:
-                self._copy(job)
-            except Exception as error:
-                self._error = error
-            except BaseException as error:  # Ctrl-C at a gate
-                self._error = error
-                raise
-            finally:
+        """Do deferred jobs until none is left. Several threads may."""
+        taken, waits = deque[Job](), deque[list[Wait]]()
+        try:
+            while True:
+                with contextlib.suppress(IndexError):
+                    taken.append(self._jobs.popleft())
+                more = len(taken) > len(waits)
+                if more:
+                    waits.append(self._start(taken[-1]))
+                while waits and not (more and waits[0] and len(waits) < _AHEAD):
+                    self._land(waits.popleft())
+                    self._count_done(taken.popleft().shard)
+                if not more:
+                    return
+        except Exception as error:
+            self._error = error
+            with contextlib.suppress(Exception):
+                self._copier.finish()
+            for job in taken:
                 self._count_done(job.shard)
+            self._link.copier.submit(self._drain)
+        except BaseException:  # a second Ctrl-C at a gate. The gate stays, and the background does these jobs again.
+            self._jobs += taken
+            self._link.copier.submit(self._drain)
+            raise
+
+    def _land(self, waits: list[Wait]) -> None:
+        for wait in waits:
+            wait()
 
     def _count_done(self, shard: int) -> None:
         with self._counting:
@@ -156,7 +180,6 @@ class Capture:
 
     def _end_copy(self) -> None:
         try:
-            self._sample([leaf for leaf in self._plan.sampled if leaf not in self._fingerprints])
             if written := [name for name, tensor, version in self._watched if _torch.version(tensor) != version]:
                 raise SaveError(
                     f"{some(written)} changed outside an optimizer step while it was being copied; "
@@ -184,7 +207,8 @@ class Capture:
                 if self._error:
                     raise self._error
                 last = batch[-1] is None
-                if self._stage([shard for shard in batch if shard is not None], last=last).backlog:
+                shards = [shard for shard in batch if shard is not None and shard != NO_SHARD]
+                if (shards or last) and self._stage(shards, last=last).backlog:
                     self._copied.wait(_BACKLOG_PAUSE)
             self._link.staged(self._save)
         except BaseException as error:
@@ -192,7 +216,7 @@ class Capture:
             self._link.abort(self._save, error, raised=False)
 
     def _stage(self, shards: list[int], *, last: bool = False) -> pb.StageResponse:
-        fingerprints = (self._fingerprints[leaf] for leaf in self._plan.sampled)
+        fingerprints = (self._copier.fingerprints[leaf] for leaf in self._plan.sampled)
         closing = pb.Closing(fingerprints=b"".join(fingerprints)) if last else None
         response: pb.StageResponse = self._attachment.call(
             "Stage", save=self._save._count, contents=self._contents, filled=shards, closing=closing

@@ -1,7 +1,9 @@
-"""Copying a rank's tensors into slots, and sampling the replicated ones."""
+"""Copying a rank's tensors into slots, and taking the fingerprints of the replicated ones."""
 
+import functools
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import xxhash
@@ -9,81 +11,98 @@ import xxhash
 from ckptd.format.boxes import Box
 from ckptd.memory import move, view_of
 from ckptd.slots import Mapping
-from ckptd_client.devices import Streams
+from ckptd_client import devices
+from ckptd_client.device import Copy, Device, Wait
 from ckptd_client.plan import Move
 from ckptd_client.tensors import as_bits, host_address
 
-_SAMPLES = 1024
 _STRIDED_BYTES = 4 << 20
-"""A strided GPU tensor is packed on the GPU before it is sent, this much at a time."""
+"""A strided tensor is packed on its device, this much at a time."""
 
 
 class Copier:
-    def __init__(self, tensors: list[torch.Tensor], streams: Streams) -> None:
-        self._tensors, self._streams = tensors, streams
+    """Made in the save call. It sees all that training had queued on a GPU by then, and holds up nothing later."""
 
-    def copy(self, moves: Sequence[Move], slot: Mapping) -> None:
-        tensors, base, others = self._tensors, slot.address, []
-        for each in moves:
-            leaf, source, nbytes, target = each
-            if address := host_address(tensors[leaf]):
+    def __init__(self, tensors: list[torch.Tensor], among: Iterable[torch.device]) -> None:
+        self._tensors, self._gpus = tensors, devices.gpus(among)
+        self.fingerprints: dict[int, bytes] = {}
+        for gpu in self._gpus.values():
+            gpu.follow()
+
+    def copy(self, moves: Sequence[Move], slot: Mapping) -> list[Wait]:
+        tensors, gpus, base = self._tensors, self._gpus, slot.address
+        copies = defaultdict[Device, list[Copy]](list)
+        for leaf, source, nbytes, target in moves:
+            tensor = tensors[leaf]
+            if not (gpus and tensor.device in gpus) and (address := host_address(tensor)):
                 move(base + target, address + source, nbytes)
-            else:
-                others.append(each)
-        if others:
-            with self._streams.copying():
-                for leaf, source, nbytes, target in others:
-                    _copy_elements(self._tensors[leaf], source, view_of(base + target, nbytes))
+                continue
+            bits, done = as_bits(tensor), 0
+            flat = torch.frombuffer(view_of(base + target, nbytes), dtype=bits.dtype)
+            for piece in _pieces(bits, source // bits.element_size(), len(flat)):
+                place = flat[done : (done := done + piece.numel())]
+                copies[devices.of(tensor.device)].append((place.view(piece.shape), piece))
+        return [wait for device, each in copies.items() if (wait := device.copy(each)) and device.queues]
 
-    def fingerprints(self, leaves: Iterable[int], phase: int) -> dict[int, bytes]:
-        """A hash of evenly spread elements of each leaf. `phase` shifts them, so that saves see different ones."""
-        found: dict[int, bytes] = {}
-        samples: defaultdict[torch.device, dict[int, torch.Tensor]] = defaultdict(dict)
-        positions: dict[tuple[int, torch.device], torch.Tensor] = {}
-        with self._streams.copying():
-            for leaf in leaves:
-                tensor = self._tensors[leaf]
-                count, device = tensor.numel(), tensor.device
-                if not count:
-                    found[leaf] = bytes(8)
-                elif count <= _SAMPLES and (address := host_address(tensor)):
-                    found[leaf] = xxhash.xxh3_64_digest(view_of(address, tensor.nbytes))
-                else:
-                    if (count, device) not in positions:
-                        positions[count, device] = _spread(count, phase, device)
-                    samples[device][leaf] = as_bits(tensor).take(positions[count, device]).view(torch.uint8)
-            for taken in samples.values():
-                data, offset = torch.cat(list(taken.values())).cpu().numpy().data, 0
-                for leaf, sample in taken.items():
-                    found[leaf] = xxhash.xxh3_64_digest(data[offset : offset + sample.numel()])
-                    offset += sample.numel()
-        return found
+    def fingerprint(self, leaves: Iterable[int]) -> list[Wait]:
+        """Of every element, since replicas may differ in one."""
+        elsewhere = defaultdict[torch.device, list[int]](list)
+        for leaf in leaves:
+            tensor = self._tensors[leaf]
+            if tensor.is_cpu and tensor.device not in self._gpus:
+                self.fingerprints[leaf] = _hash(tensor)
+            else:
+                elsewhere[tensor.device].append(leaf)
+        return [devices.of(device).run(functools.partial(self._sum_up, each)) for device, each in elsewhere.items()]
+
+    def finish(self) -> None:
+        """Wait for all that has been queued, even by a call that then failed."""
+        for gpu in self._gpus.values():
+            gpu.run(tuple)()
 
     def release(self) -> None:
         self._tensors.clear()
 
+    def _sum_up(self, leaves: list[int]) -> None:
+        """A device cannot hash, and sending it all to the host would undo the sharing out. So its sums are hashed."""
+        sums = [[each for flat in _flat(self._tensors[leaf]) for each in _sums(flat)] for leaf in leaves]
+        everything = [each for group in sums for each in group]
+        data, offset = torch.cat(everything).cpu().numpy().tobytes() if everything else b"", 0
+        for leaf, group in zip(leaves, sums, strict=True):
+            self.fingerprints[leaf] = xxhash.xxh3_64_digest(data[offset : (offset := offset + sum(map(len, group)))])
 
-def _spread(count: int, phase: int, device: torch.device) -> torch.Tensor:
-    if count <= _SAMPLES:
-        return torch.arange(count, device=device)
-    stride = count // _SAMPLES
-    return (torch.arange(_SAMPLES, device=device) * stride + phase * 2_654_435_761 % count) % count
+
+def _hash(tensor: torch.Tensor) -> bytes:
+    hashed = xxhash.xxh3_64()
+    for flat in (tensor,) if host_address(tensor) else _flat(tensor):
+        hashed.update(view_of(flat.data_ptr(), flat.nbytes))
+    return hashed.digest()
 
 
-def _copy_elements(tensor: torch.Tensor, start: int, target: memoryview) -> None:
-    """Copy row-major elements from byte `start` on, whatever the tensor's device and strides."""
-    source, size = as_bits(tensor), tensor.element_size()
-    flat, begin = torch.frombuffer(target, dtype=source.dtype), start // size
-    if source.is_contiguous():
-        _send(source.view(-1)[begin : begin + len(flat)], flat)
+def _sums(flat: torch.Tensor) -> list[torch.Tensor]:
+    """The bits laid out in a square, as the bytes of its rows' sums, its columns' sums and what is left over.
+
+    Differences escape only if they cancel in every row and in every column. The sums wrap, and need no wider copy.
+    """
+    width = math.isqrt(len(flat)) | 1
+    square = flat[: len(flat) - len(flat) % width].view(-1, width)
+    sums = square.sum(0, dtype=flat.dtype), square.sum(1, dtype=flat.dtype), flat[square.numel() :]
+    return [each.view(torch.uint8) for each in sums if len(each)]
+
+
+def _flat(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """A tensor's bits in row-major order, in runs of integers."""
+    for piece in _pieces(as_bits(tensor), 0, tensor.numel()):
+        flat = as_bits(piece.resolve_conj().resolve_neg().contiguous().view(-1))
+        flat = flat.as_strided(flat.shape, (1,))  # a single element may have any stride
+        yield flat.view(torch.int64) if flat.is_complex() else flat
+
+
+def _pieces(tensor: torch.Tensor, begin: int, count: int) -> Iterator[torch.Tensor]:
+    """Views of `count` row-major elements from `begin` on, whatever the strides. None needs much memory to pack."""
+    if count and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        yield tensor.view(-1)[begin : begin + count]
         return
-    whole, done = Box.whole(tuple(source.shape)), 0
-    while done < len(flat):
-        for box in whole.cut(begin + done, begin + min(done + _STRIDED_BYTES // size, len(flat))):
-            _send(source[box.slices(whole)], flat[done : done + box.size].view(box.shape))
-            done += box.size
-
-
-def _send(source: torch.Tensor, target: torch.Tensor) -> None:
-    # torch would flip the signs of such a view on the host, before a copy that does not block has arrived.
-    target.copy_(source.resolve_conj().resolve_neg(), non_blocking=source.is_cuda)
+    whole, step = Box.whole(tuple(tensor.shape)), _STRIDED_BYTES // tensor.element_size()
+    for start in range(begin, begin + count, step):
+        yield from (tensor[box.slices(whole)] for box in whole.cut(start, min(start + step, begin + count)))

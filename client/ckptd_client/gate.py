@@ -54,6 +54,8 @@ class Gate(MutableMapping[Any, Any]):
         if os.getpid() == self._process:  # a forked child has its own memory, and no thread to wait for
             self._finish_copy()
         self.lift()
+        if type(later := self._attributes.get("state")) is Gate:  # a signal handler has saved meanwhile
+            later._real()
         return self._state
 
     @property  # type: ignore[misc]

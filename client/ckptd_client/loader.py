@@ -149,10 +149,12 @@ class Loader:
             )
 
     def _start(self) -> Iterator[Any]:
-        if not self._loader.num_workers:
-            return iter(self._loader)
         context = self._loader.multiprocessing_context or multiprocessing
-        with shielded_from_birth(context.get_start_method()):
+        shield = (
+            shielded_from_birth(context.get_start_method()) if self._loader.num_workers else contextlib.nullcontext()
+        )
+        # DataLoader draws its seed on the default device, which must be its generator's. Workers cannot use a GPU.
+        with shield, torch.device("cpu"):
             return iter(self._loader)
 
 

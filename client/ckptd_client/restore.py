@@ -14,7 +14,7 @@ from ckptd.format.decoder import MALFORMED
 from ckptd.reader import check_matches, content_digests
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
-from ckptd_client import devices, rng
+from ckptd_client import rng
 from ckptd_client.garbage import collection_paused
 from ckptd_client.match_state import match_state, match_streams
 from ckptd_client.matching import Match, Options
@@ -66,13 +66,11 @@ class Restoration:
             if cache and self._ranks.size > 1:
                 cache.locate(span for span, _ in reading.spans())
             self.written |= match.written
-            devices.synchronize(match.filler.devices)
             try:
-                self._ranks.together(lambda: reading.run(cache), _DOING, slow=True)
+                self._ranks.together(lambda: match.filler.uploads.run(reading, cache), _DOING, slow=True)
             except CkptdError as error:
                 error.add_note("The live state may have been overwritten in part; do not train on it.")
                 raise
-            devices.synchronize(match.filler.devices)
             torch.autograd.graph.increment_version([tensor for tensor in targets if not tensor.is_inference()])
         self._ranks.together(lambda: self._apply(match), _DOING)
         if catalog.rank is not None:

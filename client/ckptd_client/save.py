@@ -17,10 +17,9 @@ from ckptd.format.metadata import Part
 from ckptd.format.shard import Array
 from ckptd.units import format_size
 from ckptd.v1 import daemon_pb2 as pb
-from ckptd_client import _torch
+from ckptd_client import _torch, devices
 from ckptd_client.capture import Capture, Doomed, Stopping
 from ckptd_client.collector import FROZEN, OPTIMIZER, TRAINABLE, Leaf
-from ckptd_client.devices import pinner
 from ckptd_client.garbage import collection_paused
 from ckptd_client.link import Link
 from ckptd_client.optimizers import is_replayable
@@ -75,24 +74,28 @@ class Saver:
             return
 
     def finish_copy(self) -> None:
-        if self._capture:
-            self._capture.finish_copy()
-            self._capture = None
+        if capture := self._capture:
+            capture.finish_copy()
+            if self._capture is capture:  # a signal handler may have saved meanwhile
+                self._capture = None
+            else:
+                self.finish_copy()
 
     def warm(self, state: Mapping[str, Any], footprint: Footprint | None) -> None:
         """Have slots ready for the first save: fresh pages cost many times more to copy into than warm ones."""
         try:
-            array_bytes, devices = footprint or self._expect(state)
+            array_bytes, among = footprint or self._expect(state)
         except CkptdError:  # lazy modules, say, which will have values by the first save
             return
         arrays = [Array.holding(nbytes, self._link.attachment.largest_shard) for nbytes in array_bytes]
-        self._warm([array.slot_bytes(shard) for array in arrays for shard in range(array.shards)], devices)
+        self._warm([array.slot_bytes(shard) for array in arrays for shard in range(array.shards)], among)
 
-    def _warm(self, sizes: list[int], devices: set[torch.device]) -> None:
+    def _warm(self, sizes: list[int], among: set[torch.device]) -> None:
         self._warming.clear()
         self._warming = warming = threading.Event()
         warming.set()
-        attachment, pin = self._link.attachment, pinner(devices)
+        attachment, gpu = self._link.attachment, devices.first_gpu(among)
+        attachment.place_near(gpu)
 
         def work() -> None:
             with contextlib.suppress(CkptdError):
@@ -100,7 +103,7 @@ class Saver:
                     response = attachment.call("Warm", sizes=sizes)
                     for slot in response.slots:
                         if warming.is_set():
-                            attachment.map(slot, pin)
+                            attachment.map(slot, gpu)
                     if not response.more:
                         return
 
@@ -147,7 +150,8 @@ class Saver:
             deferred = deferred | {i for i in frozen | walked.stepped if _torch.version(walked.tensors[i]) is not None}
             for optimizer in walked.optimizers:
                 if optimizer not in self._hooks:
-                    self._hooks[optimizer] = optimizer.register_step_pre_hook(lambda *_: self.finish_copy())
+                    hook = torch.compiler.disable(lambda *_: self.finish_copy())  # or a compiled step would trace it
+                    self._hooks[optimizer] = optimizer.register_step_pre_hook(hook)
         return deferred
 
 
