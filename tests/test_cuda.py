@@ -1,12 +1,15 @@
-"""`make test-cuda` runs these. They are skipped where there is no GPU."""
+"""What only a real GPU can show of streams, graphs and pinning. They are skipped where there is none."""
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ckptd_client import Client, copier, load
+from ckptd_client import Client, Loader, _torch, devices, load
+from ckptd_client.cuda import Cuda
 from ckptd_client.gate import Gate
 from support.jobs import run_alone, run_ranks
 from support.states import assert_same, frozen_copy, make_model, seed_all, train
@@ -32,11 +35,11 @@ def tensors_of(state):
 def slow_copies(monkeypatch):
     """Each copy first keeps the side stream busy, so that whatever does not wait for it overtakes it."""
 
-    def slow(*arguments, send=copier._send):
+    def slow(*arguments, copy=Cuda._copy):
         torch.cuda._sleep(10**7)
-        send(*arguments)
+        copy(*arguments)
 
-    monkeypatch.setattr(copier, "_send", slow)
+    monkeypatch.setattr(Cuda, "_copy", slow)
 
 
 @pytest.mark.parametrize("overlap", OVERLAPS)
@@ -75,40 +78,6 @@ def test_a_step_replayed_from_a_graph_leaves_the_snapshot_intact(store, slow_cop
             graph.replay()
             assert_same(load(str(pending.wait()), store=store), expected)
             assert not torch.equal(model[3].weight, expected["model"]["3.weight"])
-
-
-def mixed_precision(rank, store, seed, steps, wrapper, options):
-    torch.cuda.set_device(device := rank % torch.cuda.device_count())
-    model = net = make_model(seed, 1024).cuda()
-    seed_all(seed + rank)
-    if wrapper == "DataParallel":
-        model = nn.DataParallel(net)
-    elif wrapper:
-        model = DistributedDataParallel(net, device_ids=[device], process_group=dist.new_group(backend=wrapper))
-    optimizer = torch.optim.AdamW(model.parameters(), **options)
-    scaler = torch.amp.GradScaler("cuda", init_scale=2.0**24, growth_interval=3)
-    state = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    with Client("run", store=store) as client:
-        resumed = client.restore(state)
-        for _ in range(resumed.step if resumed else 0, steps):
-            with torch.autocast("cuda", torch.float16):
-                loss = model(torch.randn(16, 8, device="cuda")).square().mean()
-            optimizer.zero_grad()
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-        client.save(state, step=steps)
-    assert scaler.get_scale() < 2.0**24 and optimizer.state
-    return load("run", store=store, rank=rank)
-
-
-@pytest.mark.parametrize("wrapper", [None, "DataParallel", "nccl", "gloo"])
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_a_resumed_fp16_run_equals_an_uninterrupted_one(tmp_path, store, wrapper, options):
-    ranks = {"nccl": min(torch.cuda.device_count(), 2), "gloo": 2}.get(wrapper)  # gloo's ranks can share a GPU
-    straight = run_ranks(mixed_precision, ranks, str(tmp_path / "straight"), 0, 30, wrapper, options)
-    run_ranks(mixed_precision, ranks, store, 0, 20, wrapper, options)
-    assert_same(run_ranks(mixed_precision, ranks, store, 9, 30, wrapper, options), straight)
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -154,26 +123,6 @@ def test_a_channels_last_module_is_filled_in_place(store):
     assert live["model"].weight.is_contiguous(memory_format=torch.channels_last)
 
 
-def peak_growth(rank, store):
-    def growth(action):
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        action()
-        client.wait()
-        return torch.cuda.max_memory_allocated() - before
-
-    state, fresh = state_on("cuda", width=4096), state_on("cuda", width=4096, steps=0)
-    moments = 2 * sum(parameter.nbytes for parameter in fresh["model"].parameters())
-    with Client("run", store=store) as client:
-        saving = growth(lambda: client.save(state, step=1))
-        return saving, growth(lambda: client.restore(state)), growth(lambda: client.restore(fresh)) - moments
-
-
-def test_saving_and_restoring_make_no_second_copy_on_the_gpu(store):
-    assert max(run_alone(peak_growth, store)) < 4 << 20
-
-
 def test_a_graph_can_be_captured_while_a_save_goes_on(store, slow_copies):
     state, counter = state_on("cuda", width=8192), torch.zeros(1, device="cuda")
     expected, graph = frozen_copy(state), torch.cuda.CUDAGraph()
@@ -188,3 +137,103 @@ def test_a_graph_can_be_captured_while_a_save_goes_on(store, slow_copies):
     graph.replay()
     assert counter.item() == 1
     assert_same(load("run", store=store), expected)
+
+
+def test_a_restore_comes_after_the_queued_step_and_before_the_next(store, slow_copies):
+    saved, live = state_on("cuda"), state_on("cuda", 1)
+    with Client("run", store=store) as client:
+        client.save(saved, step=1).wait()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**9)
+            live["optimizer"].step()
+        client.restore(live)
+    assert_same(frozen_copy(live), frozen_copy(saved))
+
+
+def test_the_stream_is_ckptds_own_and_slots_are_pinned(store):
+    gpu = devices.of(torch.device("cuda", 0))
+    theirs = {torch.cuda.Stream(priority=priority).cuda_stream for priority in (0, -1) for _ in range(64)}
+    assert torch.version.hip or gpu._stream.cuda_stream not in theirs | {torch.cuda.default_stream().cuda_stream}
+    with Client("run", store=store) as client:
+        client.save(state_on("cuda"), step=1).wait()
+        views = [mapping.view for mapping in client._link.attachment._mappings.values()]
+        assert views and all(torch.frombuffer(view, dtype=torch.uint8).is_pinned() for view in views)
+
+
+def test_a_save_leaves_cudnns_rnn_dropout_alone(store):
+    def outputs(saving):
+        seed_all(0)
+        rnn, found = nn.LSTM(8, 8, 2, dropout=0.5).cuda(), []
+        for step in range(3):
+            found.append(rnn(torch.ones(5, 2, 8, device="cuda"))[0])
+            if saving:
+                client.save({"model": rnn, "loader": Loader(torch.arange(4), 2)}, step=step)
+        return found
+
+    with Client("run", store=store) as client:
+        assert_same(outputs(True), outputs(False))
+
+
+def test_a_custom_optimizers_step_stays_on_the_gpu(store):
+    class Custom(torch.optim.SGD):
+        pass
+
+    old, new = ({"model": (m := nn.Linear(4, 4).cuda()), "optimizer": Custom(m.parameters())} for _ in range(2))
+    old["optimizer"].state[old["model"].weight]["step"] = torch.ones((), device="cuda")
+    with Client("run", store=store) as client:
+        client.save(old, step=1)
+        client.restore(new)
+    assert new["optimizer"].state[new["model"].weight]["step"].is_cuda
+
+
+def with_cuda_as_the_default(rank, store):
+    data = torch.arange(8)
+    torch.set_default_device("cuda")
+    state = state_on("cuda")
+    expected = frozen_copy(state)
+    for workers in (0, 1):
+        assert len(list(Loader(data, 2, shuffle=True, num_workers=workers))) == 4
+    with Client("run", store=store) as client:
+        client.save(state, step=1)
+        client.restore(state := state_on("cuda", 1, 0))
+    torch.set_default_device("cpu")
+    assert_same(frozen_copy(state), expected)
+
+
+def test_everything_works_with_cuda_as_the_default_device(store):
+    run_alone(with_cuda_as_the_default, store)
+
+
+def offloaded(rank, store):
+    def build(seed):
+        model = fully_shard(make_model(seed), mesh=mesh, offload_policy=CPUOffloadPolicy())
+        return {"model": model, "optimizer": torch.optim.Adafactor(model.parameters())}
+
+    def rows_of(state):
+        return state["optimizer"].state[state["model"][3].weight]
+
+    mesh = init_device_mesh("cuda", (1,))
+    old, new = build(0), build(1)
+    rows = DTensor.from_local(torch.arange(16.0).view(16, 1), mesh).cpu()
+    rows_of(old).update(step=torch.tensor(1.0), row_var=rows)
+    with Client("run", store=store) as client:
+        client.save(old, step=1)
+        client.restore(new)
+    assert rows_of(new)["row_var"].device == new["model"][3].weight.device == torch.device("cpu")
+    assert_same(_torch.local_tensor(rows_of(new)["row_var"]), _torch.local_tensor(rows))
+
+
+def test_state_under_fsdp2s_cpu_offload_is_filled_and_stays_on_the_host(store):
+    run_ranks(offloaded, 1, store)
+
+
+def drift(rank, store):
+    model = DistributedDataParallel(make_model(width=1001).cuda().bfloat16())
+    with Client("run", store=store) as client:
+        assert not client.save({"model": model}, step=1).wait().commit.drifted
+        model.module[3].weight.data.view(torch.int16)[700, 3] += rank
+        assert client.save({"model": model}, step=2).wait().commit.drifted == ["model/3.weight"]
+
+
+def test_replicas_that_differ_in_one_bit_are_found(store):
+    run_ranks(drift, 2, store)

@@ -4,7 +4,7 @@ import torch
 
 from benchmarks import models, peers
 from benchmarks.jobs import Job
-from benchmarks.measure import BLOCKED, Settings, compare, timed
+from benchmarks.measure import BLOCKED, WARM, Settings, compare, timed
 from benchmarks.ours import Ckptd
 from benchmarks.table import Table
 
@@ -33,6 +33,8 @@ def gpu(settings: Settings) -> Table:
     target.copy_(source)
     for _ in range(settings.rounds):
         table.add(_COPY, BLOCKED, timed(target.copy_, source))
+        table.add(_COPY, WARM, timed(source.copy_, target))
     table.beats(BLOCKED, [peers.DcpStager.name], 3)
     table.within(BLOCKED, _COPY, 1.2, _NoOverlap.name)
+    table.within(WARM, _COPY, 1.2)
     return table

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsIndex
 
 import msgspec
 
@@ -65,7 +65,7 @@ class Client:
         run: str,
         *,
         store: Location = None,
-        address: str | None = None,
+        address: str | os.PathLike[str] | None = None,
         keep_last: int | None = None,
         keep_best: int | None = None,
         keep_every: int | None = None,
@@ -85,7 +85,7 @@ class Client:
             raise UsageError(f"timeout must be a number of seconds above 0, not {timeout!r}")
         address = address or os.environ.get("CKPTD_ADDRESS")
         # With only an address, the store is whichever that daemon serves.
-        url = None if address and store is None and not os.environ.get("CKPTD_STORE") else store_url(store)
+        url = None if address and store is None and not os.environ.get("CKPTD_STORE") else store_url(store, timeout)
         _close_abandoned()
 
         with contextlib.ExitStack() as undo:
@@ -155,7 +155,7 @@ class Client:
     def restore(
         self,
         state: MutableMapping[str, Any],
-        ref: str | int | Snapshot | None = None,
+        ref: str | SupportsIndex | Snapshot | None = None,
         *,
         exclude: str | Iterable[str] = (),
         strict: bool = True,
@@ -232,7 +232,7 @@ class Client:
         except CkptdError as failure:  # the user's own exception matters more
             error.add_note(f"ckptd: {failure}")
 
-    def _ref(self, ref: str | int | Snapshot) -> Ref:
+    def _ref(self, ref: str | SupportsIndex | Snapshot) -> Ref:
         return Ref.within(self.run, ref.removeprefix(f"{self.run}@") if isinstance(ref, str) else ref)
 
     def _scored_snapshot(self, which: int | str | Snapshot | PendingSave, metrics: Mapping[str, Any]) -> str | None:

@@ -42,7 +42,8 @@ class Copier:
             for piece in _pieces(bits, source // bits.element_size(), len(flat)):
                 place = flat[done : (done := done + piece.numel())]
                 copies[devices.of(tensor.device)].append((place.view(piece.shape), piece))
-        return [wait for device, each in copies.items() if (wait := device.copy(each)) and device.queues]
+        waits = {device: device.copy(each) for device, each in copies.items()}
+        return [wait for device, wait in waits.items() if device.queues]
 
     def fingerprint(self, leaves: Iterable[int]) -> list[Wait]:
         """Of every element, since replicas may differ in one."""

@@ -30,7 +30,7 @@ from ckptd_client.pending import PendingSave
 
 log = logging.getLogger("ckptd")
 
-_NFS_PATIENCE = 65.0
+_MARKER_PATIENCE = 2.0
 _FIRST_CONNECT_PATIENCE = 5.0
 _SIGNAL_DELAY = 0.05
 
@@ -78,7 +78,7 @@ class Link:
 
     def open(self, launch: str = "", saves: int = 0) -> str:
         """Join a launch, or begin one."""
-        patience = 0 if self.attachment.store.startswith("s3://") else min(self.timeout, _NFS_PATIENCE)
+        patience = 0 if self.attachment.store.startswith("s3://") else min(self.timeout, _MARKER_PATIENCE)
         deadline, policy = time.monotonic() + patience, msgspec.json.encode(self._policy)
         request = {"launch": launch, "parts": self.parts, "timeout": self.timeout, "saves": saves}
         while not (response := self.attachment.call("Open", policy=policy, **request)).found:

@@ -50,9 +50,11 @@ class Scores:
                 f"step {step} has been saved more than once, as {some(f'{self._run}@{id}' for id in wanting)}. "
                 "Give report the result of save, the Snapshot or its ref"
             )
-        return wanting[0] if wanting else self._gone(step)
+        if not wanting:
+            self._account_for_absent(step)
+        return next(iter(wanting), None)
 
-    def _gone(self, step: int) -> None:
+    def _account_for_absent(self, step: int) -> None:
         newest = max((each.step for each in self._others or ()), default=-1)
         if step > (self._resumed_at if self._resumed_at is not None else -1 if self._ids else newest):
             raise NotFoundError(f"cannot report metrics for step {step}, which has not been saved in run {self._run!r}")
