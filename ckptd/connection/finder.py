@@ -33,6 +33,7 @@ def attach_at(address: Address, wish: pb.Attach, timeout: float, patience: float
 
 def attach_for(store: str, wish: pb.Attach, timeout: float) -> Greeting:
     """Attach to a daemon that serves `store`, which is started if there is none."""
+    environment = _environment(store)
     private = addresses.private_address(store)
     for address in (*addresses.served_addresses(store), private):
         if greeting := greet(address, pb.Hello(attach=wish), timeout):
@@ -52,19 +53,30 @@ def attach_for(store: str, wish: pb.Attach, timeout: float) -> Greeting:
             try:
                 if greeting := greet(private, pb.Hello(attach=wish), timeout):
                     break
-                _start(store, private, deadline)
+                _start(store, private, environment, deadline)
                 starts += 1
             finally:
                 fcntl.flock(turn, fcntl.LOCK_UN)
     return greeting
 
 
-def _start(store: str, address: Address, deadline: float) -> None:
-    # It finds modules where this process does, but holds on to neither its folder, its group nor its output.
-    environment = os.environ | {
+def _environment(store: str) -> dict[str, str]:
+    """With which a daemon finds the same modules, sockets and store as this process."""
+    environment = dict(os.environ)
+    if store.startswith("s3://"):
+        from ckptd.stores.s3_settings import daemon_environment  # fsspec is slow to import
+
+        environment = daemon_environment()
+    return environment | {
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+        "CKPTD_RUNTIME_DIR": str(addresses.runtime_folder()),
         "OPENBLAS_NUM_THREADS": "1",
     }
+
+
+def _start(store: str, address: Address, environment: dict[str, str], deadline: float) -> None:
+    # It holds on to neither this process's group nor its output. It keeps the folder only for S3, whose settings may
+    # lead to relative paths in any number of ways: in a profile, say, or among the arguments of a credential_process.
     with (
         open(address.path + ".log", "ab") as log,
         subprocess.Popen(
@@ -72,7 +84,7 @@ def _start(store: str, address: Address, deadline: float) -> None:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
-            cwd="/",
+            cwd=None if store.startswith("s3://") else "/",
             env=environment,
             start_new_session=True,
         ) as process,

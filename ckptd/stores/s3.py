@@ -4,27 +4,25 @@ Every object is one PUT, which S3 makes atomic and durable. So there are no mult
 request is safe to repeat when its reply is lost.
 """
 
-import base64
+import asyncio
 import os
 import secrets
 import weakref
 from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
-import google_crc32c
-import numpy as np
-from aiohttp.payload import Payload
 from botocore.exceptions import ClientError
 
-from ckptd.errors import printable
+from ckptd.errors import StoreError, printable
 from ckptd.stores.base import Buffer, Store
 from ckptd.stores.s3_link import Link, Request
-from ckptd.stores.s3_retry import BadReplyError, Progress, error_code
+from ckptd.stores.s3_retry import BadReplyError, Fault, Progress, classify, error_code
+from ckptd.stores.s3_upload import PIECE, Upload, checksum
 
 T = TypeVar("T")
 
-_PIECE = 1 << 20
 _DELETE_BATCH = 1000
+_DELETES_AT_ONCE = 16
 # If the refusal is not just of copies, the write that follows will report it.
 _NOT_REUSABLE = {"AccessDenied", "InvalidObjectState", "NoSuchKey", "NotImplemented", "PreconditionFailed"}
 
@@ -41,14 +39,21 @@ class S3Store(Store):
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
         self._timeout = timeout
+        self._deletes_in_bulk = True
         self._link = self._new_link()
 
     def prepare(self) -> None:
         # Only doing these things shows that they are allowed, and asks for no right beyond the prefix.
         probe = f".probe-{secrets.token_hex(8)}"
         self._run("list", "", lambda client, _: self._page(client, Prefix=self._prefix, MaxKeys=1))
-        self._put(probe, b"", "write to", "")
-        self.delete([probe])
+        self._put(probe, b"probe", "write to", "")
+        try:
+            # With KMS, reading takes a right of its own, which would otherwise be missed only at the restore.
+            page = self._run("list", "", lambda client, _: self._page(client, Prefix=self._prefix + probe))
+            if self.read(probe, 6) != b"probe" or not page.get("Contents"):
+                raise StoreError(f"cannot use {printable(self.url)}: the server does not show what was just written")
+        finally:
+            self.delete([probe])
 
     def read(self, key: str, limit: int) -> bytes | None:
         async def request(client: Any, progress: Progress) -> bytes | None:
@@ -56,8 +61,8 @@ class S3Store(Store):
             if (reply := await self._get(client, key)) is None:
                 return None
             data = bytearray()
-            async with reply["Body"] as body:
-                while len(data) < limit and (piece := await body.read(min(_PIECE, limit - len(data)))):
+            async with (body := reply["Body"]):
+                while len(data) < limit and (piece := await body.read(min(PIECE, limit - len(data)))):
                     data += piece
                     progress.reached(len(data))
             return bytes(data)
@@ -74,10 +79,10 @@ class S3Store(Store):
             start = offset + done
             if (reply := await self._get(client, key, Range=f"bytes={start}-{offset + len(view) - 1}")) is None:
                 return
-            async with reply["Body"] as body:
+            async with (body := reply["Body"]):
                 if not reply.get("ContentRange", "bytes 0-").startswith(f"bytes {start}-"):
                     raise BadReplyError("the server sent another range than the one asked for")
-                while done < len(view) and (piece := await body.read(min(_PIECE, len(view) - done))):
+                while done < len(view) and (piece := await body.read(min(PIECE, len(view) - done))):
                     view[done : done + len(piece)] = piece
                     done += len(piece)
                     progress.reached(done)
@@ -99,7 +104,7 @@ class S3Store(Store):
                 # Some servers ignore the condition on a copy, so look first. A HEAD would not say why it failed.
                 if (found := await self._get(client, source, Range="bytes=0-0")) is None:
                     return None
-                async with found["Body"] as body:
+                async with (body := found["Body"]):
                     await body.read(1)  # frees the connection for the copy
                 if found.get("ETag") != stamp:
                     return None
@@ -138,13 +143,10 @@ class S3Store(Store):
 
     def _put(self, key: str, data: Buffer, verb: str, subject: str) -> str:
         async def request(client: Any, progress: Progress) -> str:
-            body = _Upload(view, progress)
-            return _stamp(await client.put_object(**self._at(key), Body=body, ChecksumCRC32C=checksum))
+            return _stamp(await client.put_object(**self._at(key), Body=Upload(view, progress), **check))
 
         with memoryview(data).cast("B") as view:
-            # google_crc32c refuses a memoryview, but takes an array over the same memory.
-            crc = google_crc32c.value(np.frombuffer(view, np.uint8))
-            checksum = base64.b64encode(crc.to_bytes(4, "big")).decode()
+            check = checksum(self._own_link().maker.checksum, view)
             return self._run(verb, subject, request)
 
     async def _get(self, client: Any, key: str, **options: str) -> Any:
@@ -177,18 +179,44 @@ class S3Store(Store):
         return page
 
     def _delete_batch(self, keys: list[str]) -> None:
-        left = [self._prefix + key for key in keys]
+        left = {self._prefix + key for key in keys}
 
-        async def request(client: Any, progress: Progress) -> None:
-            nonlocal left
-            batch = {"Objects": [{"Key": key} for key in left], "Quiet": True}
-            reply = await client.delete_objects(Bucket=self._bucket, Delete=batch)
+        async def in_bulk(client: Any, progress: Progress) -> bool:
+            batch = {"Objects": [{"Key": key} for key in sorted(left)], "Quiet": True}
+            try:
+                reply = await client.delete_objects(Bucket=self._bucket, Delete=batch)
+            except ClientError as error:
+                # Servers that lack it say so in many ways. If the refusal is of more, a single delete will report it.
+                if classify(error) in (Fault.LASTING, Fault.REFUSED):
+                    return False
+                raise
             # The request as a whole succeeds even if every key fails.
             if failed := [entry for entry in reply.get("Errors", ()) if entry.get("Code") != "NoSuchKey"]:
-                left = [entry["Key"] for entry in failed]
+                left.intersection_update(entry["Key"] for entry in failed)
                 progress.reached(len(keys) - len(left))
-                cause = {"Code": failed[0].get("Code"), "Message": f"{left[0]}: {failed[0].get('Message')}"}
+                cause = {"Code": failed[0].get("Code"), "Message": f"{failed[0]['Key']}: {failed[0].get('Message')}"}
                 raise ClientError({"Error": cause}, "DeleteObjects")
+            return True
+
+        async def singly(client: Any, progress: Progress, key: str) -> None:
+            try:
+                await client.delete_object(Bucket=self._bucket, Key=key)
+            except ClientError as error:
+                if error_code(error) != "NoSuchKey":
+                    raise
+            left.remove(key)
+            progress.reached(len(keys) - len(left))
+
+        async def request(client: Any, progress: Progress) -> None:
+            if self._deletes_in_bulk and await in_bulk(client, progress):
+                return
+            while some := sorted(left)[:_DELETES_AT_ONCE]:
+                outcomes = await asyncio.gather(
+                    *(singly(client, progress, key) for key in some), return_exceptions=True
+                )
+                for error in filter(None, outcomes):
+                    raise error
+                self._deletes_in_bulk = False
 
         self._run("delete from", "", request)
 
@@ -199,49 +227,17 @@ class S3Store(Store):
         return f"{self._prefix}{folder}/" if folder else self._prefix
 
     def _run(self, verb: str, key: str, request: Request[T]) -> T:
+        return self._own_link().run(printable(f"{verb} {self.url}/{key}".removesuffix("/")), request)
+
+    def _own_link(self) -> Link:
         if self._link.pid != os.getpid():
             self._link = self._new_link()
-        return self._link.run(printable(f"{verb} {self.url}/{key}".removesuffix("/")), request)
+        return self._link
 
     def _new_link(self) -> Link:
         link = Link(self._timeout)
         weakref.finalize(self, link.close).atexit = False
         return link
-
-
-class _Upload(Payload):
-    """A request body that is sent from the caller's memory piece by piece, and reports how far it has got."""
-
-    def __init__(self, view: memoryview, progress: Progress) -> None:
-        super().__init__(view)
-        self._size = len(view)
-        self._progress = progress
-
-    async def write(self, writer: Any) -> None:
-        transport = writer.transport
-        try:
-            for start in range(0, len(self), _PIECE):
-                # A copy, because the transport keeps what it cannot send yet, even after the request has failed.
-                await writer.write(bytes(self._value[start : start + _PIECE]))
-                self._progress.reached(min(start + _PIECE, len(self)))
-        except BaseException:
-            if transport:
-                transport.abort()  # merely closed, it would wait for ever to flush to a stalled server
-            raise
-
-    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return str(self._value, encoding, errors)
-
-    # botocore accepts only what looks like a file, and rewinds it to follow a redirect to the bucket's region.
-
-    def __len__(self) -> int:
-        return self._size or 0
-
-    def read(self, size: int = -1) -> bytes:
-        raise TypeError("an upload is sent, not read")
-
-    def seek(self, position: int) -> None:
-        """Every `write` starts from the beginning."""
 
 
 def _stamp(reply: Any) -> str:

@@ -2,21 +2,17 @@
 
 import asyncio
 import atexit
-import base64
 import ctypes
-import hashlib
+import functools
 import os
+import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from aiobotocore.credentials import AioCredentials
-from aiobotocore.session import AioSession
-from botocore.exceptions import CredentialRetrievalError, NoCredentialsError
-from fsspec.asyn import get_loop
-from s3fs import S3FileSystem
-
 from ckptd.errors import StoreError
-from ckptd.stores.s3_retry import Fault, Progress, classify, describe
+from ckptd.stores.s3_client import Maker
+from ckptd.stores.s3_retry import Fault, Progress, classify, describe, error_code
+from ckptd.stores.s3_settings import fsspec_options
 
 T = TypeVar("T")
 
@@ -26,61 +22,39 @@ Request = Callable[[Any, Progress], Awaitable[T]]
 FIRST_CONTACT = 8.0
 """Seconds allowed to an endpoint that has never answered, since that is more likely a mistake than an outage."""
 
-_CONFIG = {
-    # Retries and stalls are handled here, in one place.
-    "retries": {"mode": "standard", "total_max_attempts": 1},
-    "read_timeout": None,
-    # The callers' threads bound the connections; a wait for the pool would look like a stall.
-    "max_pool_connections": 256,
-    # Uploads bring their own CRC32C and readers verify their own digests, so botocore need not hash anything.
-    "request_checksum_calculation": "when_required",
-    "response_checksum_validation": "when_required",
-    "s3": {"payload_signing_enabled": False},
-}
-
-
-class _Credentials(AioCredentials):  # type: ignore[misc]
-    """The standard chain of AWS credentials, which `forget` starts afresh: botocore itself reads a file only once."""
-
-    def __init__(self) -> None:
-        super().__init__("", "")
-        self._found: Any = None
-        self._lock = asyncio.Lock()
-
-    def forget(self) -> None:
-        self._found = None
-
-    async def load_credentials(self) -> "_Credentials":
-        return self
-
-    async def get_frozen_credentials(self) -> Any:
-        async with self._lock:
-            found = self._found = self._found or await AioSession().get_credentials()
-        if found is None:
-            raise NoCredentialsError
-        try:
-            return await found.get_frozen_credentials()
-        except RuntimeError as error:  # botocore's way to say that the source still offers expired ones
-            raise CredentialRetrievalError(provider=found.method, error_msg=str(error)) from error
+_accepted: set[str] = set()
+"""The settings with which a request of this process has succeeded, on any link."""
 
 
 class Link:
-    """Runs requests on fsspec's event loop. It belongs to the process that made it."""
+    """Runs requests on an event loop that the process's links share. It belongs to the process that made it."""
 
     def __init__(self, timeout: float) -> None:
         self.pid = os.getpid()
         self._timeout = timeout
-        self._loop = get_loop()
-        self._credentials = _Credentials()
+        self._loop = _loop_of(self.pid)
+        self._making = threading.Lock()
+        self._made: Maker | None = None
         self._lock = asyncio.Lock()
         self._client: Any = None
         self._answered = False
-        self._accepted = False
         _open.add(self)
+
+    @property
+    def maker(self) -> Maker:
+        """The settings are read at the first use."""
+        with self._making:
+            if self._made is None:
+                options = fsspec_options()
+                try:
+                    self._made = Maker(options)
+                except Exception as error:
+                    raise StoreError(f"cannot use the S3 settings: {describe(error)}") from error
+            return self._made
 
     def run(self, what: str, request: Request[T]) -> T:
         """Try `request` until it succeeds, or raise StoreError: 'cannot `what`', and why."""
-        future = asyncio.run_coroutine_threadsafe(self._persist(what, request), self._loop)
+        future = asyncio.run_coroutine_threadsafe(self._persist(what, self.maker, request), self._loop)
         try:
             return future.result()
         finally:
@@ -96,74 +70,65 @@ class Link:
             await self._client.close()
         _open.discard(self)
 
-    async def _persist(self, what: str, request: Request[T]) -> T:
-        progress = None
-        renewed = False
+    async def _persist(self, what: str, maker: Maker, request: Request[T]) -> T:
+        progress = Progress()
+        connected = renewed = False
         while True:
             try:
                 async with asyncio.timeout(max(self._timeout, FIRST_CONTACT)):
-                    client = await self._connect()
-                # The clocks start only now, so that a slow source of credentials is not blamed on the endpoint.
-                progress = progress or Progress()
+                    client = await self._connect(maker)
+                if not connected:
+                    # The clocks start again, so that a slow source of credentials is not blamed on the endpoint.
+                    connected, progress = True, Progress()
                 try:
                     async with progress.attempt(self._limit):
                         result = await request(client, progress)
                 finally:
                     progress.ended()
-                self._accepted = True
+                _accepted.add(maker.settings)
                 return result
             except Exception as error:
-                progress = progress or Progress()
                 fault = classify(error)
-                if fault in (Fault.CREDENTIALS, Fault.REFUSED):
-                    self._credentials.forget()
+                if fault in (Fault.CREDENTIALS, Fault.REFUSED) and maker.credentials:
+                    maker.credentials.forget()
                     if not renewed:
                         renewed = True
                         continue
                 # Credentials that once worked may be about to be replaced. Ones that never did are a mistake.
-                if not (fault is Fault.PASSING or (fault is Fault.CREDENTIALS and self._accepted)):
+                replaceable = maker.credentials and maker.settings in _accepted
+                if not (fault is Fault.PASSING or (fault is Fault.CREDENTIALS and replaceable)):
                     raise StoreError(f"cannot {what}: {describe(error)}") from error
-                if progress.idle >= self._limit:
+                # The source of the credentials may be the one that answers, as when it throttles a job's start.
+                answered = self._answered or fault is Fault.CREDENTIALS or error_code(error)
+                limit = self._timeout if answered else self._limit
+                if progress.idle >= limit:
                     where = f" from {self._client.meta.endpoint_url}" if self._client else ""
-                    lack = "progress" if self._answered else f"answer{where}"
-                    raise StoreError(f"cannot {what}: no {lack} in {self._limit:g} s: {describe(error)}") from error
-            await progress.back_off(self._limit)
+                    lack = "progress" if answered else f"answer{where}"
+                    raise StoreError(f"cannot {what}: no {lack} in {limit:g} s: {describe(error)}") from error
+            await progress.back_off(limit)
 
     @property
     def _limit(self) -> float:
         return self._timeout if self._answered else min(self._timeout, FIRST_CONTACT)
 
-    async def _connect(self) -> Any:
-        await self._credentials.get_frozen_credentials()
+    async def _connect(self, maker: Maker) -> Any:
+        if maker.credentials:
+            await maker.credentials.get_frozen_credentials()
         async with self._lock:
             if self._client is None:
-                session = AioSession()
-                session.register_component("credential_provider", self._credentials)
-                session.register("before-parse.s3", self._note_answer)
-                session.register("before-sign.s3.DeleteObjects", _add_md5)
-                session.register("before-sign.s3.PutObject", _send_small_at_once)
-                # `asynchronous` keeps s3fs from adding an exit handler, which would block in a forked child.
-                files = S3FileSystem(
-                    session=session, config_kwargs=_CONFIG, asynchronous=True, skip_instance_cache=True
-                )
-                # Its file methods glob, cache listings, drop delete errors and copy bodies, so use its client.
-                self._client = await files.set_session()
+                self._client = await maker.make(self._note_answer)
         return self._client
 
     def _note_answer(self, **_: object) -> None:
         self._answered = True
 
 
-def _add_md5(request: Any, **_: object) -> None:
-    """Many S3-compatible servers refuse a bulk delete without this header, which botocore no longer sends."""
-    digest = hashlib.md5(request.body, usedforsecurity=False).digest()
-    request.headers["Content-MD5"] = base64.b64encode(digest).decode()
-
-
-def _send_small_at_once(request: Any, **_: object) -> None:
-    """Waiting for '100 Continue' costs a round trip, which only a large body is worth."""
-    if len(request.data) < 256 << 10:
-        del request.headers["Expect"]
+@functools.cache
+def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
+    """Not fsspec's, older releases of which hand a forked child the parent's loop, without its thread."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="ckptd-s3", daemon=True).start()
+    return loop
 
 
 _open: set[Link] = set()

@@ -3,6 +3,7 @@
 import asyncio
 import enum
 import random
+import re
 import time
 
 import aiohttp
@@ -11,18 +12,15 @@ from botocore.parsers import ResponseParserError
 
 from ckptd.errors import printable
 
-_BUSY = {"InternalError", "OperationAborted", "RequestTimeout", "ServiceUnavailable", "SlowDown"}
-_GARBLED = {"BadDigest", "IncompleteBody", "XAmzContentChecksumMismatch"}
-_EXPIRED = {"ExpiredToken", "InvalidAccessKeyId", "InvalidToken", "SignatureDoesNotMatch", "TokenRefreshRequired"}
-_LASTING_5XX = {501, 507}  # not implemented, out of space
-_NETWORK = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, aiohttp.ClientError, OSError)
-_NO_CREDENTIALS = (
-    boto.ConfigParseError,
-    boto.CredentialRetrievalError,
-    boto.NoCredentialsError,
-    boto.PartialCredentialsError,
-    boto.ProfileNotFound,
+# S3, KMS behind it, STS and SSO have many names for being busy, and most of them come with status 400.
+_BUSY = re.compile(
+    "Throttl|SlowDown|TooManyRequests|(Request|Bandwidth)LimitExceeded|^LimitExceededException|ThroughputExceeded"
+    "|Timeout|Unavailable|Internal(Error|Exception|Failure)|OperationAborted|PriorRequestNotComplete|IDPCommunication"
 )
+_GARBLED = {"BadDigest", "IncompleteBody", "XAmzContentChecksumMismatch"}
+_EXPIRED = re.compile("ExpiredToken|InvalidAccessKeyId|InvalidToken|SignatureDoesNotMatch|TokenRefreshRequired")
+_LASTING_5XX = {501, 507}  # not implemented, out of space
+_CONNECTION = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, aiohttp.ClientError)
 
 
 class BadReplyError(Exception):
@@ -48,14 +46,21 @@ def classify(error: Exception) -> Fault:
     if isinstance(error, boto.ClientError):
         code = error_code(error)
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        if code in _EXPIRED:
+        if _EXPIRED.match(code):
             return Fault.CREDENTIALS
-        if code in _BUSY | _GARBLED or status in (408, 429) or (status >= 500 and status not in _LASTING_5XX):
+        busy = _BUSY.search(code) or status in (408, 429) or (status >= 500 and status not in _LASTING_5XX)
+        if busy or code in _GARBLED:
             return Fault.PASSING
         return Fault.REFUSED if status == 403 else Fault.LASTING
-    if isinstance(error, _NO_CREDENTIALS):
+    if isinstance(error, boto.CredentialRetrievalError | boto.NoCredentialsError):
         return Fault.CREDENTIALS
-    return Fault.PASSING if isinstance(error, (*_NETWORK, ResponseParserError, BadReplyError)) else Fault.LASTING
+    passing = isinstance(error, (*_CONNECTION, OSError, ResponseParserError, BadReplyError))
+    return Fault.PASSING if passing else Fault.LASTING
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether a source of credentials is busy or out of reach, as opposed to having none to give."""
+    return isinstance(error, (*_CONNECTION, boto.ClientError)) and classify(error) is Fault.PASSING
 
 
 def describe(error: Exception) -> str:
@@ -65,7 +70,10 @@ def describe(error: Exception) -> str:
     if error_code(error) == "NoSuchBucket":
         return "the bucket does not exist (NoSuchBucket); create it, or check its name and AWS_ENDPOINT_URL"
     if isinstance(error, boto.ClientError):
-        return printable(f"{error.response.get('Error', {}).get('Message') or 'refused'} ({error_code(error)})")
+        said = printable(f"{error.response.get('Error', {}).get('Message') or 'refused'} ({error_code(error)})")
+        if error.operation_name == "PutObject" and re.search("(?i)checksum|NotImplemented", said):
+            return f"{said}; a server that lacks CRC32C needs AWS_REQUEST_CHECKSUM_CALCULATION=when_required"
+        return said
     if isinstance(error, TimeoutError):
         return "the request stalled"
     return printable(" ".join(str(error).split()) or type(error).__name__)

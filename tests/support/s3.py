@@ -5,6 +5,7 @@ at it, or tamper with it, behind ckptd's back.
 """
 
 import contextlib
+import json
 import os
 import secrets
 import shutil
@@ -19,6 +20,8 @@ from pathlib import Path
 import pytest
 
 from support.proxy import Proxy
+
+KMS_KEY = "test-key"
 
 
 @dataclass
@@ -35,19 +38,20 @@ class Server:
 
 
 @contextlib.contextmanager
-def run_server(folder):
+def run_server(folder, kind=None):
     """Serve S3 from `folder`, to the credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     folder = Path(folder)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MINIO_")}
-    if shutil.which("minio"):
+    if kind != "moto" and shutil.which("minio"):
         kind, health = "minio", "minio/health/cluster"
         command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}"]
         command += ["--certs-dir", folder / "certs", folder / "data"]
         environment.update(
             MINIO_ROOT_USER=os.environ["AWS_ACCESS_KEY_ID"],
             MINIO_ROOT_PASSWORD=os.environ["AWS_SECRET_ACCESS_KEY"],
+            MINIO_KMS_SECRET_KEY=f"{KMS_KEY}:{'A' * 43}=",
             MINIO_UPDATE="off",
             MINIO_BROWSER="off",
             MINIO_CALLHOME_ENABLE="off",
@@ -96,6 +100,16 @@ class Bucket:
 
     def get(self, key):
         return self.client.get_object(Bucket=self.name, Key=self.prefix + key)["Body"].read()
+
+    def head(self, key):
+        return self.client.head_object(Bucket=self.name, Key=self.prefix + key)
+
+    def make_public(self):
+        resources = [f"arn:aws:s3:::{self.name}", f"arn:aws:s3:::{self.name}/*"]
+        rule = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": resources}
+        self.client.put_bucket_policy(
+            Bucket=self.name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]})
+        )
 
     def put(self, key, data):
         self.client.put_object(Bucket=self.name, Key=self.prefix + key, Body=data)

@@ -1,0 +1,65 @@
+"""The user's settings for S3, and how they reach a daemon that is started for them."""
+
+import base64
+import hashlib
+import json
+import os
+import re
+from typing import Any
+
+import fsspec.config
+
+from ckptd.errors import StoreError, printable
+
+_SWITCHES = ("anon", "requester_pays", "use_ssl")
+_TABLES = ("client_kwargs", "config_kwargs", "s3_additional_kwargs")
+_PATH_VARIABLE = re.compile(r"AWS_\w+_(FILE|BUNDLE|DIRECTORY)|BOTO_CONFIG")
+
+
+def fsspec_options() -> dict[str, Any]:
+    """s3fs's arguments from fsspec's files, its variables and `fsspec.config.conf`, as plain JSON values."""
+    # fsspec read the first two when it was imported, which may be before the program had set them.
+    current: dict[str, Any] = {}
+    try:
+        fsspec.config.set_conf_files(os.environ.get("FSSPEC_CONFIG_DIR", fsspec.config.default_conf_dir), current)
+        fsspec.config.set_conf_env(current)
+    except Exception as error:
+        raise StoreError(f"cannot read fsspec's settings: {printable(str(error))}") from error
+    options = {
+        name: value
+        for source in (current, fsspec.config.conf)
+        for protocol in ("s3", "s3a")
+        for name, value in source.get(protocol, {}).items()
+    }
+    for name, value in options.items():
+        try:
+            options[name] = json.loads(json.dumps(_parse(name, value), default=os.fspath))
+        except (TypeError, ValueError) as error:
+            raise StoreError(f"cannot use fsspec's S3 setting {name!r}: {printable(str(error))}") from error
+    return options
+
+
+def _parse(name: str, value: Any) -> Any:
+    """INI files and variables give strings, of which even 'false' would count as true."""
+    if name in _SWITCHES and isinstance(value, str):
+        if (switch := {"true": True, "1": True, "false": False, "0": False}.get(value.lower())) is None:
+            raise ValueError(f"{value!r} is neither true nor false")
+        return switch
+    if name not in _TABLES:
+        return value
+    if hasattr(value, "to_kwargs"):  # s3fs's SSEParams
+        value = value.to_kwargs()
+    table = dict(json.loads(value) if isinstance(value, str) else value or {})
+    if isinstance(key := table.get("SSECustomerKey"), bytes):  # botocore takes it encoded, if its digest comes too
+        table["SSECustomerKey"] = base64.b64encode(key).decode()
+        table["SSECustomerKeyMD5"] = base64.b64encode(hashlib.md5(key, usedforsecurity=False).digest()).decode()
+    return table
+
+
+def daemon_environment() -> dict[str, str]:
+    """This process's variables, spelled so that they say by themselves how S3 is reached."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("FSSPEC_S3")}
+    for name, value in environment.items():
+        if _PATH_VARIABLE.fullmatch(name) and value and not value.startswith(("/", "~", "$")):
+            environment[name] = os.path.join(os.getcwd(), value)
+    return environment | {"FSSPEC_CONFIG_DIR": os.devnull, "FSSPEC_S3": json.dumps(fsspec_options(), sort_keys=True)}
