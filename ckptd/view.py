@@ -48,7 +48,7 @@ def open_zarr(ref: str, *, store: Location = None, rank: int | None = None, bits
 
 
 class _View(ZarrStore):
-    supports_writes = supports_deletes = False
+    supports_writes = supports_deletes = supports_partial_writes = False
     supports_listing = True
 
     def __init__(self, ref: str, location: Location, rank: int | None, bits: bool) -> None:
@@ -101,6 +101,10 @@ class _View(ZarrStore):
         )
 
     async def set(self, key: str, value: Buffer) -> None:
+        raise UsageError("a snapshot cannot be changed")
+
+    async def set_partial_values(self, key_start_values: Iterable[Any]) -> None:
+        """Older releases of Zarr require it."""
         raise UsageError("a snapshot cannot be changed")
 
     async def delete(self, key: str) -> None:

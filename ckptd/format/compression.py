@@ -14,7 +14,10 @@ def codec(element_size: int) -> dict[str, object]:
 
 
 def compress(chunk: memoryview, element_size: int) -> bytes:
-    return bytes(_blosc().compress(chunk, b"zstd", _LEVEL, _blosc().SHUFFLE, _BLOCK, element_size))
+    import numpy as np  # slow to import, like blosc
+
+    elements = np.frombuffer(chunk, f"V{element_size}")  # blosc shuffles by the size of the items
+    return bytes(_blosc().compress(elements, b"zstd", _LEVEL, _blosc().SHUFFLE, _BLOCK))
 
 
 def decompress(stored: bytes | memoryview, chunk: memoryview) -> bool:
