@@ -1,37 +1,89 @@
-# Each target sets up what it needs in .venv.
+# Each target sets up what it needs, in an ignored folder. docs/testing.md describes them.
 PYTHON ?= python3
-BIN := .venv/bin
+# A release such as 2.11.0, `newest`, or `installed` for the one that $(PYTHON) already has.
+TORCH ?= $(if $(filter test-cuda,$(MAKECMDGOALS)),newest,2.13.0)
+LEGS ?= oldest 2.11 newest
+# For pytest.
+ARGS ?=
+
+VENV := .venv$(if $(filter-out 2.13.0,$(TORCH)),-$(TORCH))
+BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
+UV := .tools/uv/bin/uv
+CONDA := micromamba create --quiet --yes -c conda-forge --prefix
+export PATH := $(PATH):$(CURDIR)/.tools/minio/bin
 
-.PHONY: demo test lint bench test-cuda
+.PHONY: demo test lint bench test-cuda test-matrix test-exchange bundle minio
 
-demo: .venv/has-ckptd
+demo: $(VENV)/has-ckptd
 	$(BIN)/python examples/demo.py
 
-test: .venv/has-test
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+test: $(VENV)/has-test
+	$(BIN)/python $(PYTEST) $(ARGS)
 
-lint: .venv/has-lint .venv/has-test
+lint: $(VENV)/has-lint $(VENV)/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	out=$$(mktemp -d) && PYTHON=$(PYTHON) protos/generate $$out && diff -r -x __init__.py -x __pycache__ $$out/ckptd/v1 ckptd/v1
 
-bench: .venv/has-bench .venv/has-test
+bench: $(VENV)/has-bench $(VENV)/has-test
 	$(BIN)/python -m benchmarks $(ROWS)
 
-test-cuda: .venv/has-bench .venv/has-test
-	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'
-	$(BIN)/pytest -m cuda
+test-cuda: $(VENV)/has-test
+	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and f"torch {torch.__version__} sees no GPU")'
+	$(BIN)/pytest -m cuda $(ARGS)
 	$(BIN)/python -m benchmarks gpu
 
-.venv/has-ckptd: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(PIP) torch==2.13.0
+test-matrix: $(LEGS:%=.tools/matrix/%/ready) minio
+	@failed=; for leg in $(LEGS); do \
+	    echo "== $$leg"; .tools/matrix/$$leg/bin/python $(PYTEST) $(ARGS) || failed="$$failed $$leg"; \
+	done; \
+	$(MAKE) --no-print-directory test-exchange || failed="$$failed exchange"; \
+	[ -z "$$failed" ] || { echo "failed:$$failed"; exit 1; }
+
+test-exchange: $(LEGS:%=.tools/matrix/%/ready)
+	.tools/matrix/$(firstword $(LEGS))/bin/python tools/exchange.py $(LEGS:%=.tools/matrix/%/bin/python)
+
+bundle: $(UV)
+	.tools/uv/bin/python tools/bundle.py dist/gpu
+
+minio: .tools/minio/bin/minio
+
+# `venv --system-site-packages` would miss a torch that is itself in a virtual environment.
+torch.installed = $(PYTHON) -c 'import site, sys, torch; print("import site", \
+    *(f"site.addsitedir({path!r})" for path in sys.path if path.endswith("-packages")), sep="; ")' \
+    > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/installed.pth"
+torch.newest = $(PIP) torch
+
+$(VENV)/has-ckptd: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(or $(torch.$(TORCH)),$(PIP) torch==$(TORCH))
 	$(PIP) -e .
 	touch $@
 
-.venv/has-%: .venv/has-ckptd
+$(VENV)/has-%: $(VENV)/has-ckptd
 	$(PIP) -e '.[$*]'
 	touch $@
+
+# The legs of the matrix: what each takes from conda-forge, and how uv installs the rest.
+conda.oldest := python=3.11 'pytorch=2.7.*=cpu_generic*'
+uv.oldest := --resolution lowest-direct --excludes tools/from-conda.txt
+conda.2.11 := python=3.12
+uv.2.11 := 'torch==2.11.*' transformers==5.17.0
+conda.newest := python=3.13
+
+.tools/matrix/%/ready: pyproject.toml Makefile | $(UV)
+	$(if $(conda.$*),,$(error there is no leg named $*; choose from oldest, 2.11 and newest))
+	[ -x $(@D)/bin/python ] || $(CONDA) $(CURDIR)/$(@D) $(conda.$*)
+	$(UV) pip install --quiet --python $(@D)/bin/python --upgrade -e '.[test]' $(uv.$*)
+	touch $@
+
+$(UV):
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/python -m pip install --quiet --disable-pip-version-check uv
+
+.tools/minio/bin/minio:
+	$(CONDA) $(CURDIR)/.tools/minio minio-server

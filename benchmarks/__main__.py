@@ -20,7 +20,7 @@ from benchmarks.rows import commands, compression, gpu, ranks, resources, s3, sh
 HEADLINE = [shapes.gpt2, shapes.overlap, shapes.many, shapes.small, training.lora]
 OTHERS = [
     *(training.first, training.loop, ranks.ddp, ranks.fsdp),
-    *(shapes.resnet, shapes.bfloat16, shapes.huge, shapes.tiny, shapes.budget),
+    *(shapes.resnet, shapes.bfloat16, shapes.huge, shapes.tiny, shapes.budget, shapes.dcp),
     *(resources.memory, resources.daemon, resources.growth, s3.s3, s3.s3_slow, s3.s3_ddp),
     *(commands.commands, compression.compression, gpu.gpu),
 ]
@@ -56,9 +56,9 @@ def parse() -> argparse.Namespace:
 def main() -> int:
     options = parse()
     # The user's own store, daemon and AWS account play no part.
-    for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTD_"))]:
+    for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTD_", "FSSPEC_"))]:
         del os.environ[name]
-    os.environ.update(s3.ENVIRONMENT)
+    os.environ.update(s3.ENVIRONMENT, FSSPEC_CONFIG_DIR=os.devnull)
     chosen = list(ROWS) if "all" in options.rows else options.rows or [n for n, row in ROWS.items() if row in HEADLINE]
     rounds = options.rounds or (1 if options.quick else 5)
     setup = {

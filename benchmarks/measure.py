@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -13,7 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks.contender import Contender, Finish, barrier
+from benchmarks.contender import Contender, Finish, barrier, is_leader
 from benchmarks.jobs import Job
 from benchmarks.limits import Disk, Memory
 from benchmarks.ours import Ckptd
@@ -119,6 +120,13 @@ def time_save(contender: Contender, step: int, expected: dict[str, Digests] | No
     return figures
 
 
+def record(table: Table, who: str, metric: str, value: float) -> None:
+    """Also in the log, so that a row that is cut short leaves its samples."""
+    table.add(who, metric, value)
+    if is_leader():
+        print(f"{who}: {metric} {value:.1f}", file=sys.stderr)
+
+
 def time_saves(
     table: Table, settings: Settings, contenders: list[Contender], disk: Disk | None = None
 ) -> dict[str, Digests]:
@@ -137,7 +145,7 @@ def time_saves(
             turns |= {DISK: {DURABLE: timed(disk.write)}, MEMCPY: {BLOCKED: timed(memory.copy)}}
         for who, figures in turns.items() if step > 1 else ():
             for metric, value in figures.items():
-                table.add(who, metric, value)
+                record(table, who, metric, value)
     for contender in contenders:
         if not contender.resumes:  # Its resume is not timed, but its checkpoint must be right all the same.
             contender.job.forget()
@@ -188,7 +196,7 @@ def time_resumes(
         if disk and cache == "cold":
             turns[DISK] = timed(disk.read)
         for who, value in turns.items() if step > 1 else ():
-            table.add(who, metric, value)
+            record(table, who, metric, value)
 
 
 def compare(

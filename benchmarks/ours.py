@@ -14,11 +14,11 @@ from benchmarks.jobs import Job
 from ckptd.connection import control
 
 RUN = "benchmark"
-_COMMAND = str(Path(sys.executable).with_name("ckptd")) if Path(sys.executable).with_name("ckptd").exists() else "ckptd"
+_COMMAND = [sys.executable, "-m", "ckptd"]
 
 
 def command(*arguments: object) -> str:
-    return subprocess.run([_COMMAND, *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run([*_COMMAND, *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 class Daemon:
@@ -40,7 +40,7 @@ class Daemon:
             return found
         budget = ["--budget", f"{self.budget >> 20}MiB"] if self.budget else []
         with self.log.open("ab") as log:
-            process = subprocess.Popen([_COMMAND, "serve", "--store", self.store, *budget], stdout=log, stderr=log)
+            process = subprocess.Popen([*_COMMAND, "serve", "--store", self.store, *budget], stdout=log, stderr=log)
         deadline = time.monotonic() + 30
         while not (found := self.find()):
             if process.poll() is not None or time.monotonic() > deadline:

@@ -12,7 +12,6 @@ from typing import Any
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from benchmarks.contender import Contender, Finish
@@ -95,6 +94,8 @@ class DcpStager(DcpAsync):
     shared_memory = False
 
     def __init__(self, root: Path, job: Job) -> None:
+        from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions  # from torch 2.9 on
+
         super().__init__(root, job)
         cuda = next(job.model.parameters()).is_cuda
         # Staging in the background would race with the optimizer step.
@@ -105,6 +106,8 @@ class DcpStager(DcpAsync):
             use_non_blocking_copy=cuda,
         )
         self.stager = DefaultStager(options)
+        # torch 2.11 closes the buffers after each use, and then fails on the next. They last until the stager goes.
+        self.stager._state_dict_stager.close = lambda: None
 
     def options(self) -> dict[str, Any]:
         return {"async_stager": self.stager}

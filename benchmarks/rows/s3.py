@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import botocore.session
 import psutil
 import torch.distributed.checkpoint as dcp
 
@@ -66,6 +65,8 @@ class Connector(peers.Dcp):
         """An upload is durable once it is answered."""
 
     def discard(self, step: int) -> None:
+        import botocore.session  # the GPU bundle has none
+
         client = botocore.session.Session().create_client("s3")
         for entry in client.list_objects_v2(Bucket=_BUCKET, Prefix=f"dcp/{step}/").get("Contents", ()):
             client.delete_object(Bucket=_BUCKET, Key=entry["Key"])

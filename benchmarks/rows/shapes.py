@@ -32,12 +32,18 @@ def gpt2(settings: Settings) -> Table:
     return _like_gpt2("GPT-2 small with AdamW", settings, kinds, lambda: Job(models.GPT2(settings.quick)))
 
 
+def dcp(settings: Settings) -> Table:
+    """the gpu row's contenders on the CPU; it needs no other package"""
+    kinds: Kinds = [Ckptd, peers.Dcp, peers.DcpStager]
+    return compare("GPT-2 beside DCP", settings, kinds, lambda: Job(models.GPT2(settings.quick)))
+
+
 def overlap(settings: Settings) -> Table:
     """blocked time with overlap="all" """
-    dcp = [peers.DcpStager, peers.DcpProcess]
-    kinds = [CkptdOverlapAll, *dcp, peers.TorchCheckpointing]
+    staged = [peers.DcpStager, peers.DcpProcess]
+    kinds = [CkptdOverlapAll, *staged, peers.TorchCheckpointing]
     table = compare('GPT-2, overlap="all"', settings, kinds, lambda: Job(models.GPT2(settings.quick)), caches=())
-    table.beats(BLOCKED, names(dcp), 20, CkptdOverlapAll.name)
+    table.beats(BLOCKED, names(staged), 20, CkptdOverlapAll.name)
     return table
 
 
