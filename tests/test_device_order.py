@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import re
 import threading
@@ -16,7 +17,6 @@ from ckptd import CkptdError, SaveError
 from ckptd.memory import HUGE_PAGE
 from ckptd.slots import Mapping, new_arena, place_arena
 from ckptd_client import Client, Loader, capture, copier, load, load_into, schedule
-from ckptd_client.gate import Gate
 from support.daemons import stop_daemons
 from support.gpu import install
 from support.jobs import eventually, run_ranks
@@ -86,8 +86,8 @@ def test_a_restore_comes_after_the_queued_step_and_has_arrived_on_return(gpu, st
 
 WAITS = {
     "Copier.__init__": save_between_steps,
-    "Copier.finish": save_between_steps,
-    "Capture._land": save_between_steps,
+    "Copier.finish": functools.partial(save_between_steps, overlap="none"),
+    "Capture._land": functools.partial(save_between_steps, overlap="all"),
     "Uploads.run": restore_over_a_queued_step,
     "_PinnedBuffers.borrow": restore_over_a_queued_step,
     "_PinnedBuffers.close": restore_over_a_queued_step,
@@ -114,11 +114,12 @@ def test_deferred_copies_are_queued_several_at_a_time(gpu, store, monkeypatch):
 
     state, go = trained(width=1280), threading.Event()
     monkeypatch.setattr(capture.Capture, "_drain", late)
-    with Client("run", store=store) as client:
-        client.save(state, step=1)
-        gpu.most_in_flight, deferred = 0, type(state["optimizer"].state) is Gate
+    with Client("run", store=store, overlap="all") as client:
+        pending = client.save(state, step=1)
+        gpu.most_in_flight = 0
         go.set()
-    assert gpu.most_in_flight == (capture._AHEAD if deferred else 0)
+        pending.wait()
+    assert gpu.most_in_flight == capture._AHEAD
 
 
 def test_a_state_that_outgrows_the_budget_streams_through_pinned_slots(gpu, store, monkeypatch):

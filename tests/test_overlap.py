@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from ckptd import SaveError
-from ckptd_client import Client, load
+from ckptd_client import Client, _torch, load
 from ckptd_client.capture import Capture
 from ckptd_client.copier import Copier
 from ckptd_client.save import Saver
@@ -67,6 +67,12 @@ LATER = {
 }
 
 
+needs_the_gate = pytest.mark.skipif(
+    _torch.is_alone is _torch.FALLBACKS["is_alone"], reason="this torch cannot count a storage's owners"
+)
+
+
+@needs_the_gate
 @pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
 def test_later_writes_leave_the_snapshot_intact(store, release, options):
     with Client("run", store=store) as client:
@@ -113,6 +119,7 @@ def test_aliases_taken_before_the_save_cannot_reach_the_snapshot(store, release)
             assert_same(load(str(pending.wait()), store=store), expected, name)
 
 
+@needs_the_gate
 def test_an_optimizer_behind_the_gate_copies_and_pickles_as_ever(store, release):
     state = trained(width=1024)
     optimizer, expected = state["optimizer"], frozen_copy(state)["optimizer"]

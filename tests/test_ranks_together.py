@@ -126,7 +126,9 @@ def without_a_gloo_network(rank, store, port):
     os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
     dist.destroy_process_group()
     listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
-    meeting = dist.TCPStore("127.0.0.1", port, 3, rank == 0, master_listen_fd=listener)
+    meeting = dist.TCPStore(
+        "127.0.0.1", port, 3, rank == 0, master_listen_fd=listener, use_libuv=torch.__version__ >= "2.11"
+    )
     dist.Backend.register_backend(
         "none", lambda store, *place, **_: dist.ProcessGroup(store, *place[:2]), devices="cuda"
     )
