@@ -16,14 +16,24 @@ from ckptd.format.decoder import MALFORMED, Decoder
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER, widen
 from ckptd.format.shard import digest
-from ckptd.format.values import GENERATOR_TAGS, NAMESPACES, REBUILT, SEQUENCES, TENSOR_TAGS, Node, tag_of
+from ckptd.format.values import (
+    COMPOSITE_TAGS,
+    GENERATOR_TAGS,
+    NAMESPACES,
+    REBUILT,
+    SEQUENCES,
+    TENSOR_TAGS,
+    Node,
+    attributes_in,
+    tag_of,
+)
 from ckptd.reader import Reading
 
 log = logging.getLogger("ckptd")
 
 Path = tuple[str, ...]
 
-_RECORDS = ("OrderedDict", "Counter", "defaultdict", "namedtuple", "dataclass", *NAMESPACES)
+_RECORDS = ("OrderedDict", "Counter", "defaultdict", "namedtuple", "dataclass", "object", *NAMESPACES)
 _BRACKETS = {"list": "[]", "tuple": "()", "set": "{}", "frozenset": "{}"}
 
 
@@ -31,6 +41,8 @@ class Branch(NamedTuple):
     """A container, whose members are entries of their own."""
 
     type: str
+    whole: bool = False
+    """Whether its members are parts of a tensor, which mean nothing by themselves."""
 
 
 class Value(NamedTuple):
@@ -174,8 +186,12 @@ def _flatten(node: Node, path: Path) -> Iterator[tuple[Path, str | Value | Branc
         raise ValueError("nested too deeply")
     if tag_of(node) in TENSOR_TAGS:
         yield path, str(node[1])
+        if attributes := attributes_in(node):
+            yield (*path, "attributes"), Branch("attributes", whole=True)
+            for name, child in attributes.items():
+                yield from _flatten(child, (*path, "attributes", name))
     elif opened := _open(node):
-        yield path, Branch(opened[0])
+        yield path, Branch(opened[0], tag_of(node) in COMPOSITE_TAGS)
         taken: set[str] = set()
         for key, child in opened[1]:
             taken.add(name := unused(key, taken))  # 1 and "1" may both be keys
@@ -194,12 +210,12 @@ def _open(node: Node) -> tuple[str, list[tuple[str, Node]]] | None:
         return "dict", list(zip(names, node[2::2], strict=True))
     if tag in SEQUENCES and any(map(_is_container, node[1:])):
         return str(tag), [(str(index), child) for index, child in enumerate(node[1:])]
-    if tag in (*_RECORDS, "deque", "sparse") and (inner := _open(node[1])):
+    if tag in (*_RECORDS, "deque", *COMPOSITE_TAGS) and (inner := _open(node[1])):
         if tag == "deque":
             return f"deque(maxlen={node[2]})", inner[1]
-        if tag == "sparse":
-            return f"{node[2]} {node[3]}", inner[1]
-        return node[2].rpartition(":")[2] if tag in ("namedtuple", "dataclass") else str(tag), inner[1]
+        if tag in COMPOSITE_TAGS:
+            return f"{node[2]} {node[3]}" if tag in ("sparse", "quantized") else str(tag), inner[1]
+        return node[2].rpartition(":")[2] if tag in ("namedtuple", "dataclass", "object") else str(tag), inner[1]
     return None
 
 
@@ -208,7 +224,14 @@ def _is_compound(node: Node) -> bool:
 
 
 def _is_container(node: Node) -> bool:
-    return type(node) is dict or tag_of(node) in (*TENSOR_TAGS, *SEQUENCES, *_RECORDS, "pairs", "deque", "sparse")
+    return type(node) is dict or tag_of(node) in (
+        *TENSOR_TAGS,
+        *SEQUENCES,
+        *_RECORDS,
+        *COMPOSITE_TAGS,
+        "pairs",
+        "deque",
+    )
 
 
 def _cut(text: str, room: int) -> str:

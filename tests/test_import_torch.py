@@ -45,7 +45,7 @@ def file(tmp_path):
 def usual_values():
     base, empty = torch.arange(24.0).view(4, 6), torch.zeros(0, 3)
     with_attribute = torch.ones(2)
-    with_attribute.label = "kept by torch.load, and no part of the value"
+    with_attribute.label = "kept by torch.load"
     return {
         "views": [base, base.t(), base[1:3, ::2], base[0].expand(3, 6), torch.tensor(7), empty, with_attribute],
         "dtypes": [base.to(dtype) for dtype in (torch.bfloat16, torch.half, torch.bool, torch.uint16, torch.int8)],
@@ -233,7 +233,6 @@ def test_what_a_snapshot_cannot_hold_is_named(file, store):
         doubled = [doubled, doubled]
     cases = {
         "meta device": torch.ones(2, device="meta"),
-        "quantized": torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),
         "array of objects": np.array([{}, []], dtype=object),
         "contains itself": cycle,
         "values that are not in tensors": doubled,

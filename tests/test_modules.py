@@ -260,9 +260,10 @@ def test_modules_with_state_of_their_own_making(runs, build):
     assert_same(*({name: item.state_dict() for name, item in state.items()} for state in (live, saved)))
 
 
-def test_quantized_modules_are_refused(runs):
-    with pytest.raises(UnsupportedError, match=r"model/0\._packed_params.*qint8"):
-        runs.save({"model": quantization.quantize_dynamic(make_model())})
+def test_quantized_modules(runs):
+    saved, live = (quantization.quantize_dynamic(make_model(seed)).eval() for seed in (0, 1))
+    assert runs.carry({"model": saved}, {"model": live}) == ""
+    assert_same(live(torch.ones(2, 8)), saved(torch.ones(2, 8)))
 
 
 def test_a_live_module_keeps_its_dtype_and_its_optimizer_can_step(runs):

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
-from ckptd.errors import MismatchError, SaveError
+from ckptd.errors import MismatchError
 from ckptd_client import Loader, Replicated
 from support.jobs import run_ranks
 from support.layouts import mesh
@@ -171,16 +171,36 @@ def test_rank_zero_saves_alone(runs):
 
 
 def embedding(seed):
-    """With max_norm, each rank rescales the rows that it looks up, and DDP knows nothing of it."""
     torch.manual_seed(seed)
-    return DistributedDataParallel(nn.Sequential(nn.Embedding(1024, 128, max_norm=1), nn.Linear(128, 1)))
+    return DistributedDataParallel(nn.Sequential(nn.Embedding(1024, 128), nn.Linear(128, 1)))
+
+
+def rescaled(rank, runs):
+    """With max_norm, each rank rescales the rows that it looks up, and DDP knows nothing of it."""
+
+    def build(seed):
+        torch.manual_seed(seed)
+        net = nn.ModuleList([nn.Linear(8, 64), nn.Embedding(64, 8, max_norm=1), nn.EmbeddingBag(64, 8, max_norm=1)])
+        net[0].weight = net[1].weight
+        return {"model": DistributedDataParallel(net)}
+
+    for layer in (saved := build(0))["model"].module[1:]:
+        layer(torch.tensor([[rank, rank + 40]]))
+    runs.save(saved, "rescaled")
+    notes = runs.restore(live := build(1), "rescaled")
+    assert "not exact" not in notes
+    assert_same(frozen_copy(live), frozen_copy(saved))
+
+
+def test_a_weight_that_is_known_to_drift_is_each_ranks_own_from_the_first_save(runs):
+    run_ranks(rescaled, 2, runs)
 
 
 def drift(rank, runs):
     model = embedding(0)
     with runs.client("drift") as client:
         assert client.save({"model": model}, step=0).wait().notes == []
-        model(torch.arange(rank, 1024, 2)).sum().backward()
+        model.module[0].weight.detach()[rank::2] /= 2
         for step in (1, 2):
             assert "model/0.weight" in client.save({"model": model}, step=step).wait().notes[0]
     restored = [restore_drifted(rank, runs, step) for step in (1, 2)]
@@ -244,11 +264,10 @@ def split_by_hand(rank, runs):
     train(*(saved := build(0)).values())
     for parameter in list(saved["model"].parameters())[rank::2]:
         del saved["optimizer"].state[parameter]
-    with pytest.raises(SaveError, match="ready-made state_dict"):
-        runs.save(saved, "split")
-    runs.save(saved | {"optimizer": saved["optimizer"].state_dict()}, "split")
-    runs.restore(live := build(1), "split")
-    assert_same(frozen_copy(live), frozen_copy(saved))
+    for form in (saved, saved | {"optimizer": saved["optimizer"].state_dict()}):
+        runs.save(form, "split")
+        runs.restore(live := build(1), "split")
+        assert_same(frozen_copy(live), frozen_copy(saved))
 
 
 def test_optimizer_state_that_is_split_by_hand_under_ddp_is_never_stored_in_part(runs):

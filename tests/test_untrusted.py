@@ -132,6 +132,16 @@ FORGERIES = {
         part["arrays"]["int64"].update(nbytes=1 << 37, chunk_bytes=1 << 22, digests=["0" * 32] * (1 << 15)),
         tensor(part).update(shape=[1 << 33], pieces=[{"offset": 0}]),
     ),
+    "too many strides": lambda commit, part: tensor(part).update(strides=[1, 1, 1]),
+    "a negative stride": lambda commit, part: tensor(part).update(strides=[-1]),
+    "a view of nothing": lambda commit, part: tensor(part).update(base="absent"),
+    "a view of itself": lambda commit, part: tensor(part).update(base="own"),
+    "a view past its base": lambda commit, part: part["table"]["tensors"].update(
+        view=tensor(part) | {"pieces": [], "base": "own", "base_offset": 1}
+    ),
+    "a special attribute": value(["tensor", "own", False, {"__class__": 1}]),
+    "a layout that is a function": value(["torch.layout", "load"]),
+    "a vast quantized tensor": value(["quantized", ["list", *[["tensor", "own"]] * 3], "qint8", [1 << 40], 0]),
     "ranks that have no part": lambda commit, part: part["table"].update(groups=[[[0, 5, 1]]]),
     "vast groups": lambda commit, part: part["table"].update(groups=[[[0, limits.RANKS - 1, 1]] * 1000] * 100),
     "parts that are not there": lambda commit, part: commit.update(parts=["0" * 32] * limits.RANKS),

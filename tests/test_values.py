@@ -85,6 +85,7 @@ HASHABLE = [
     *(datetime.timedelta(-1, 2, 3), Path("a/b c"), Path("\udcff"), PurePosixPath("/a"), PureWindowsPath("c:/a")),
     *(Color.RED, Color.PAIR, Level.LOW, Access.READ | Access.WRITE, Access(0), Access(9), Point(1, 2), Frozen(3)),
     *(torch.bfloat16, torch.qint8, torch.device("cuda", 3), torch.Size([2, 3]), np.dtype("float16")),
+    *(torch.sparse_coo, torch.per_tensor_affine, np.dtype("int8")),
 ]
 OTHERS = [
     *(
@@ -213,6 +214,42 @@ def test_views_come_back_by_value_and_ties_as_ties(runs):
     assert [each.requires_grad for each in ties] == [False, False, True, True, True, False]
 
 
+def test_strides_are_kept_unless_they_overlap_or_waste_memory(runs):
+    kept = [torch.randn(3, 4).T, torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last), torch.randn(6, 6).T[:2]]
+    closed = [torch.randn(2, 1000).T[:3], torch.randn(3).expand(2, 3)]
+    with runs.client() as client:
+        client.save({"kept": kept, "closed": closed}, step=1)
+    loaded = runs.load(client.run)
+    assert_same(loaded, {"kept": kept, "closed": closed})
+    assert [each.stride() for each in loaded["kept"]] == [each.stride() for each in kept]
+    assert [each.stride() for each in loaded["closed"]] == [(1, 3), (3, 1)]
+    assert loaded["kept"][2].as_strided((4,), (1,), 2).tolist() == [0] * 4
+
+
+def test_views_of_a_saved_tensor_are_its_views_again(runs):
+    flat = torch.arange(12.0)
+    for state in ([flat[:4], flat], [flat[4:].view(2, 4).T, flat[3], flat[:1].expand(2), flat]):
+        loaded = runs.load(runs.save({"item": state}))["item"]
+        loaded[-1].neg_()
+        assert_same(loaded, [-each for each in state])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantized_and_nested_tensors_and_storages(runs):
+    dense, scales = torch.randn(2, 6), torch.tensor([0.1, 0.3])
+    kinds = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2)
+    quantized = [torch.quantize_per_tensor(dense, 0.1, 3, kind) for kind in kinds]
+    quantized += [torch.quantize_per_channel(dense.T, scales, torch.tensor([1, 2]), 1, torch.qint8)]
+    quantized += [torch.quantize_per_channel(dense, scales, scales, 0, torch.quint8)]
+    nested = [torch.nested.nested_tensor([dense, dense[:1]], layout=each) for each in (torch.strided, torch.jagged)]
+    storages = [dense.untyped_storage(), dense.storage()]
+    loaded = runs.load(runs.save({"quantized": quantized, "nested": nested, "storages": storages}))
+    for actual, expected in zip(loaded["quantized"], quantized, strict=True):
+        assert_same(*([t.dtype, t.qscheme(), t.int_repr(), t.dequantize()] for t in (actual, expected)))
+    assert_same(*([(each.layout, each.unbind()) for each in both] for both in (loaded["nested"], nested)))
+    assert [(type(each), each.tolist()) for each in loaded["storages"]] == [(type(s), s.tolist()) for s in storages]
+
+
 def test_sparse_tensors_stay_sparse(runs):
     dense = torch.tensor([[0.0, 1, 0, 0], [2, 0, 0, 3]])
     repeated = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (10**12,), check_invariants=True)
@@ -234,10 +271,6 @@ class Codes(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         raise NotImplementedError(func)
-
-
-class Marked(torch.Tensor):
-    pass
 
 
 def cycle():
@@ -262,11 +295,7 @@ def cycle():
         (lambda: nn.Linear(1, 1), "Linear: give it a name of its own"),
         (lambda: torch.empty(2, device="meta"), "meta device"),
         (nn.UninitializedParameter, "forward pass"),
-        (lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8), "qint8"),
-        (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "nested"),
-        (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged), "nested"),
         (Codes, "Codes"),
-        (lambda: torch.ones(1).as_subclass(Marked), "Marked"),
     ],
 )
 def test_what_cannot_be_stored_is_refused_by_path_and_the_run_goes_on(runs, make, message):

@@ -113,12 +113,7 @@ class Decoder:
 
     def _instance(self, tag: str, inner: Any, name: str, live: Any) -> Any:
         """An object of a class that the program has already loaded, made without running its constructor."""
-        module, _, qualified = name.partition(":")
-        for example in (live, *(live if type(live) in (list, tuple) else ())):
-            if type(example).__qualname__ == qualified:
-                self._classes[name] = type(example)
-        kind = self._classes.get(name) or _loaded_class(module, qualified)
-        if kind is not None and not hasattr(kind, "__del__"):
+        if (kind := self.known_class(name, live)) is not None:
             if tag == "enum" and issubclass(kind, enum.Enum):
                 members = [m for m in kind.__members__.values() if type(m.value) is type(inner) and m.value == inner]
                 if members:
@@ -131,10 +126,22 @@ class Decoder:
             elif tag == "dataclass" and values.is_record(kind) and (built := _fill(kind, inner)) is not None:
                 return built
         plain = tuple(inner.values()) if tag == "namedtuple" else inner
-        note = f"{printable(name)} is not loaded here as it was saved, so it comes back as {type(plain).__name__}"
+        self.note_stand_in(name, type(plain))
+        return plain
+
+    def known_class(self, name: str, live: Any) -> type | None:
+        """The class of this name, from a live value or a module that is imported already. None if it has `__del__`."""
+        module, _, qualified = name.partition(":")
+        for example in (live, *(live if type(live) in (list, tuple) else ())):
+            if type(example).__qualname__ == qualified:
+                self._classes[name] = type(example)
+        kind = self._classes.get(name) or _loaded_class(module, qualified)
+        return None if hasattr(kind, "__del__") else kind
+
+    def note_stand_in(self, name: str, kind: type) -> None:
+        note = f"{printable(name)} is not loaded here as it was saved, so it comes back as {kind.__name__}"
         if note not in self.notes:
             self.notes.append(note)
-        return plain
 
 
 def check_numpy_state(state: dict[str, Any]) -> None:

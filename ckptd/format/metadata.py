@@ -52,6 +52,11 @@ class Tensor(Struct, omit_defaults=True, gc=False):
     device: str = "cpu"
     own: tuple[Piece, ...] = ()
     """All that this rank held of a replicated tensor that had drifted."""
+    strides: Dimensions = ()
+    """Those that it had in memory, unless it was contiguous. Its pieces are in row-major order all the same."""
+    base: str = ""
+    """A contiguous tensor of the same item that it was a view of, from the element `base_offset` on."""
+    base_offset: Count = 0
 
     def box(self, piece: Piece) -> Box:
         return Box.whole(self.shape) if piece.start is None or piece.shape is None else Box(piece.start, piece.shape)
@@ -98,6 +103,8 @@ class Item(Struct, omit_defaults=True):
     type: str = ""
     """The class's name, for messages and checks. It is never imported."""
     replicated: bool = False
+    lacks_gradients: bool = False
+    """It was saved between the micro-batches of a step, whose gradients could not be reached."""
 
 
 class Part(Struct):
@@ -208,9 +215,27 @@ def parse_table(part: Part, parts: int, where: str) -> Table:
             unclaimed[tensor.dtype] -= size
             sound &= size > 0 and unclaimed[tensor.dtype] >= 0 and piece.offset + size <= lengths[tensor.dtype]
             sound &= whole or _lies_within(piece, tensor.shape)
+        if tensor.strides or tensor.base:
+            sound &= len(tensor.strides) in (0, len(tensor.shape)) and _is_sound_view(tensor, table)
         if not sound:
             raise DamageError(f"{where} describes an impossible tensor {name!r:.200}")
     return table
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of memory lie from a tensor's first to its last."""
+    if not strides or 0 in shape:
+        return math.prod(shape)
+    return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+
+
+def _is_sound_view(tensor: Tensor, table: Table) -> bool:
+    base = table.tensors.get(tensor.base)
+    return not tensor.base or (
+        base is not None
+        and (base.dtype, base.strides, base.base) == (tensor.dtype, (), "")
+        and tensor.base_offset + extent(tensor.shape, tensor.strides) <= math.prod(base.shape)
+    )
 
 
 def _is_group(runs: tuple[Run, ...], rank: int, parts: int) -> bool:

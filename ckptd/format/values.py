@@ -32,6 +32,8 @@ Node = Any
 
 TENSOR_TAGS = ("tensor", "parameter", "ndarray")
 """Nodes of the form [tag, name in the tensor table, ...]."""
+COMPOSITE_TAGS = ("sparse", "quantized", "nested", "storage")
+"""Nodes of the form [tag, list of dense tensors, details...]."""
 GENERATOR_TAGS = ("random.Random", "numpy.RandomState", "numpy.Generator", "torch.Generator")
 
 SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
@@ -114,11 +116,18 @@ def tag_of(node: Node) -> str | None:
     return node[0] if type(node) is list and node and type(node[0]) is str else None
 
 
+def attributes_in(node: Node) -> dict[str, Node]:
+    """The trees of a tensor's attributes."""
+    return node[3] if tag_of(node) in TENSOR_TAGS and len(node) > 3 else {}
+
+
 def tensor_nodes(node: Node, path: str) -> Iterator[tuple[str, Node]]:
     """Each tensor or array in a tree, with the path that leads to it."""
     tag = tag_of(node)
     if tag in TENSOR_TAGS:
         yield path, node
+        if len(node) > 3:
+            yield from tensor_nodes(node[3], f"{path}/attributes")
     elif type(node) is dict:
         for key, child in node.items():
             yield from tensor_nodes(child, f"{path}/{key}")

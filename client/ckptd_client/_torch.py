@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 F = TypeVar("F", bound=Callable[..., Any])
 
 _USUAL = frozenset([torch.Tensor, nn.Parameter, type(None)])
+_MARKS = ("__", "_ckptd", "_is_param", "_dynamo", "_fsdp", "_in_backward_", "_optimizer_", "_is_hf_", "_hf_")
+_MARKS += ("ds_", "_hp_mapping", "_index_in_param_group", "param_idx_in_group", "grad_accum", "cpu_data", "main_grad")
 
 FALLBACKS: dict[str, Callable[..., Any]] = {}
 """By name, what stands in for each function here that this torch might not support."""
@@ -44,14 +46,14 @@ def _module() -> nn.Module:
     return module
 
 
-def _loaded(module: str, name: str) -> tuple[type, ...]:
+def loaded(module: str, name: str) -> tuple[type, ...]:
     """A class, for `isinstance`. If its module has not been imported, it has no instances, and need not be."""
     found = getattr(sys.modules.get(module), name, None)
     return (found,) if found else ()
 
 
 def is_dtensor(value: object) -> bool:
-    return type(value) not in _USUAL and isinstance(value, _loaded("torch.distributed.tensor", "DTensor"))
+    return type(value) not in _USUAL and isinstance(value, loaded("torch.distributed.tensor", "DTensor"))
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
@@ -62,10 +64,26 @@ def local_tensor(tensor: Any) -> torch.Tensor:
     return tensor.detach().to_local() if local is None else local
 
 
+def dispatches(kind: type[torch.Tensor]) -> bool:
+    """Whether a subclass computes in its own way, so that its elements need not be what its memory holds."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def unmarked(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain tensor for a subclass of Parameter that only marks one. Other subclasses may not even detach."""
-    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return tensor if dispatches else tensor.detach()
+    """A plain tensor for a subclass that only adds to one. Other subclasses may not even detach."""
+    if type(tensor) in _USUAL or dispatches(type(tensor)):
+        return tensor
+    return torch.Tensor.as_subclass(tensor, torch.Tensor).detach()
+
+
+def is_mark(attribute: object) -> bool:
+    """Whether an attribute of a tensor is the bookkeeping of torch or a framework."""
+    return type(attribute) is not str or attribute.startswith(_MARKS)
+
+
+def uncompiled(function: F) -> F:
+    """The public way imports the compiler at once, which takes a second."""
+    return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)  # type: ignore[no-any-return]
 
 
 def replicated_beside(example: Any, shape: tuple[int, ...]) -> torch.Tensor:
@@ -87,21 +105,61 @@ def wrapper_children() -> list[tuple[tuple[type, ...], str]]:
     """The classes that only wrap a module, each with the name that it gives to that module."""
     return [
         ((nn.DataParallel, nn.parallel.DistributedDataParallel), "module"),
-        (_loaded("torch._dynamo.eval_frame", "OptimizedModule"), "_orig_mod"),
+        (loaded("torch._dynamo.eval_frame", "OptimizedModule"), "_orig_mod"),
         (
-            _loaded("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"),
+            loaded("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"),
             "_checkpoint_wrapped_module",
         ),
     ]
 
 
 def fsdp1_classes() -> tuple[type, ...]:
-    return _loaded("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
+    return loaded("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
 
 
 def is_in_fsdp(module: nn.Module) -> bool:
     """Whether FSDP1 or FSDP2 manages this module."""
     return "_is_fsdp_managed_module" in vars(module)
+
+
+def fsdp_slots() -> dict[int, Any] | None:
+    """FSDP2's record of each parameter that it shards, with its group, by `id`. None if they cannot be found."""
+    slots: dict[int, Any] = {}
+    if not (kinds := loaded("torch.distributed.fsdp", "FSDPModule")):
+        return slots
+    try:
+        for module in list(sys.modules["torch.distributed._composable_state"]._module_state_mapping):
+            state = module._get_fsdp_state() if isinstance(module, kinds) else None  # type: ignore[attr-defined]
+            groups = state and getattr(state, "_fsdp_param_groups", None)
+            for group in filter(None, [state and state._fsdp_param_group] if groups is None else groups):
+                for each in group.fsdp_params:
+                    _ = each.unsharded_accumulated_grad, group._partial_reduce_output
+                    slots[id(each.sharded_param)] = each, group
+    except (AttributeError, KeyError):
+        return None
+    return slots
+
+
+def unreduced_gradient(slot: Any) -> torch.Tensor | None:
+    """What a rank has accumulated while `set_requires_gradient_sync` was off."""
+    accumulated, unsharded = slot[0].unsharded_accumulated_grad, getattr(slot[0], "_unsharded_param", None)
+    return unsharded.grad if accumulated is None and unsharded is not None else accumulated  # type: ignore[no-any-return]
+
+
+def is_half_reduced(slot: Any) -> bool:
+    """Whether a rank has accumulated gradients while `set_requires_all_reduce` was off."""
+    return slot[1]._partial_reduce_output is not None
+
+
+def set_unreduced_gradient(slot: Any, gradient: torch.Tensor | None) -> None:
+    slot[0].unsharded_accumulated_grad, slot[1]._partial_reduce_output = gradient, None
+    if (unsharded := getattr(slot[0], "_unsharded_param", None)) is not None:
+        unsharded.grad = None
+
+
+def has_synced_gradients(ddp: Any) -> bool:
+    """Whether DDP's last forward pass was one whose gradients it averages."""
+    return bool(getattr(ddp, "require_forward_param_sync", False) and getattr(ddp, "require_backward_grad_sync", False))
 
 
 def is_flat_parameter(tensor: torch.Tensor) -> bool:
@@ -161,23 +219,40 @@ def loads_by_copying(module: nn.Module) -> bool:
     )
 
 
-def resizes_on_load(module: nn.Module) -> bool:
-    """The observers of quantization size their buffers at the first forward pass, or from a state_dict."""
-    observer = _loaded("torch.ao.quantization.observer", "ObserverBase")
-    return isinstance(module, observer + _loaded("torch.ao.quantization.fake_quantize", "FakeQuantizeBase"))
+_WRAPPER_HOOKS = ("torch.distributed.", "torch._dynamo.", "torch.nn.modules.lazy")
+
+
+def _sees_own_loaders(has_own_loader: Callable[[nn.Module], bool]) -> bool:
+    return _sees_load_hooks(lambda module: not has_own_loader(module))
+
+
+@_if(_sees_own_loaders, lambda module: True)
+def has_own_loader(module: nn.Module) -> bool:
+    """Whether `load_state_dict` may take other names or shapes than this module has. torch's wrappers never do."""
+    hooks = (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values())
+    return type(module)._load_from_state_dict not in _COPYING_LOADERS or not all(
+        str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(_WRAPPER_HOOKS) for hook in hooks
+    )
+
+
+def averages_now_and_then(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, loaded("torch.distributed.optim.post_localSGD_optimizer", "PostLocalSGDOptimizer"))
 
 
 def is_zero(optimizer: Optimizer) -> bool:
-    return isinstance(
-        optimizer, _loaded("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer")
-    )
+    return isinstance(optimizer, loaded("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer"))
 
 
 def without_accelerate(value: Any) -> Any:
     """The optimizer inside accelerate's wrapper, or `value` itself."""
-    while isinstance(value, _loaded("accelerate.optimizer", "AcceleratedOptimizer")):
+    while isinstance(value, loaded("accelerate.optimizer", "AcceleratedOptimizer")):
         value = value.optimizer  # type: ignore[attr-defined]
     return value
+
+
+def runs_hooks(optimizer: Optimizer) -> bool:
+    """False for a wrapper that never ran `Optimizer.__init__`."""
+    return {"defaults", "_optimizer_step_pre_hooks"} <= vars(optimizer).keys()
 
 
 def is_stock(optimizer: Optimizer) -> bool:
@@ -278,6 +353,13 @@ def storage_identity(tensor: torch.Tensor) -> int:
 def version(tensor: torch.Tensor) -> int | None:
     """Counts in-place writes, except fused ones and those through `.data`. None if they cannot be counted."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def writes(tensor: torch.Tensor) -> int | None:
+    """As `version`, with the writes to a DTensor's local tensor."""
+    if type(tensor) is torch.Tensor or (count := version(tensor)) is None:
+        return version(tensor)
+    return count + (version(local_tensor(tensor)) or 0) if is_dtensor(tensor) else count
 
 
 def _public_coo_components(tensor: torch.Tensor) -> list[torch.Tensor]:

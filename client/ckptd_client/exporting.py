@@ -15,13 +15,27 @@ from ckptd.errors import MismatchError, UsageError, printable, some
 from ckptd.export.request import Request, item_of, within
 from ckptd.format.values import NAMESPACES
 from ckptd.reader import check_matches
+from ckptd_client import _torch
+from ckptd_client.attributes import attributes_of
+from ckptd_client.composites import STORAGES
 from ckptd_client.filler import Filler
 from ckptd_client.integrations import lightning_items
 from ckptd_client.match_state import plain_value
 from ckptd_client.restore import blaming_malformed
-from ckptd_client.tensors import DTYPE_NAMES, TORCH_DTYPES
+from ckptd_client.tensors import DTYPE_NAMES, PLAIN, TORCH_DTYPES
 
-_AS_THEY_ARE = (type(None), bool, float, complex, str, bytearray, torch.Size, torch.dtype, torch.device)
+_AS_THEY_ARE: tuple[type, ...] = (
+    type(None),
+    bool,
+    float,
+    complex,
+    str,
+    bytearray,
+    torch.Size,
+    torch.dtype,
+    torch.device,
+)
+_AS_THEY_ARE += (torch.layout, torch.qscheme, *STORAGES)
 _LONGEST_INT = 2000
 """Bits. The default loader lacks pickle's instruction for longer ones."""
 
@@ -159,12 +173,20 @@ class _Plain:
         return simpler if isinstance(simpler, torch.Tensor) else self.of(simpler, path, key=key)
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
-        dtype = self._request.dtype_for(path, DTYPE_NAMES[tensor.dtype])
-        if dtype == DTYPE_NAMES[tensor.dtype]:
+        if tensor.is_quantized or tensor.is_nested:
+            return tensor
+        stored, attributes = DTYPE_NAMES[tensor.dtype], attributes_of(tensor)
+        dtype = self._request.dtype_for(path, stored)
+        if dtype == stored and type(tensor) in PLAIN and not attributes:
             return tensor
         if id(tensor) not in self._cast:  # ties stay ties
-            cast = _cast(tensor, dtype, path).requires_grad_(tensor.requires_grad)
-            self._cast[id(tensor)] = nn.Parameter(cast, cast.requires_grad) if type(tensor) is nn.Parameter else cast
+            plain = _torch.unmarked(tensor).detach()
+            cast = (plain if dtype == stored else _cast(plain, dtype, path)).requires_grad_(tensor.requires_grad)
+            cast = nn.Parameter(cast, cast.requires_grad) if isinstance(tensor, nn.Parameter) else cast
+            if type(tensor) not in PLAIN:
+                self.changes[f"{type(tensor).__name__} became {type(cast).__name__}"].append(path)
+            self._cast[id(tensor)] = cast
+            vars(cast).update(self.of(attributes, f"{path}/attributes"))
         return self._cast[id(tensor)]
 
 

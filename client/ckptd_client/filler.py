@@ -1,21 +1,26 @@
 """Turning saved trees into live values. Tensors are placed and their reads listed first, and filled later."""
 
+import functools
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
+import msgspec
 import torch
 from torch import nn
 
 from ckptd.catalog import Catalog, Held, Source
-from ckptd.errors import UnsupportedError, printable
+from ckptd.errors import DamageError, UnsupportedError, printable
+from ckptd.format import limits
 from ckptd.format.boxes import Box
 from ckptd.format.decoder import Decoder
-from ckptd.format.values import Node
+from ckptd.format.values import COMPOSITE_TAGS, Node, attributes_in, tag_of
 from ckptd.pages import SMALLEST
 from ckptd.reader import Reading
 from ckptd_client import _torch, rng
+from ckptd_client.attributes import attributes_of, is_object, set_attributes
+from ckptd_client.composites import put_together
 from ckptd_client.placement import Placements
-from ckptd_client.tensors import PLAIN, SPARSE_LAYOUTS, TORCH_DTYPES, Ties
+from ckptd_client.tensors import PLAIN, TORCH_DTYPES, Ties, strided_empty
 from ckptd_client.uploads import Uploads
 
 Place = Callable[[Source, Any], torch.Tensor]
@@ -35,6 +40,9 @@ class Filler(Decoder):
         self._placements = Placements()
         self._filled = Ties[Source]()
         self._new: dict[Hashable, torch.Tensor] = {}
+        self._reused: dict[str, torch.Tensor] = {}
+        self.parameters: dict[str, torch.Tensor] = {}
+        """By stored name, the live parameters that a saved reference to one stands for."""
         self._holders: frozenset[int] = frozenset()
         self._sharers: Collection[int] = ()
         self._place: Place | None = None
@@ -47,6 +55,15 @@ class Filler(Decoder):
             return self.decode(node, live)
         finally:
             self._place = None  # a cycle would leave every tensor's records to the collector
+
+    def fill_attributes(self, held: Held, tensor: torch.Tensor, shown: Collection[int] = ()) -> None:
+        """Give a live tensor its saved attributes. Those at the addresses `shown` are in their module's state_dict."""
+        node, self._holders = self.catalog.pick(held)
+        kept = [name for name, old in attributes_of(tensor).items() if _address(old) in shown]
+        # A module may move such a tensor elsewhere and leave None, as an 8-bit layer does at its first use.
+        tree = {name: child for name, child in attributes_in(node).items() if child is not None or name not in kept}
+        self._sharers = ()
+        self._attributes(tree, tensor, tensor, 0)
 
     def source(self, name: str, holders: frozenset[int], live: Any, sharers: Collection[int] = ()) -> Source:
         return self.catalog.source(name, holders, (live is not None and self.sharers_of(live, name)) or sharers)
@@ -96,18 +113,24 @@ class Filler(Decoder):
     def new(
         self, source: Source, device: torch.device, like: Any = None, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
-        """A tensor for a stored one, laid out `like` another of its shape. Ties come back as ties."""
+        """A tensor for a stored one, laid out as that was, or `like` another. Ties and views come back as such."""
         dtype = dtype or TORCH_DTYPES[source.tensor.dtype]
         layout = (like.device_mesh, like.placements) if _torch.is_dtensor(like) else None
         key = source.name, source.rank, device, dtype, layout
         if (tensor := self._new.get(key)) is not None:
             return tensor
+        stored = source.tensor
         if like is not None:
             tensor = torch.empty_like(like, dtype=dtype, device=device)
+        elif stored.base and (tensor := self._view(source, device, dtype)) is not None:
+            return self._new.setdefault(key, tensor)
         else:
             if not self.catalog.is_one_piece(source):  # or metadata could ask for more memory than there are bytes
                 self.catalog.locate(source, Box.whole(source.tensor.shape))
-            tensor = torch.empty(size=source.tensor.shape, dtype=dtype, device=device)
+            if stored.strides:
+                tensor = strided_empty(stored.shape, stored.strides, dtype, device)
+            else:
+                tensor = torch.empty(size=stored.shape, dtype=dtype, device=device)
         self._new[key] = tensor
         if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_meta:
             local = tensor
@@ -120,17 +143,25 @@ class Filler(Decoder):
             self.reading.fresh.add(local.data_ptr(), local.nbytes)
         return tensor
 
-    def reuse(self, source: Source, live: Any) -> bool:
-        """Fill a live tensor if it can take a stored one exactly, which saves the memory of a second copy."""
-        return (
-            (type(live) in PLAIN or _torch.is_dtensor(live))
+    def reuse(self, source: Source, live: Any, strides: tuple[int, ...] | None = None) -> bool:
+        """Fill a live tensor if it can take a stored one exactly, which saves the memory of a second copy.
+
+        A plain one must have the saved strides, or those given.
+        """
+        strides = source.tensor.strides if strides is None else strides
+        fits = (
+            ((plain := type(live) in PLAIN) or _torch.is_dtensor(live))
             and (live.shape, live.dtype) == (source.tensor.shape, TORCH_DTYPES[source.tensor.dtype])
             and live.layout is torch.strided
             and not live.is_meta
-            and 0 not in (local := _torch.local_tensor(live)).stride()
+            and 0 not in (here := (local := _torch.local_tensor(live)).stride())
+            and (not plain or (here == strides if strides else live.is_contiguous()))
             and self._filled.first(live, local.data_ptr(), source)[::2] == source[::2]
             and self.fill(source, live, source.name)
         )
+        if fits:
+            self._reused[source.name] = live
+        return fits
 
     def as_value(self, source: Source, live: Any) -> torch.Tensor:
         """Plain data is replaced, but a parameter is filled in place, since an optimizer may hold it."""
@@ -153,17 +184,18 @@ class Filler(Decoder):
     def tagged(self, node: Node, live: Any, depth: int) -> Any:
         tag = node[0]
         if tag in ("tensor", "parameter"):
-            tensor = (self._place or self.as_value)(self.source(node[1], self._holders, live, self._sharers), live)
-            if tensor is live:
-                return tensor
-            # One object for each, so that a parameter stays tied to itself, and its `detach()` stays detached.
-            learner = nn.Parameter(tensor, node[2]) if tag == "parameter" else tensor.detach().requires_grad_(node[2])
-            return self._new.setdefault((id(tensor), tag, node[2]), learner)
+            return self._tensor(node, live, depth)
         if tag == "ndarray":
             return self.reading.add_array(self.source(node[1], self._holders, None))
-        if tag == "sparse":
-            sparse = self._sparse(node[:5], live)
-            return nn.Parameter(sparse, node[5]) if len(node) > 5 else sparse
+        if tag in COMPOSITE_TAGS:
+            return self._composite(node, live)
+        if tag == "object":
+            return dict.copy(self.value(node[1], None, depth))
+        if tag in ("torch.layout", "torch.qscheme"):
+            constant = vars(torch)[node[1]]
+            if f"torch.{type(constant).__name__}" != tag:
+                raise ValueError(f"not a {tag}")
+            return constant
         if tag == "torch.Size":
             return torch.Size(self.value(node[1], None, depth))
         if tag == "torch.device":
@@ -173,6 +205,71 @@ class Filler(Decoder):
         if tag == "torch.Generator":
             return self._torch_generator(*self.value(node[1], None, depth), live=live)
         return super().tagged(node, live, depth)
+
+    def _tensor(self, node: Node, live: Any, depth: int) -> torch.Tensor:
+        tag, name, learns, *more = node
+        if tag == "parameter" and name in self.parameters:
+            return self.parameters[name]
+        tensor = (self._place or self.as_value)(self.source(name, self._holders, live, self._sharers), live)
+        if tensor is not live:
+            # One object for each, so that a parameter stays tied to itself, and its `detach()` stays detached.
+            key = id(tensor), tag, learns, msgspec.json.encode(more)
+            if key in self._new:
+                return self._new[key]
+            tensor = self._new[key] = self._dressed(tensor, node, live)
+        if more:
+            self._attributes(more[0], tensor, live, depth)
+        return tensor
+
+    def _dressed(self, tensor: torch.Tensor, node: Node, live: Any) -> torch.Tensor:
+        """As the class that was saved, if that is loaded. None of its code is run."""
+        plain = nn.Parameter(tensor, node[2]) if node[0] == "parameter" else tensor.detach().requires_grad_(node[2])
+        if len(node) < 5:
+            return plain
+        kind = self.known_class(node[4], live)
+        if not (kind and issubclass(kind, torch.Tensor)) or _torch.dispatches(kind) or type(tensor) not in PLAIN:
+            self.note_stand_in(node[4], type(plain))
+            return plain
+        return tensor.detach().as_subclass(kind).requires_grad_() if node[2] else tensor.detach().as_subclass(kind)
+
+    def _attributes(self, tree: dict[str, Node], owner: Any, live: Any, depth: int) -> None:
+        """An object among them is never made. The live one in its place is filled."""
+        held = attributes_of(live) if live is not None and not _torch.is_dtensor(live) else {}
+        found, place, self._place = {}, self._place, self.as_object_state if owner is live else None
+        for name, child in tree.items():
+            if _torch.is_mark(name) or depth > 3 * limits.NESTING:
+                raise DamageError(f"a stored tensor has an impossible attribute {name!r:.40}")
+            old = held.get(name)
+            if tag_of(child) != "object":
+                found[name] = self.value(child, old, depth + 1)
+            elif is_object(old) and type(old).__qualname__ == child[2].partition(":")[2]:
+                self._attributes(child[1], old, old, depth + 1)
+                found[name] = old
+            elif owner is live:
+                self.problems.append(
+                    f"a {type(live).__name__} was saved with a {printable(child[2])} as its {printable(name)}, and has "
+                    f"a {type(old).__name__} here; set it up as it was, such as by quantizing it, before the restore"
+                )
+            else:
+                found[name] = self.value(child, None, depth + 1)
+                if type(owner) not in PLAIN:
+                    self.note_stand_in(child[2], dict)
+        self._place = place
+        if owner is live:
+            self.updates.append(functools.partial(set_attributes, owner, found))
+        else:
+            set_attributes(owner, found)
+
+    def _view(self, source: Source, device: torch.device, dtype: torch.dtype) -> torch.Tensor | None:
+        stored, base = source.tensor, self._reused.get(source.tensor.base)
+        if base is None:
+            base = self.new(self.catalog.source_in(stored.base, source.rank), device, dtype=dtype)
+        if type(base) not in PLAIN or (base.device, base.dtype) != (device, dtype) or not base.is_contiguous():
+            return None
+        flat = base.detach().view(-1)[stored.base_offset :]
+        if stored.strides:
+            return flat.as_strided(stored.shape, stored.strides)
+        return flat[: torch.Size(stored.shape).numel()].view(stored.shape)
 
     def _device(self, saved: str, live: Any) -> torch.device:
         if isinstance(live, torch.Tensor) and not live.is_meta:
@@ -194,19 +291,18 @@ class Filler(Decoder):
     def _read(self, reading: Reading, source: Source, box: Box | None, local: torch.Tensor) -> None:
         reading.add(source, box, *self.uploads.destination(local, TORCH_DTYPES[source.tensor.dtype]))
 
-    def _sparse(self, node: Node, live: Any) -> torch.Tensor:
-        """Read at once, since torch must see the indices to check them."""
-        _, (_, *components), layout, shape, coalesced = node
+    def _composite(self, node: Node, live: Any) -> Any:
+        """Read at once, since torch must see the components to check them."""
+        tag, (_, *components), *details = node
         reading, parts = Reading(self.catalog), list[Any]()
         sources = [self.source(name, self._holders, None) for _, name in components]
         for source in sources:
+            if 0 not in source.tensor.shape:
+                self.catalog.locate(source, Box.whole(source.tensor.shape))
             parts.append(torch.empty(source.tensor.shape, dtype=TORCH_DTYPES[source.tensor.dtype], device="cpu"))
             self._read(reading, source, None, parts[-1])
         reading.run()
-        options = {"size": shape, "device": self._device(sources[0].tensor.device, live), "check_invariants": True}
-        if layout == "sparse_coo":
-            return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
-        return torch.sparse_compressed_tensor(*parts, layout=SPARSE_LAYOUTS[layout], **options)
+        return put_together(tag, parts, details, self._device(sources[0].tensor.device if sources else "cpu", live))
 
     def _torch_generator(self, kind: str, state: bytes, *, live: Any) -> Any:
         device = live.device if type(live) is torch.Generator else self._device(kind, None)
@@ -219,3 +315,7 @@ class Filler(Decoder):
             )
             generator.manual_seed(rng.derive_seed(state, 0, 0))
         return self.in_place(generator, live, lambda: live.set_state(generator.get_state()))
+
+
+def _address(value: Any) -> int | None:
+    return value.data_ptr() if type(value) in PLAIN and value.layout is torch.strided else None

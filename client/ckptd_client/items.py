@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckptd.errors import UsageError
+from ckptd.errors import UnsupportedError, UsageError
 from ckptd.format import limits
 from ckptd.format.metadata import Kind
 from ckptd_client import _torch
@@ -29,6 +29,8 @@ class LiveItem(NamedTuple):
     replicated: bool
 
 
+_EPOCH = "accelerate_iteration"
+"""A prepared loader sets its sampler's epoch from this count, and leaves it out of its state_dict."""
 _ORDER = ("module", "value", "scaler", "stateful", "optimizer")
 
 
@@ -53,6 +55,38 @@ def _kind_of(value: Any) -> Kind:
     if isinstance(value, torch.amp.GradScaler):
         return "scaler"
     return "stateful" if is_stateful(value) else "value"
+
+
+def state_of(item: LiveItem) -> Any:
+    """The state_dict of an item that is neither a module nor an optimizer."""
+    check_has_state(item)
+    try:
+        state = item.value.state_dict()
+    except (AttributeError, NotImplementedError) as error:
+        raise UnsupportedError(
+            f"cannot save {item.name}: {type(item.value).__name__}.state_dict() raised {error!r}"
+        ) from error
+    return state | {_EPOCH: item.value.iteration} if _is_prepared_loader(item.value) else state
+
+
+def load_state(item: LiveItem, state: Any) -> None:
+    if _is_prepared_loader(item.value):
+        state = dict(state)
+        item.value.iteration = state.pop(_EPOCH, item.value.iteration)
+        item.value.dl_state_dict = state  # which its state_dict gives until the next batch
+    item.value.load_state_dict(state)
+
+
+def check_has_state(item: LiveItem) -> None:
+    if _is_prepared_loader(item.value) and not hasattr(item.value.base_dataloader, "state_dict"):
+        raise UnsupportedError(
+            f"{item.name} is a DataLoader prepared by accelerate, which does not know its position. Give the "
+            "Accelerator DataLoaderConfiguration(use_stateful_dataloader=True), or use ckptd_client.Loader unprepared"
+        )
+
+
+def _is_prepared_loader(value: Any) -> bool:
+    return issubclass(type(value), _torch.loaded("accelerate.data_loader", "DataLoaderAdapter"))
 
 
 def is_stateful(value: Any) -> bool:

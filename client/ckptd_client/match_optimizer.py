@@ -7,13 +7,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ckptd.catalog import Source
+from ckptd.catalog import Held, Source
 from ckptd.errors import printable, some
-from ckptd_client import _torch
+from ckptd.format.values import attributes_in
+from ckptd_client import _torch, engines, partitions
 from ckptd_client.filler import Filler
 from ckptd_client.items import LiveItem
+from ckptd_client.match_gradients import match_gradients
 from ckptd_client.matching import Match
-from ckptd_client.optimizers import EXECUTION_FLAGS, parameters_of, state_holder
+from ckptd_client.optimizers import EXECUTION_FLAGS, groups_of, parameters_of, state_holder
 from ckptd_client.saved_optimizer import SavedOptimizer
 from ckptd_client.state_devices import counts_on_device, follow_parameters, stays_on_host
 
@@ -22,31 +24,100 @@ _CPU = torch.device("cpu")
 
 def match_optimizer(match: Match, item: LiveItem) -> None:
     optimizer, holder = item.value, state_holder(item.value, item.name)
+    engines.refuse_optimizer(optimizer, item.name)
     saved = SavedOptimizer(match.filler.catalog, item.name)
     kind = saved.type.rpartition(".")[2]
     if saved.type.startswith("torch.optim.") and _torch.is_stock(holder) and kind != type(holder).__name__:
         match.problem(f"{item.name} is {type(holder).__name__} here, but was saved as {printable(kind)}")
         return
-    keys = _pair(match, item, saved)
+    if saved.opaque and _torch.loads_plainly(holder):
+        match.problem(f"{item.name} is an optimizer here, but what was saved is not the state_dict of one like it")
+        return
+    keys = {} if saved.opaque and not saved.type else _pair(match, item, saved)
     if keys is None:
         return
+    parameters = {keys[id(each)]: each for each in parameters_of(optimizer) if id(each) in keys}
+    for key in saved.params.keys() & parameters.keys():
+        _restore_unnamed(match, item, saved, key, parameters[key])
+    if saved.opaque:
+        _match_opaque(match, item, saved, saved.opaque, parameters)
+    else:
+        _match_by_parameter(match, item, saved, keys, parameters)
+    match.changes.append((item.name, lambda: follow_parameters(holder)))
+    match_gradients(match, item, saved, parameters)
+
+
+def _match_opaque(match: Match, item: LiveItem, saved: SavedOptimizer, whole: Held, parameters: dict[str, Any]) -> None:
+    """Only its own loader knows which state is whose, and that goes by position."""
+    mine = [key for key in saved.keys if key in saved.own]
+    if saved.type and (list(parameters) != mine or len(mine) != len(set(map(id, parameters_of(item.value))))):
+        match.problem(
+            f"{item.name} has a state_dict layout of its own, which is restored whole, so it needs the same parameters "
+            "in the same order as when it was saved; otherwise exclude it"
+        )
+        return
+    holder, state = state_holder(item.value, item.name), _build_beside(match, saved, whole, parameters)
+    match.changes.append((item.name, lambda: _follow_replacements(item.value, match.replaced)))
+    match.changes.append((item.name, lambda: holder.load_state_dict(state)))
+
+
+def _build_beside(match: Match, saved: SavedOptimizer, held: Held, parameters: dict[str, Any]) -> Any:
+    """A value whose tensors belong to no known parameter. Those that were sharded like one are so again."""
+    filler = match.filler
+
+    def place(source: Source, old: Any) -> torch.Tensor:
+        like = parameters.get(filler.catalog.pick(saved.like[source.name])[0]) if source.name in saved.like else None
+        if like is None or not _torch.is_dtensor(like):
+            return filler.as_value(source, old)
+        shape = source.tensor.shape
+        return filler.new(source, like.device, like if like.shape == shape else _torch.replicated_beside(like, shape))
+
+    filler.parameters = parameters
+    value = filler.build(held, None, place)
+    filler.parameters = {}
+    return value
+
+
+def _follow_replacements(optimizer: Optimizer, replaced: dict[int, Any]) -> None:
+    """Where a module's loader has made a new parameter, the optimizer must step that one."""
+    for group in groups_of(optimizer) if replaced else ():
+        group["params"][:] = [replaced.get(id(each), each) for each in group["params"]]
+
+
+def _match_by_parameter(
+    match: Match, item: LiveItem, saved: SavedOptimizer, keys: dict[int, str], parameters: dict[str, Any]
+) -> None:
+    optimizer, holder = item.value, state_holder(item.value, item.name)
     settings = [_settings(match, item, index, saved, keys) for index in range(len(optimizer.param_groups))]
     held_here = {id(parameter) for parameter in parameters_of(holder)}
     # What has no counterpart in the snapshot stays. For the rest, state that was absent is absent again.
-    state = {key: value for key, value in holder.state.items() if isinstance(key, torch.Tensor) and id(key) not in keys}
+    live = getattr(holder, "state", {})
+    state = {key: value for key, value in live.items() if isinstance(key, torch.Tensor) and id(key) not in keys}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             key = keys.get(id(parameter))
-            if key in saved.params:
-                _restore_unnamed(match, item, saved, key, parameter)
             if key in saved.state and id(parameter) in held_here:
                 state[parameter] = _parameter_state(match, item, saved, key, parameter, group, holder)
     if _torch.is_stock(holder) and any(key in saved.state for key in map(keys.get, match.cast_from)):
         match.note(f"the state of {item.name} is cast with its parameters, since a step needs one dtype for both")
-    state |= match.filler.build(saved.loose)
-    extra = match.filler.build(saved.extra)
-    match.changes.append((item.name, lambda: _install(optimizer, holder, state, settings, extra)))
-    match.changes.append((item.name, lambda: follow_parameters(holder)))
+    state |= _build_beside(match, saved, saved.loose, parameters)
+    extra = _build_beside(match, saved, saved.extra, parameters)
+    idle = saved.idle
+    if (
+        idle is None
+        and partitions.knows_ranks(type(holder))
+        and not (saved.apart and match.filler.catalog.rank is not None)
+    ):
+        idle = set(saved.state)
+
+    def install() -> None:
+        for each in (optimizer, holder):
+            _follow_replacements(each, match.replaced)
+        moved = {match.replaced.get(id(key), key): value for key, value in state.items()} if match.replaced else state
+        _install(optimizer, holder, moved, settings, extra)
+        partitions.note_handed(holder, None if idle is None else [parameters[key] for key in idle & parameters.keys()])
+
+    match.changes.append((item.name, install))
 
 
 def _pair(match: Match, item: LiveItem, saved: SavedOptimizer) -> dict[int, str] | None:
@@ -60,6 +131,13 @@ def _pair(match: Match, item: LiveItem, saved: SavedOptimizer) -> dict[int, str]
         else:
             keys[id(parameter)] = key
             del free[key]
+    # What a module's own loader renames keeps its place among the parameters, as in `load_state_dict`.
+    old = [key for key in free if key in match.renamed and key in saved.own]
+    new = [each for each in left if not match.renamed.isdisjoint(match.parameter_keys.get(id(each), ()))]
+    if old and len(old) == len(new):
+        keys |= {id(parameter): key for parameter, key in zip(new, old, strict=True)}
+        free, left = {key: None for key in free if key not in old}, [each for each in left if id(each) not in keys]
+        match.note(f"{len(old)} of the parameters of {item.name} were renamed by a loader, and matched by position")
     # A parameter has only a position if the module that holds it was missing from either state.
     nameless = [k for k in free if k in saved.own and (k.startswith("#") or k.partition("/")[0] not in match.modules)]
     # One that is new in a module has a name that was not saved, unless the optimizer was saved with no names at all.
@@ -115,7 +193,7 @@ def _settings(match: Match, item: LiveItem, index: int, saved: SavedOptimizer, k
     if any(_plain(other) != _plain(settings) for other in others):
         match.unmatched([path], "saved as several groups with different settings, so it keeps its own")
         return {}
-    absent = item.value.defaults.keys() - settings.keys() - set(kept)
+    absent = getattr(item.value, "defaults", {}).keys() - settings.keys() - set(kept)
     foreign = {key for key in settings.keys() - group.keys() if key in ("betas", "momentum", "alpha", "rho", "etas")}
     if absent and foreign:
         match.problem(f"{path} was saved by another kind of optimizer: it has {some(foreign)} and no {some(absent)}")
@@ -148,6 +226,8 @@ def _restore_unnamed(match: Match, item: LiveItem, saved: SavedOptimizer, key: s
         if not match.excludes(path):
             match.filler.fill(match.filler.source(node[1], holders, parameter), parameter, path)
             match.written.add(path)
+            if attributes_in(node):
+                match.filler.fill_attributes(saved.params[key], parameter)
 
 
 def _parameter_state(
@@ -159,11 +239,11 @@ def _parameter_state(
     group: dict[str, Any],
     holder: Optimizer,
 ) -> Any:
-    filler, held, live = match.filler, saved.state[key], holder.state.get(parameter)
+    filler, held, live = match.filler, saved.state[key], getattr(holder, "state", {}).get(parameter)
     sharers = filler.sharers_of(parameter, key) or match.sharers.get(id(parameter), ())
     node, _ = filler.catalog.pick(held)
     counter = node["step"][1:2] if type(node) is dict and type(node.get("step")) is list else []
-    shape = None if nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
+    shape = None if nn.parameter.is_lazy(parameter) or id(parameter) in match.resized else tuple(parameter.shape)
     stock = _torch.is_stock(holder)
     per_element = stock and not isinstance(holder, torch.optim.LBFGS)
     cast_from = match.cast_from.get(id(parameter)) if stock else None
@@ -182,7 +262,9 @@ def _parameter_state(
             return _reuse_or_new(filler, source, old, parameter.device)
         dtype = parameter.dtype if source.tensor.dtype == cast_from and (stored or not shape) else None
         if stored == shape:
-            return _reuse_or_new(filler, source, old, parameter.device, parameter, dtype)
+            # A stock step needs its state laid out as the parameter is now. A custom one may have its own ideas.
+            follows = stock or _torch.is_dtensor(parameter) or _was_like_parameter(filler, source, key)
+            return _reuse_or_new(filler, source, old, parameter.device, parameter if follows else None, dtype)
         fits = shape is None or not stored or all(a in (b, 1) for a, b in zip(stored, shape, strict=False))
         if per_element and not (fits and (shape is None or len(stored) in (0, len(shape)))):
             match.problem(f"{printable(source.name)} was saved with shape {stored}, but its parameter has {shape}")
@@ -191,7 +273,13 @@ def _parameter_state(
         pattern = _torch.replicated_beside(parameter, stored)
         return _reuse_or_new(filler, source, old if _torch.is_dtensor(old) else None, parameter.device, pattern, dtype)
 
-    return filler.build(held, live, place, () if same_shard else sharers)
+    apart = saved.apart and held.has(filler.catalog.rank) and not _torch.is_dtensor(parameter)
+    return filler.build(held, live, place, () if same_shard or apart else sharers)
+
+
+def _was_like_parameter(filler: Filler, source: Source, key: str) -> bool:
+    parameter = filler.catalog.table(source.rank).tensors.get(key)
+    return not source.tensor.base and source.tensor.strides == (parameter.strides if parameter else ())
 
 
 def _reuse_or_new(
@@ -201,7 +289,7 @@ def _reuse_or_new(
         isinstance(old, torch.Tensor)
         and old.device == device
         and dtype in (None, old.dtype)
-        and filler.reuse(source, old)
+        and filler.reuse(source, old, None if like is None else () if like.is_contiguous() else like.stride())
     ):
         return old
     return filler.new(source, device, like, dtype)
@@ -226,7 +314,7 @@ def _install(
     by_index = {index[id(key)] if isinstance(key, torch.Tensor) else key: value for key, value in state.items()}
     holder.load_state_dict({"state": by_index, "param_groups": groups, **extra})
     for key, saved in state.items():
-        loaded: Any = holder.state.get(key)
+        loaded: Any = getattr(holder, "state", {}).get(key)
         for name, value in saved.items() if type(saved) is dict and type(loaded) is dict else ():
             if name in loaded and _was_garbled(value, loaded[name], key):
                 loaded[name] = value

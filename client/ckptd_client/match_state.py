@@ -14,9 +14,9 @@ from ckptd.catalog import Catalog, Held, names_in
 from ckptd.errors import MismatchError, UsageError, name_ranks, printable, some
 from ckptd.format.metadata import parse
 from ckptd.format.values import GENERATOR_TAGS, TENSOR_TAGS, tag_of, tensor_nodes
-from ckptd_client import _torch, rng
+from ckptd_client import _torch, engines, rng
 from ckptd_client.filler import Filler
-from ckptd_client.items import LiveItem, live_items
+from ckptd_client.items import LiveItem, check_has_state, live_items, load_state
 from ckptd_client.loader import Loader
 from ckptd_client.match_module import match_module, name_parameters
 from ckptd_client.match_optimizer import match_optimizer
@@ -50,7 +50,34 @@ def match_state(
             _match_stateful(match, item, restored, place[1])
         else:
             _match_value(match, item, state, place)
+    _check_engines(match, restored)
+    if lacking := [name for name in _lacking_gradients(catalog) if any(name == item.name for item in restored)]:
+        match.note(
+            f"the resume may not be exact: {some(lacking)} was saved between the micro-batches of a step, "
+            "without the gradients so far"
+        )
     return match
+
+
+def _lacking_gradients(catalog: Catalog) -> list[str]:
+    return list(
+        dict.fromkeys(name for part in catalog.parts for name, item in part.items.items() if item.lacks_gradients)
+    )
+
+
+def _check_engines(match: Match, restored: list[LiveItem]) -> None:
+    if not engines.in_use():
+        return
+    engines.refuse_partitioned(("a parameter in the state", each) for each in match.filler.targets)
+    for item in restored:
+        engines.refuse_optimizer(item.value, item.name)
+    changed = {*map(id, match.filler.targets), *match.through_loaders, *(id(item.value) for item in restored)}
+    if not match.filler.problems and engines.Engines().splits_masters(changed):
+        match.problem(
+            "DeepSpeed keeps fp32 masters of these weights in its optimizer, as ZeRO-1, ZeRO-2 and mixed precision do, "
+            "and its next step would undo the restore. Restore the whole model with the optimizer that was given to "
+            "deepspeed.initialize, or restore the model before that call"
+        )
 
 
 def plain_value(filler: Filler, name: str, live: Any = None) -> Any:
@@ -119,6 +146,7 @@ def _match_scaler(match: Match, item: LiveItem) -> None:
 def _match_stateful(match: Match, item: LiveItem, restored: list[LiveItem], world_size: int) -> None:
     catalog, live = match.filler.catalog, item.value
     saved = catalog.items[item.name]
+    check_has_state(item)
     if not callable(getattr(live, "load_state_dict", None)):
         raise UsageError(f"cannot restore {item.name}: {type(live).__name__} has no load_state_dict")
     if isinstance(live, DataLoader) and not item.replicated and catalog.snapshot.world_size != world_size:
@@ -149,7 +177,7 @@ def _match_stateful(match: Match, item: LiveItem, restored: list[LiveItem], worl
             live.check_state_dict(value)
         except MismatchError as error:
             match.problem(f"{item.name}: {error}")
-    match.changes.append((item.name, functools.partial(live.load_state_dict, value)))
+    match.changes.append((item.name, functools.partial(load_state, item, value)))
 
 
 def _match_value(match: Match, item: LiveItem, state: MutableMapping[str, Any], place: tuple[int, int]) -> None:

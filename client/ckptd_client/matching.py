@@ -3,7 +3,7 @@
 import fnmatch
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptd.errors import UsageError, some
 from ckptd_client.filler import Filler
@@ -42,6 +42,14 @@ class Match:
     """The ranks over which DDP replicates a live parameter, by `id`."""
     cast_from: dict[int, str] = field(default_factory=dict)
     """By `id`, the saved dtype of each live tensor that has another."""
+    resized: set[int] = field(default_factory=set)
+    """By `id`, the live tensors to which a module's own loader may give another shape."""
+    renamed: set[str] = field(default_factory=set)
+    """The names, live and saved, that are left to a module's own loader to match."""
+    through_loaders: set[int] = field(default_factory=set)
+    """By `id`, the live tensors that get their values from `load_state_dict`."""
+    replaced: dict[int, Any] = field(default_factory=dict)
+    """By `id`, what a loader has put in a parameter's place. It is known once the modules are restored."""
     skipped: list[str] = field(default_factory=list)
     used_patterns: set[str] = field(default_factory=set)
 

@@ -24,6 +24,8 @@ class Naming:
     """The bare prefix for each that `state_dict` may use, where the two differ."""
     replicated: dict[str, Placement] = field(default_factory=dict)
     """By bare name, the parameters that DDP keeps equal."""
+    ddp: list[nn.Module] = field(default_factory=list)
+    """The wrappers that do so."""
 
     def bare(self, key: str) -> str:
         end = len(key)
@@ -31,6 +33,16 @@ class Naming:
             if (prefix := self.prefixes.get(key[: end + 1])) is not None:
                 return prefix + key[end + 1 :]
         return key
+
+    def layer(self, key: str) -> str:
+        """The bare name for a key of `_metadata`, in which the activation wrapper leaves its own."""
+        return self.bare(f"{key}.".replace("_checkpoint_wrapped_module.", "").removeprefix("."))[:-1]
+
+    def wrapped_keys(self, names: Iterable[str]) -> list[str]:
+        """The inverse of `bare_keys`, for names that need not be in the module."""
+        inverse = {bare: raw for raw, bare in self.prefixes.items()}
+        found = ((innermost(name, inverse), name) for name in names)
+        return [name if bare is None else inverse[bare] + name[len(bare) :] for bare, name in found]
 
     def bare_keys(self, keys: Iterable[str], item: str) -> list[str]:
         names = [self.bare(key) for key in keys]
@@ -45,6 +57,36 @@ class Naming:
             for name, parameter in _torch.registered(module)[0].items():
                 if parameter is not None:
                     yield prefix + name, parameter
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The parameters and the buffers."""
+        for prefix, module in self.modules:
+            for kind in _torch.registered(module):
+                yield from ((prefix + name, tensor) for name, tensor in kind.items() if tensor is not None)
+
+    def rescaled(self) -> set[str]:
+        """The weights that a forward pass writes to, in the rows that this rank looks up."""
+        embeddings = (
+            (prefix, each) for prefix, each in self.modules if isinstance(each, nn.Embedding | nn.EmbeddingBag)
+        )
+        return {f"{prefix}weight" for prefix, each in embeddings if each.max_norm is not None}
+
+
+def innermost(name: str, prefixes: Collection[str]) -> str | None:
+    """The longest of `prefixes` that a name lies below."""
+    end = len(name)
+    while prefixes and end >= 0:
+        if (prefix := name[: (end := name.rfind(".", 0, end)) + 1]) in prefixes:
+            return prefix
+    return None
+
+
+def module_state(module: nn.Module) -> dict[str, Any]:
+    """A module's state_dict, with the parameters themselves in it where it allows that."""
+    try:
+        return module.state_dict(keep_vars=True)
+    except TypeError:  # an override that takes no arguments
+        return module.state_dict()
 
 
 def name_module(root: nn.Module, item: str) -> Naming:
@@ -76,6 +118,7 @@ def name_module(root: nn.Module, item: str) -> Naming:
                 continue
             if isinstance(module, nn.parallel.DistributedDataParallel) and (shared := ddp_placement(module)):
                 inner = module, shared, ""
+                naming.ddp.append(module)
             # The activation wrapper takes its own name out of the state_dict.
             visit(child, bare, raw if name == "_checkpoint_wrapped_module" else paths, inner)
 

@@ -1,6 +1,6 @@
 """An optimizer as ckptd sees it: groups of parameters, and the state that this rank holds for them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -24,47 +24,62 @@ def state_holder(optimizer: Optimizer, item: str) -> Optimizer:
     return holder
 
 
+def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """A wrapper that never ran `Optimizer.__init__` may have none."""
+    return getattr(optimizer, "param_groups", [])
+
+
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [parameter for group in groups_of(optimizer) for parameter in group["params"]]
 
 
 def is_replayable(optimizer: Optimizer) -> bool:
     """Whether a CUDA graph may hold its step, which then runs no Python. Those with no `capturable` never refuse."""
     return any(
         group["capturable"] if "capturable" in group else any(parameter.is_cuda for parameter in group["params"])
-        for group in optimizer.param_groups
+        for group in groups_of(optimizer)
     )
 
 
-def read_optimizer(
-    optimizer: Optimizer, item: str
-) -> tuple[dict[int, Any], list[dict[str, Any]], dict[Any, Any], dict[Any, Any]]:
-    """The state of each parameter by `id`, each group's settings, state that belongs to no parameter, and whatever
-    else a custom `state_dict` returns. Nothing is copied, and no step is taken."""
+class Contents(NamedTuple):
+    owned: dict[int, Any]
+    """The state of each parameter, by `id`."""
+    settings: list[dict[str, Any]]
+    loose: dict[Any, Any]
+    """State that belongs to no parameter."""
+    extra: Any
+    """Whatever else a custom `state_dict` returns."""
+    opaque: bool = False
+    """Whether that is all of it, since it has a layout of its own."""
+
+
+def read_optimizer(optimizer: Optimizer, item: str) -> Contents:
+    """Nothing is copied, and no step is taken."""
     holder = state_holder(optimizer, item)
-    groups, extra = optimizer.param_groups, {}
+    groups, extra = groups_of(optimizer), {}
     if _torch.saves_plainly(holder):
         owned = {id(key): state for key, state in holder.state.items() if isinstance(key, torch.Tensor)}
         loose = {key: state for key, state in holder.state.items() if not isinstance(key, torch.Tensor)}
     else:
-        extra = dict(holder.state_dict())
-        if not is_laid_out_by_parameter(extra, holder):
-            raise UnsupportedError(
-                f"the state_dict of {item} does not have an optimizer's usual layout; "
-                "put the result of its state_dict() in the state, and load it back yourself"
-            )
+        if not _is_laid_out_by_parameter(whole := holder.state_dict(), holder):
+            return Contents({}, [{} for _ in groups], {}, whole, opaque=True)
+        extra = dict(whole)
         loose, saved = dict(extra.pop("state")), extra.pop("param_groups")
         indices = [index for group in saved for index in group["params"]]
         pairs = zip(parameters_of(holder), indices, strict=True)
         owned = {id(parameter): loose.pop(index) for parameter, index in pairs if index in loose}
         groups = saved if holder is optimizer else groups
-    return owned, [{key: value for key, value in group.items() if key != "params"} for group in groups], loose, extra
+    return Contents(
+        owned, [{k: value for k, value in group.items() if k != "params"} for group in groups], loose, extra
+    )
 
 
-def is_laid_out_by_parameter(state_dict: dict[str, Any], optimizer: Optimizer) -> bool:
-    groups = state_dict.get("param_groups")
+def _is_laid_out_by_parameter(state_dict: Any, optimizer: Optimizer) -> bool:
+    groups = state_dict.get("param_groups") if isinstance(state_dict, dict) else None
     return (
-        isinstance(state_dict.get("state"), dict)
-        and isinstance(groups, list)
-        and [len(group.get("params", ())) for group in groups] == [len(g["params"]) for g in optimizer.param_groups]
+        isinstance(groups, list)
+        and isinstance(state_dict.get("state"), dict)
+        and all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups)
+        and [len(group["params"]) for group in groups] == [len(group["params"]) for group in groups_of(optimizer)]
+        and all(type(index) is int for group in groups for index in group["params"])
     )

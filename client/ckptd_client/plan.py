@@ -60,7 +60,9 @@ class Plan:
             return tuple(pieces)
 
         for index in sorted(range(len(leaves)), key=lambda index: leaves[index].purpose):
-            name, dtype, shape, purpose, device, placement = msgspec.structs.astuple(leaves[index])
+            name, dtype, shape, purpose, device, placement, strides, base, drifts = msgspec.structs.astuple(
+                leaves[index]
+            )
             everything = 0, _local_size(leaves[index])
             tensors[name] = Tensor(
                 dtype=DTYPE_NAMES[dtype],
@@ -70,7 +72,10 @@ class Plan:
                 role="buffer" if purpose == BUFFER else "trainable" if purpose == TRAINABLE else None,
                 device=device.type,
                 # Beside its share, so that the snapshot is whole even if other ranks learn of the drift later.
-                own=pack(index, *everything) if name in drifted and index in shares else (),
+                own=pack(index, *everything) if (drifts or name in drifted) and index in shares else (),
+                strides=strides,
+                base=base[0],
+                base_offset=base[1],
             )
         labels = {leaves[i].name: str(leaves[i].placement.replicas[0]) for i in self.sampled}  # type: ignore[union-attr]
         self.table = msgspec.json.encode(Table.of(groups, tensors, labels))

@@ -20,9 +20,21 @@ class SavedOptimizer:
         held, item = catalog.item(name), catalog.items[name]
         self.type = item.type if item.kind == "optimizer" else ""
         if item.kind != "optimizer":
-            held = held._replace(versions=[(_from_state_dict(node, name), ranks) for node, ranks in held.versions])
+            trees = [(_from_state_dict(node), ranks) for node, ranks in held.versions]
+            held = held._replace(versions=trees)
         sections = held.entries()
-        self.state = sections["state"].entries()
+        self.opaque = sections.get("opaque")
+        """A whole state_dict that has a layout of its own."""
+        self.state = {} if self.opaque else sections["state"].entries()
+        self.gradients, self.unreduced, self.like = (
+            sections[name].entries() if name in sections else {} for name in ("gradients", "unreduced", "like")
+        )
+        self.synced = all(node.get("synced") for node, _ in held.versions)
+        """Whether the ranks' gradients were equal."""
+        self.apart = "idle" in sections
+        """Whether each rank saved its own state, although the parameters were replicated."""
+        self.idle: set[str] | None = None
+        """If the ranks held different state: the keys that this reader gets without knowing them to be its own."""
         self.params = sections["params"].entries()
         """The values of the parameters that were saved with the optimizer."""
         self.loose, self.extra = sections["loose"], sections["extra"]
@@ -35,9 +47,25 @@ class SavedOptimizer:
             self.own = {key for group in mine["param_groups"][1:] for key in group["params"][1:]}
             if not mine.get("partitioned"):  # state that was absent here stays so, whatever other ranks had
                 self.state = {k: each for k, each in self.state.items() if k in mine["state"] or k not in self.own}
+        if self.apart:
+            self._choose_holders(catalog, held)
 
-    def state_dict(self, filler: Filler) -> dict[str, Any]:
+    def _choose_holders(self, catalog: Catalog, held: Held) -> None:
+        idle = {rank: set(node.get("idle", ())[1:]) for node, ranks in held.versions for rank in ranks}
+        if len(held.versions) > 1 or any(idle.values()):
+            self.idle = set(self.state) if catalog.rank not in idle else idle[catalog.rank]
+        for key, entry in self.state.items() if self.idle is not None else ():
+            if not entry.has(catalog.rank):
+                versions = [(node, frozenset(r for r in ranks if key not in idle[r])) for node, ranks in entry.versions]
+                versions = [version for version in versions if version[1]] or entry.versions
+                # A rank that does not own a parameter may still keep an empty entry, or a count of the steps.
+                most = max(len(names_in(node) or ()) for node, _ in versions)
+                self.state[key] = entry._replace(versions=[v for v in versions if len(names_in(v[0]) or ()) == most])
+
+    def state_dict(self, filler: Filler) -> Any:
         """As `Optimizer.state_dict` would give it."""
+        if self.opaque:
+            return filler.build(self.opaque)
         index = {key: position for position, key in enumerate(key for key in self.keys if key in self.own)}
         state = {position: filler.build(self.state[key]) for key, position in index.items() if key in self.state}
         groups = [
@@ -71,14 +99,19 @@ def _merge_groups(catalog: Catalog, held: Held) -> list[Group]:
     return groups
 
 
-def _from_state_dict(node: Node, name: str) -> Node:
+def _is_group(node: Node) -> bool:
+    members = (names_in(node) or {}).get("params")
+    return tag_of(members) in ("list", "tuple") and all(type(each) in (int, str) for each in members[1:])  # type: ignore[index]
+
+
+def _from_state_dict(node: Node) -> Node:
     entries = dict(names_in(node) or {})
     state, groups = entries.pop("state", None), entries.pop("param_groups", None)
     while tag_of(state) in ("OrderedDict", "defaultdict"):
         state = state[1]
     pairs = list(zip(state[1::2], state[2::2], strict=True)) if tag_of(state) == "pairs" else None
-    if not (pairs or type(state) is dict) or tag_of(groups) != "list" or not all(map(names_in, groups[1:])):
-        raise MismatchError(f"{name} is an optimizer here, but what was saved is not an optimizer's state_dict")
+    if not (pairs or type(state) is dict) or tag_of(groups) != "list" or not all(map(_is_group, groups[1:])):
+        return {"opaque": node, "param_groups": ["list"], "params": {}, "loose": {}, "extra": {}}
     saved, known = [], set()
     for group in groups[1:]:
         settings = dict(names_in(group) or {})

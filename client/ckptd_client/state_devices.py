@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from ckptd_client import _torch
+from ckptd_client.optimizers import parameters_of
 
 _hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 
@@ -27,7 +28,7 @@ def stays_on_host(optimizer: Optimizer, group: dict[str, Any], path: str) -> boo
 
 def follow_parameters(optimizer: Optimizer) -> None:
     """If the model is moved between a restore and the next step, have that step move the restored state too."""
-    restored_on = {id(each): each.device for group in optimizer.param_groups for each in group["params"]}
+    restored_on = {id(each): each.device for each in parameters_of(optimizer)}
     move = torch.compiler.disable(_move_state)
 
     def before_step(optimizer: Optimizer, *_: object) -> None:

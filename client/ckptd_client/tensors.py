@@ -1,12 +1,13 @@
 """Small facts about tensors that saving and restoring share."""
 
-from collections.abc import Hashable, Iterable
-from typing import Generic, NamedTuple, NoReturn, TypeVar
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
 
 from ckptd.errors import UnsupportedError, printable
 from ckptd.format.dtypes import DTYPES
+from ckptd.format.metadata import extent
 from ckptd_client import _torch
 
 T = TypeVar("T")
@@ -25,6 +26,8 @@ TORCH_DTYPES = _Dtypes({str(d).removeprefix("torch."): d for d in vars(torch).va
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items() if name in DTYPES}
 SPARSE_LAYOUTS = {f"sparse_{kind}": getattr(torch, f"sparse_{kind}") for kind in ("coo", "csr", "csc", "bsr", "bsc")}
 
+_MOST_SPREAD = 16
+"""How many times its own size a new tensor may take, to keep the gaps between its elements."""
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -49,12 +52,32 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
+def strided_empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any) -> torch.Tensor:
+    """A tensor with these strides, since kernels sum in the order of memory. Elements that would overlap are given
+    a place each, and gaps are closed if they would waste much."""
+    order, reach = sorted(range(len(shape)), key=lambda dim: strides[dim]), 1
+    for dim in (dim for dim in order if shape[dim] > 1):
+        if strides[dim] < reach:
+            return torch.empty(shape, dtype=dtype, device=device)
+        reach += (shape[dim] - 1) * strides[dim]
+    size, span = torch.Size(shape).numel(), extent(shape, strides)
+    if span > _MOST_SPREAD * size:
+        dense = torch.empty([shape[dim] for dim in reversed(order)], dtype=dtype, device=device)
+        return dense.permute([order[::-1].index(dim) for dim in range(len(shape))]).detach()
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if span > size:  # torch.save would write out whatever the gaps held
+        tensor.untyped_storage().fill_(0)
+    return tensor
+
+
 class Ties(Generic[T]):
     """Remembers a value for each tensor, which the tensors that are tied to it share."""
 
     def __init__(self) -> None:
         self._by_address: dict[int, tuple[torch.Tensor, T]] = {}
         self._by_identity: dict[Hashable, T] = {}
+        self.overlap = False
+        """Whether two that are not tied have begun at one address."""
 
     def first(self, tensor: torch.Tensor, address: int, value: T) -> T:
         """The value of the first such tensor. `address` is that of its local elements."""
@@ -64,7 +87,9 @@ class Ties(Generic[T]):
             return value
         earlier, its_value = self._by_address[address]
         self._by_identity.setdefault(_identity(earlier), its_value)
-        return self._by_identity.setdefault(_identity(tensor), value)
+        identity = _identity(tensor)
+        self.overlap |= bool(address) and identity not in self._by_identity
+        return self._by_identity.setdefault(identity, value)
 
     def are_new(self, addresses: Iterable[int]) -> bool:
         return self._by_address.keys().isdisjoint(addresses)

@@ -16,10 +16,11 @@ from ckptd.errors import UnsupportedError
 from ckptd.format.decoder import check_numpy_state
 from ckptd.format.values import BIT_GENERATORS
 from ckptd.units import format_size
+from ckptd_client.composites import put_together
 from ckptd_client.importing.pickles import Record, name_of
 from ckptd_client.tensors import SPARSE_LAYOUTS
 
-DTYPES = {f"torch.{name}": value for name, value in vars(torch).items() if type(value) is torch.dtype}
+CONSTANTS = {f"torch.{name}": each for name, each in vars(torch).items() if type(each) in (torch.dtype, torch.qscheme)}
 
 _STORAGES = {
     "Untyped": torch.uint8,
@@ -44,8 +45,6 @@ _STORAGES = {
 _MOST_REPEATED = 4 << 30
 """Bytes by which an expanded tensor may outgrow its storage."""
 _REFUSALS = {
-    "torch._utils._rebuild_qtensor": "is a quantized tensor, which a snapshot cannot hold",
-    "torch._utils._rebuild_nested_tensor": "is a nested tensor, which a snapshot cannot hold",
     "torch._utils._rebuild_meta_tensor_no_storage": "was saved on the meta device, so it has no values",
 }
 
@@ -53,6 +52,8 @@ _REFUSALS = {
 class Storage(NamedTuple):
     data: torch.Tensor
     dtype: torch.dtype
+    kind: str = ""
+    """The name of its class, which alone tells the quantized dtypes apart."""
 
 
 def as_bytes(data: memoryview) -> torch.Tensor:
@@ -66,8 +67,18 @@ def elements_of(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return data[: count * dtype.itemsize].view(dtype) if count else torch.empty(0, dtype=dtype)
 
 
+def storage_kind(storage_type: Any) -> str:
+    return str(name_of(storage_type)).rpartition(".")[2].removesuffix("Storage")
+
+
 def storage_dtype(storage_type: Any) -> torch.dtype:
-    return _STORAGES[str(name_of(storage_type)).rpartition(".")[2].removesuffix("Storage")]
+    return _STORAGES[storage_kind(storage_type)]
+
+
+def attributes(record: Record) -> dict[Any, Any]:
+    """Those of a tensor or a parameter."""
+    dressed = record.name in ("torch._tensor._rebuild_from_type_v2", "torch._utils._rebuild_parameter_with_state")
+    return record.args[3] if dressed and type(record.args[3]) is dict else {}
 
 
 def refusal(record: Record) -> str | None:
@@ -109,6 +120,25 @@ def _sparse(layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
         coalesced = parts[3] if len(parts) > 3 else None
         return torch.sparse_coo_tensor(*parts[:3], is_coalesced=coalesced, check_invariants=True)
     return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=True)
+
+
+def _quantized(storage: Storage, offset: int, size: Any, stride: Any, scheme: tuple[Any, ...], *_: Any) -> Any:
+    packed = storage.kind in ("QUInt4x2", "QUInt2x4")
+    codes = storage.data if packed else _tensor(storage, offset, size, stride).contiguous()
+    kinds = (torch.float64, torch.int64)
+    scales, zeros = (
+        torch.as_tensor(each, dtype=None if scheme[3:] else k) for each, k in zip(scheme[1:3], kinds, strict=True)
+    )
+    details = [storage.kind.lower(), list(size), scheme[3] if scheme[3:] else None]
+    return put_together("quantized", [codes, scales, zeros], details, torch.device("cpu"))
+
+
+def _nested(buffer: torch.Tensor, sizes: torch.Tensor, strides: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    storage = Storage(buffer.contiguous().view(torch.uint8), buffer.dtype)
+    parts = [_tensor(storage, *each) for each in zip(offsets.tolist(), sizes.tolist(), strides.tolist(), strict=True)]
+    if sum(part.nbytes for part in parts) > buffer.untyped_storage().nbytes():
+        raise ValueError("overlapping components")
+    return torch.nested.nested_tensor(parts, dtype=buffer.dtype)
 
 
 def _from_host(data: Any, dtype: torch.dtype, *_: Any) -> torch.Tensor:
@@ -167,9 +197,13 @@ CALLS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_parameter": lambda data, learns, _: nn.Parameter(data, learns),
     "torch.nn.parameter.Parameter": nn.Parameter,
     "torch._utils._rebuild_sparse_tensor": _sparse,
+    "torch._utils._rebuild_qtensor": _quantized,
+    "torch._utils._rebuild_nested_tensor": _nested,
     "torch._utils._rebuild_device_tensor_from_numpy": _from_host,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_host,
-    "torch.serialization._get_layout": lambda name: SPARSE_LAYOUTS[name.removeprefix("torch.")],
+    "torch.serialization._get_layout": lambda name: (SPARSE_LAYOUTS | {"strided": torch.strided})[
+        name.removeprefix("torch.")
+    ],
     "numpy._core.multiarray.scalar": _scalar,
     "numpy._core.numeric._frombuffer": _array,
 }

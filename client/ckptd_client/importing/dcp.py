@@ -16,7 +16,7 @@ from ckptd.format import limits
 from ckptd.format.boxes import Box, tiles
 from ckptd.format.decoder import MALFORMED
 from ckptd.units import format_size
-from ckptd_client.importing.arrays import DTYPES
+from ckptd_client.importing.arrays import CONSTANTS
 from ckptd_client.importing.origin import Origin, beside, shown
 from ckptd_client.importing.pickles import name_of, unpickle
 from ckptd_client.importing.torch_file import ZIP, read_torch
@@ -92,7 +92,7 @@ def _entries(metadata: dict[str, Any]) -> list[_Entry]:
             continue
         boxes = [Box(sizes(chunk.state["offsets"]), sizes(chunk.state["sizes"])) for chunk in record.state["chunks"]]
         properties = record.state["properties"].state
-        dtype = DTYPES[(properties["dtype"] if isinstance(properties, dict) else properties[0]).name]
+        dtype = CONSTANTS[(properties["dtype"] if isinstance(properties, dict) else properties[0]).name]
         pieces = [(box, places[name, box.start]) for box in dict.fromkeys(boxes) if box.size]
         entries.append(_Entry(path, sizes(record.state["size"]), dtype, list(pieces)))
     return entries

@@ -1,6 +1,7 @@
 """Values from a pickle's records. Only the kinds of data listed here and in `arrays` are ever made."""
 
 import argparse
+import contextlib
 import datetime
 import decimal
 import fractions
@@ -19,6 +20,7 @@ from ckptd.errors import CkptdError, DamageError, UnsupportedError, printable, s
 from ckptd.format import limits
 from ckptd.format.decoder import MALFORMED
 from ckptd.format.values import FACTORIES
+from ckptd_client import _torch
 from ckptd_client.importing import arrays
 from ckptd_client.importing.origin import Origin
 from ckptd_client.importing.pickles import Persistent, Record, name_of
@@ -163,7 +165,7 @@ class Rebuilder:
         if name is None:
             raise ValueError(f"a {type(raw).__name__}")
         if not isinstance(raw, Record):
-            return arrays.DTYPES.get(name) or self._needs(name, path)
+            return arrays.CONSTANTS.get(name) or self._needs(name, path)
         if name in _MAPPINGS:
             return self._mapping(raw, path, depth)
         if name == "collections.deque":
@@ -179,9 +181,25 @@ class Rebuilder:
         if len(self._needed) > needed or path in self._needed:
             return None
         try:
-            return _CALLS[name](*args) if name in _CALLS else _STATEFUL[name](args, state)
+            built = _CALLS[name](*args) if name in _CALLS else _STATEFUL[name](args, state)
         except UnsupportedError as error:
             raise UnsupportedError(f"{self._at(path)} {error}; leave it out with --exclude") from None
+        for key, value in arrays.attributes(raw).items() if isinstance(built, torch.Tensor) else ():
+            self._attribute(built, key, value, f"{path}/attributes/{key}", depth)
+        return built
+
+    def _attribute(self, tensor: torch.Tensor, name: Any, raw: Any, path: str, depth: int) -> None:
+        """One that is not data is left out, since frameworks hang all sorts of things on their parameters."""
+        if _torch.is_mark(name) or hasattr(torch.Tensor, name):
+            return
+        needed = dict(self._needed)
+        with contextlib.suppress(UnsupportedError):
+            value = self._value(raw, path, depth)
+            if len(self._needed) == len(needed):
+                vars(tensor)[name] = value
+                return
+        self._needed = needed
+        self._origin.notes.append(f"{printable(path):.200} is not plain data, and is left out")
 
     def _mapping(self, raw: Record, path: str, depth: int) -> Any:
         mapping, given = _MAPPINGS[raw.name](), raw.args[0] if raw.args else None
@@ -227,7 +245,7 @@ class Rebuilder:
         dtype, data = arrays.storage_dtype(storage_type), self._storages[key]
         if view := rest[2] if len(rest) > 2 else None:  # before torch 0.4.1, a storage could be part of another
             data = data[view[1] * dtype.itemsize : (view[1] + view[2]) * dtype.itemsize]
-        return arrays.Storage(data, dtype)
+        return arrays.Storage(data, dtype, arrays.storage_kind(storage_type))
 
     def _needs(self, name: str, path: str) -> object:
         """Go on without the value, so that one message can name all that is needed."""
