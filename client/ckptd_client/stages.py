@@ -1,6 +1,8 @@
 """With solo=True, noticing that other ranks hold what rank 0 does not, as the stages of a pipeline do."""
 
-from collections.abc import Iterator, Mapping
+import base64
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -8,7 +10,6 @@ import torch
 
 from ckptd.errors import UnsupportedError, some
 from ckptd.format.shard import digest
-from ckptd_client import _torch
 from ckptd_client.items import live_items
 from ckptd_client.naming import name_module
 from ckptd_client.optimizers import parameters_of
@@ -33,41 +34,49 @@ def state_names(state: Mapping[str, Any]) -> Iterator[str]:
 
 
 class SoloNames:
-    """The other ranks post their names in the rendezvous store, and rank 0 looks at what is there. Neither waits.
+    """The other ranks post a digest of their names, and rank 0 looks at what has been posted. Neither waits.
 
     `call` is "save" or "restore", whose states need not be alike.
     """
 
-    def __init__(self, launch: str, rank: int) -> None:
-        self._store, self._prefix, self._rank = _torch.rendezvous_store(), f"ckptd/{launch}/names", rank
-        self._names: dict[str, tuple[list[str], list[str]]] = {}
-        """By call: the items of its last state, and the names in it."""
-        self._passed: set[tuple[str, str]] = set()
+    def __init__(self, post: Callable[[str, str], list[str]], rank: int) -> None:
+        self._post, self._rank = post, rank
+        self._shown: dict[str, tuple[list[str], list[str], str]] = {}
+        """By call: the items of its last state, the names in it, and their digest."""
+        self._refusal: str | None = None
+        self._saves = 0
+
+    def saving(self, state: Mapping[str, Any]) -> None:
+        """On any rank that calls `save`. The others may never call it, so rank 0 looks ever more seldom."""
+        self.show("save", state)
+        self._saves += 1
+        if self._refusal or self._saves.bit_count() == 1:
+            self.check("save")
 
     def show(self, call: str, state: Mapping[str, Any]) -> None:
-        """On every rank. It costs nothing while the items stay the same."""
-        if call in self._names and isinstance(state, Mapping) and self._names[call][0] == list(state):
+        """It costs nothing while the items stay the same."""
+        if call in self._shown and isinstance(state, Mapping) and self._shown[call][0] == list(state):
             return
         names = sorted(state_names(state))
-        self._names[call] = list(state), names
+        key = digest(text := msgspec.json.encode(names))
+        self._shown[call] = list(state), names, key
         if self._rank:
-            key = digest(text := msgspec.json.encode(names))
-            if not self._store.check([f"{self._prefix}/{key}"]):
-                self._store.set(f"{self._prefix}/{key}", text)
-            self._store.append(f"{self._prefix}/{call}", f"{self._rank}:{key} ")
+            posts = self._post(f"solo/{call}", mine := f"{self._rank}:{key}")
+            if next((post for post in posts if post.endswith(key)), None) == mine:  # one rank spells out each digest
+                self._post(f"solo/{key}", base64.b64encode(zlib.compress(text)).decode())
 
     def check(self, call: str) -> None:
         """Raises on rank 0 if another has shown a name that it lacks."""
-        if self._rank or call not in self._names or not self._store.check([f"{self._prefix}/{call}"]):
+        if self._rank or call not in self._shown:
             return
-        posts = dict(post.split(":") for post in self._store.get(f"{self._prefix}/{call}").decode().split())
-        for rank, key in posts.items():
-            if (call, key) in self._passed:
-                continue
-            theirs = msgspec.json.decode(self._store.get(f"{self._prefix}/{key}"), type=set[str])
-            if lacking := theirs.difference(self._names[call][1]):
-                raise UnsupportedError(
-                    f"with solo=True only rank 0 saves, but rank {rank} holds what rank 0 does not, as a pipeline "
-                    f"stage would: {some(sorted(lacking), 4)}. Leave solo out, and save on every rank"
-                )
-            self._passed.add((call, key))
+        _, names, own = self._shown[call]
+        latest = dict(post.split(":") for post in self._post(f"solo/{call}", ""))
+        self._refusal = None
+        for key, rank in {key: rank for rank, key in latest.items() if key != own}.items():
+            for words in self._post(f"solo/{key}", "")[:1]:
+                if lacking := set(msgspec.json.decode(zlib.decompress(base64.b64decode(words)))).difference(names):
+                    self._refusal = (
+                        f"with solo=True only rank 0 saves, but rank {rank} holds what rank 0 does not, as a pipeline "
+                        f"stage would: {some(sorted(lacking), 4)}. Leave solo out, and save on every rank"
+                    )
+                    raise UnsupportedError(self._refusal)
