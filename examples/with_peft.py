@@ -13,6 +13,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ckptd_client import Client, Loader, Replicated
+from ckptd_client.integrations.peft import Adapter
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--model", default="distilbert/distilgpt2")
@@ -33,10 +34,8 @@ config = LoraConfig(r=8, lora_dropout=0.05, target_modules=["c_attn"], fan_in_fa
 net = get_peft_model(AutoModelForCausalLM.from_pretrained(args.model), config).train()
 model = torch.nn.parallel.DistributedDataParallel(net) if dist.is_initialized() else net
 
-# A restore fills these parameters in place, and matches the optimizer's state to them by name.
-adapter = {name: parameter for name, parameter in net.named_parameters() if parameter.requires_grad}
-optimizer = torch.optim.AdamW(adapter.values(), lr=1e-3)
-state = {"adapter": Replicated(adapter), "optimizer": optimizer, "loader": loader}
+optimizer = torch.optim.AdamW([parameter for parameter in net.parameters() if parameter.requires_grad], lr=1e-3)
+state = {"adapter": Replicated(Adapter(net)), "optimizer": optimizer, "loader": loader}
 
 with Client(args.name, store=args.store, keep_last=2) as client:
     resumed = client.restore(state)

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import types
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ from support.jobs import eventually
 from support.states import assert_same, frozen_copy
 
 EVERY_3 = {"every_n_train_steps": 3}
+BETWEEN = {"accumulate_grad_batches": 2, "val_check_interval": 3, "limit_val_batches": 1}
 PLATEAU = {"net": {"plateau": True}, "limit_val_batches": 1}
 
 
@@ -57,6 +59,8 @@ RESUMES = {
     "mid-epoch, DataLoader": ({"net": {"loader": "torch"}, "saving": EVERY_3, "max_steps": 11}, 7, 5),
     "mid-epoch, DataLoader with a generator": ({"net": {"loader": "seeded"}, "saving": EVERY_3}, 7, 6),
     "before validation": ({"saving": EVERY_3, "limit_val_batches": 1, "val_check_interval": 2}, 7, 6),
+    "between accumulated batches": (BETWEEN, 7, 5),
+    "accumulating by hand, across epochs": ({"manual": True}, 9, 4),
     "epoch end, plateau": (PLATEAU | {"max_steps": 12}, 9, 4),
     "last batch of an epoch, plateau": (PLATEAU | {"saving": {"every_n_train_steps": 4}}, 9, 4),
     "after the last validation, plateau": (PLATEAU | {"saving": {"save_on_train_epoch_end": False}}, 9, 4),
@@ -66,7 +70,7 @@ RESUMES = {
 @pytest.mark.parametrize("world_size", [None, 2])
 def test_resumed_fit_equals_plain_lightning(store, world_size):
     for number, (name, (options, kill, left)) in enumerate(RESUMES.items()):
-        if world_size and number not in (0, 2, 4, 6, 8, 12):
+        if world_size and number not in (0, 2, 4, 6, 8, 11, 14):
             continue
         print(name)
         run = f"run{number}"
@@ -74,7 +78,7 @@ def test_resumed_fit_equals_plain_lightning(store, world_size):
         assert not any(call(fit, world_size, store, run=run, kill=kill, **options)[0])
         resumed, said = call(fit, world_size, store, run=run, seed=99, resume="last", **options)
         assert_continues(resumed, straight, left)
-        assert f"resumed {run}@" in said and "accumulated" not in said
+        assert f"resumed {run}@" in said and "not exact" not in said
         assert all(Path("files", each).stat().st_size < 1000 for each in files())
         shutil.rmtree("files")
 
@@ -87,7 +91,117 @@ def test_last_resumes_from_the_store_if_the_pointers_are_lost(store, world_size)
     resumed, said = call(fit, world_size, store, seed=99, resume="last")
     assert_continues(resumed, straight, 8)
     assert "resumed run@" in said and "from scratch" not in said
-    assert files() == ["epoch=2-step=12.ckpt", "last.ckpt"]
+    assert files() == ["epoch=2-step=12.ckpt", "last.ckpt"] and steps(store) == [12, 12]
+
+
+def best_after_resume(store):
+    from support.lightning_jobs import CkptdCallback, ModelCheckpoint, Net, make_trainer
+
+    for epochs in (2, 3):
+        shutil.rmtree("files", ignore_errors=True)
+        saving = ModelCheckpoint("files", monitor="score", save_top_k=2)
+        trainer = make_trainer([CkptdCallback("run", store=store), saving], max_epochs=epochs, limit_val_batches=1)
+        trainer.fit(model := Net(scores=(1.0, 3.0, 2.0, 0.0)), ckpt_path="last")
+    trainer.validate(model, ckpt_path="best", verbose=False)
+    return frozen_copy({"model": model})["model"]
+
+
+def test_lost_pointers_are_made_again(store):
+    (best,), _ = call(best_after_resume, None, store)
+    assert files() == ["epoch=0-step=4.ckpt", "epoch=2-step=12.ckpt"] and steps(store) == [4, 12]
+    assert_same(best, ckptd_client.load("run@4", store=store)["model"])
+
+
+DEFAULT = {"saving": {"dirpath": None, "save_last": False}, "csv": {"save_dir": "logs"}, "resume": "last"}
+
+
+@pytest.mark.parametrize("world_size", [None, 2])
+def test_last_with_the_default_dirpath_resumes_in_the_folder_that_it_had(store, world_size):
+    options = DEFAULT | {"net": {"loader": "torch"}}
+    straight, _ = call(fit, world_size, None, **options | {"csv": {"save_dir": "plain"}})
+    call(fit, world_size, store, kill=5, **options)
+    call(fit, world_size, store, seed=7, kill=9, **options)
+    resumed, said = call(fit, world_size, store, seed=99, **options)
+    assert_continues(resumed, straight, 4)
+    assert "from scratch" not in said and 8 not in steps(store)
+    assert {path.parts[2] for path in Path("logs").rglob("*.ckpt")} == {"version_0"}
+
+
+def test_last_with_the_default_dirpath_takes_no_other_fit_for_its_own(store):
+    fits = {
+        "": {"net": {"fold": [0, 1, 2, 3]}},
+        "the training data": {"net": {"fold": [0, 1, 2, 4]}},
+        "the hyperparameter activation": {"net": {"fold": [0, 1, 2, 4], "activation": torch.nn.Tanh}},
+        "the model": {"net": {"fold": [0, 1, 2, 4], "activation": torch.nn.Tanh}, "manual": True},
+        "the folder for logs": {"net": {"fold": [0, 1, 2, 3]}, "csv": {"save_dir": "logs", "version": "seed-1"}},
+    }
+    firsts = []
+    for difference, options in fits.items():
+        shutil.rmtree("logs", ignore_errors=True)  # a new node, on which the version is 0 again
+        (result,), said = call(fit, None, store, max_epochs=2, **DEFAULT | options)
+        assert len(result["seen"]) == 4 and (not difference or f"they differ from it in {difference}" in said)
+        firsts.append(snapshots(store)[-1].id)
+    for first, options in list(zip(firsts, fits.values(), strict=True))[:2]:
+        (result,), said = call(fit, None, store, **DEFAULT | options)
+        assert len(result["seen"]) == 2 and f"resumed run@{first}" in said
+
+
+def data_marks():
+    from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
+
+    from ckptd_client.integrations.lightning_data import replayable_batches
+    from ckptd_client.integrations.lightning_job import Job
+    from support.lightning_jobs import CkptdCallback, Net, make_trainer
+
+    class Files(Dataset):
+        def __init__(self, folder, names):
+            self.paths = [f"{folder}/{name}" for name in names]
+
+        def __len__(self):
+            return len(self.paths)
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter([(torch.ones(8),)] * 4)
+
+    def mark(dataset, **options):
+        job = Job()
+        job.marks = {"any": ""}
+        job.identify_data(types.SimpleNamespace(train_dataloader=DataLoader(dataset, **options)))
+        return job.marks["the training data"]
+
+    rows = torch.arange(24.0).view(6, 4)
+    assert mark(TensorDataset(rows[:3])) == mark(TensorDataset(rows[:3].clone())) != mark(TensorDataset(rows[3:]))
+    assert mark(rows[:3].numpy()) != mark(rows[3:].numpy())
+    assert mark(Files("job-1", "ab")) == mark(Files("job-2", "ab")) != mark(Files("job-1", "ac"))
+    assert mark(rows, sampler=SubsetRandomSampler([0, 1])) != mark(rows, sampler=SubsetRandomSampler([0, 2]))
+    model, trainer = Net(), make_trainer([CkptdCallback("run", store="store")], max_steps=3)
+    model.train_dataloader = lambda: DataLoader(Stream(), batch_size=2)
+    trainer.fit(model, ckpt_path="last")
+    return replayable_batches(trainer), trainer.global_step
+
+
+def test_folds_are_told_apart_without_fetching_a_sample():
+    assert call(data_marks, None)[0] == [(None, 3)]
+
+
+def with_little_room(*args, **options):
+    from ckptd_client.integrations import lightning_gradients
+
+    lightning_gradients.MOST_BYTES = 0
+    return fit(*args, **options)
+
+
+def test_only_unused_gradients_are_saved_and_large_ones_as_their_mean(store):
+    straight, _ = call(fit, 2, None, saving={"dirpath": "plain"}, **BETWEEN)
+    saving = {"save_top_k": -1, "save_last": "link"}
+    call(with_little_room, 2, store, saving=saving, check_val_every_n_epoch=None, **BETWEEN)
+    saved = [ckptd_client.load(str(each), store=store)["lightning"] for each in snapshots(store)]
+    assert [len(each.get("ckptd_gradients", ())) for each in saved] == [1, 0, 1, 0]  # after batches 3, 6, 9 and 12
+    call(with_little_room, 2, store, run="mean", kill=7, saving={"dirpath": "mean"}, **BETWEEN)
+    resumed, said = call(fit, 2, store, run="mean", seed=99, resume="last", saving={"dirpath": "mean"}, **BETWEEN)
+    torch.testing.assert_close(resumed[0]["model"], straight[0]["model"])
+    assert "each rank gets the mean" in said
 
 
 def test_last_with_another_dirpath_starts_afresh_and_says_how_to_resume(store):
@@ -224,6 +338,17 @@ def test_failed_save_fails_the_fit_and_deletes_nothing(s3_url, s3_proxy):
     assert steps(s3_url) == [4]
 
 
+@pytest.mark.parametrize("last", [True, "link"])
+def test_the_save_that_reports_an_earlier_failure_is_resumed_from(s3_url, s3_proxy, last):
+    saving = {"every_n_train_steps": 1, "save_last": last, "save_top_k": 0 if last is True else 1}
+    s3_proxy.inject("error", "PUT", "-000002/rank", times=None, status=403, code="AccessDenied")
+    (error,), _ = call(fit_error, None, s3_url, saving=saving, settle=True)
+    assert error.startswith("SaveError: the save of step 2") and steps(s3_url) == [1, 3]
+    s3_proxy.heal()
+    (resumed,), said = call(fit, None, s3_url, resume="last", saving=saving, max_epochs=1)
+    assert "at step 3" in said and len(resumed["seen"]) == 1
+
+
 def test_last_falls_back_from_nan_and_damage(store):
     straight, _ = call(fit, None, None, saving={"dirpath": "plain"}, max_epochs=4)
     call(fit, None, store, net={"nan_from": 4}, max_epochs=4, saving={"save_top_k": 0, "every_n_train_steps": 2})
@@ -321,5 +446,4 @@ def test_a_release_is_refused_for_what_it_lacks(store):
 
 
 def test_launchers_files_and_refusals(store):
-    results, said = call(around_fit, None, store)
-    assert results == [True] and said.count("falls between accumulated batches") == 1
+    assert call(around_fit, None, store)[0] == [True]

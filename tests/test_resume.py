@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckptd_client import Client
 from support.daemons import daemon_of, stop_daemons
+from support.frameworks import damage, snapshots
 from support.jobs import die, run_ranks
 from support.states import assert_same, frozen_copy, seed_all
 
@@ -65,3 +66,16 @@ def test_resumed_run_equals_uninterrupted_one(tmp_path, store, world_size, sourc
 def test_saving_every_step_changes_nothing(tmp_path, store, world_size):
     straight = run_ranks(training, world_size, str(tmp_path / "unused"), 0)
     assert_same(run_ranks(training, world_size, store, 0, None, True), straight)
+
+
+def test_a_snapshot_that_a_restore_found_damaged_does_not_displace_the_good_one(store):
+    state = {"model": nn.Linear(4, 4)}
+    with Client("run", store=store) as client:
+        client.save(state, step=1)
+        client.save(state, step=2)
+    stop_daemons(store)
+    damage(store, snapshots(store)[-1])
+    with Client("run", store=store, keep_last=2) as client:
+        assert client.restore(state).step == 1
+        client.save(state, step=3)
+    assert [(each.step, each.damaged) for each in snapshots(store)] == [(1, False), (2, True), (3, False)]

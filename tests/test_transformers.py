@@ -28,6 +28,12 @@ def train_error(*args, **options):
     return f"{caught.typename}: {caught.value}"
 
 
+def train_resnet(*args, **options):
+    from support.trainer_jobs import train_resnet
+
+    return train_resnet(*args, **options)
+
+
 def folders():
     return sorted(int(name.removeprefix("checkpoint-")) for name in os.listdir("out"))
 
@@ -52,6 +58,68 @@ def test_resumed_training_equals_plain_trainer(store, world_size, lora):
     assert (snapshots(store)[-1].epoch, snapshots(store)[-1].metrics["loss"]) == (2, straight[0]["losses"][-1])
     saved = ckptd_client.load("run", store=store, items="model")["model"]
     assert len(saved) == (2 if lora else len(straight[0]["model"]))
+
+
+@pytest.mark.parametrize("world_size", [None, 2])
+def test_a_checkpoint_from_within_a_step_resumes_exactly(store, world_size):
+    straight, _ = call(train, world_size, None)
+    # Each stop follows a resume from the one before. The step after 4 is an epoch's first.
+    for seed, stop in enumerate(
+        [(1, "on_substep_end"), (4, "on_step_begin"), (5, "on_pre_optimizer_step"), (7, "on_substep_end")]
+    ):
+        call(train, world_size, store, resume=True, seed=seed, extra=stop, save_strategy="no")
+    assert steps(store) == [1, 4, 6, 7]
+    resumed, said = call(train, world_size, store, resume=True, seed=99)
+    assert_continues(resumed, straight, 3)
+    assert "not exact" not in said
+    assert "accumulated" not in ckptd_client.load("run", store=store, rank=0)
+    if world_size:
+        (alone,), said = call(train, None, store, resume="out/checkpoint-7", save_strategy="no")
+        assert alone["taken"] == 3 and "the step that was under way begins again" in said
+
+
+@pytest.mark.parametrize(("method", "world_size"), [("modules", 2), ("frozen", None), ("shira", None)])
+def test_peft_keeps_buffers_frozen_adapters_and_masks(store, method, world_size):
+    options = {"gradient_accumulation_steps": 2, "ddp_find_unused_parameters": True, "ddp_broadcast_buffers": False}
+    straight, _ = call(train_resnet, world_size, "straight", method, **options)
+    shutil.rmtree("out")
+    call(train_resnet, world_size, store, method, stop=(3, "on_substep_end"), **options)
+    resumed, said = call(train_resnet, world_size, store, method, seed=1, resume=True, **options)
+    assert_same(resumed, straight)
+    assert "drifted" not in said and os.path.isfile("out/checkpoint-6/adapter_config.json")
+    assert not any("base_layer" in name for name in ckptd_client.load("run", store=store, items="model")["model"])
+
+
+def test_the_best_peft_model_is_the_one_that_was_scored(store):
+    options = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "score"}
+    (result,), _ = call(train_resnet, None, store, "modules", load_best_model_at_end=True, **options)
+    assert result["first"] == [result["final"]]
+
+
+def adapter_names():
+    from ckptd_client.integrations.peft import Adapter
+    from support.trainer_jobs import make_model, peft
+
+    base = make_model(False)
+    base.config.save_pretrained("base")
+    base.name_or_path = base.config.name_or_path = "base"
+    base.resize_token_embeddings(40, mean_resizing=False)
+    base.transformer.h[0].mlp.register_buffer("packed", torch.zeros(4, 4, dtype=torch.int32))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
+    return [name.split(".")[-3:-1] for name in Adapter(model).state_dict()]
+
+
+def test_an_adapter_has_resized_embeddings_and_no_quantized_weights():
+    (names,), _ = call(adapter_names, None)
+    assert names == [["transformer", "wte"], ["lora_A", "default"], ["lora_B", "default"], ["model", "lm_head"]]
+
+
+def test_the_save_that_reports_an_earlier_failure_is_resumed_from(s3_url, s3_proxy):
+    s3_proxy.inject("error", "PUT", "-000002/rank", times=None, status=403, code="AccessDenied")
+    (error,), _ = call(train_error, None, s3_url, save_steps=1, extra="settle")
+    assert error.startswith("SaveError: the save of step 2") and (folders(), steps(s3_url)) == ([1, 2, 3], [1, 3])
+    s3_proxy.heal()
+    assert call(train, None, s3_url, resume="out/checkpoint-3", save_strategy="no")[0][0]["taken"] == 7
 
 
 def test_limit_of_one_and_best_model_on_a_slow_store(s3_url, s3_proxy):

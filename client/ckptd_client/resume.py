@@ -2,12 +2,14 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import msgspec
 
 from ckptd.connection.cache import DaemonCache
-from ckptd.errors import DamageError, NotFoundError, some
+from ckptd.errors import CkptdError, DamageError, NotFoundError, some
 from ckptd.format.keys import Ref
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
@@ -15,21 +17,60 @@ from ckptd_client.link import Link
 from ckptd_client.ranks import Ranks
 from ckptd_client.restore import Restoration, Restored, announce
 
+T = TypeVar("T")
+
 log = logging.getLogger("ckptd")
 
 _RACES = 3
 """How often to start over when retention takes the chosen snapshot away."""
 
 
+@dataclass(frozen=True)
+class Search:
+    """Which snapshots will do. Its functions are called on rank 0."""
+
+    repository: Repository
+    run: str
+    hopeless: Callable[[list[str]], CkptdError]
+    """The error for when all that would do have been passed over, given the notes that say why."""
+    named: Callable[[], Snapshot] | None = None
+    """The only one, healthy or not."""
+    preferred: Mapping[str, Callable[[], Snapshot]] = field(default_factory=dict)
+    """By id, those to try before the newest. If one is not there, that is a reason to pass it over."""
+    wanted: Callable[[Snapshot], bool] = bool
+    """Which of the others."""
+
+
 def resume(link: Link, ranks: Ranks, restoration: Restoration, ref: Ref | None) -> Restored | None:
-    ranks.together(lambda: settle(link), "call restore", slow=True)
+    def hopeless(notes: list[str]) -> CkptdError:
+        return DamageError(
+            f"run {link.run!r} has snapshots, but none is whole and healthy: {some(notes, 3)}. "
+            f"Name one to restore it all the same, or try: ckptd verify {link.run}"
+        )
+
+    def restore(snapshot: Snapshot, notes: list[str]) -> Restored:
+        with reading(), contextlib.closing(DaemonCache(link.attachment)) as cache:
+            restored = restoration.attempt(snapshot, notes, cache)
+        announce(restored, "resumed", ranks.rank)
+        return restored
+
+    named = (lambda: link.repository.resolve(ref)) if ref else None
+    return fall_back(link, ranks, Search(link.repository, link.run, hopeless, named), restore)
+
+
+def fall_back(link: Link, ranks: Ranks, search: Search, use: Callable[[Snapshot, list[str]], T]) -> T | None:
+    """Collective: call `use` with the snapshot to resume from, and with the next while it fails within `reading`.
+
+    It is also given a note on each that was passed over. The result is None if the run has none that would do.
+    """
+    ranks.together(lambda: _settle(link), "call restore", slow=True)
     passed: dict[str, str] = {}
     races = 0
 
     def choose() -> tuple[bytes, dict[str, str]] | None:
         if ranks.rank:
             return None
-        snapshot = link.repository.resolve(ref) if ref else next(_candidates(link.repository, link.run, passed), None)
+        snapshot = search.named() if search.named else next(_candidates(search, passed), None)
         if not snapshot:
             link.check_store()
         return msgspec.json.encode(snapshot), passed
@@ -38,49 +79,67 @@ def resume(link: Link, ranks: Ranks, restoration: Restoration, ref: Ref | None) 
         choice = ranks.together(choose, "call restore", slow=True)[0]
         assert choice
         snapshot, passed = msgspec.json.decode(choice[0], type=Snapshot | None), choice[1]
-        notes = [f"passed over {link.run}@{id}: {reason}" for id, reason in passed.items()]
+        notes = [f"passed over {search.run}@{id}: {reason}" for id, reason in passed.items()]
         if snapshot is None and passed:
-            raise DamageError(
-                f"run {link.run!r} has snapshots, but none is whole and healthy: {some(notes, 3)}. "
-                f"Name one to restore it all the same, or try: ckptd verify {link.run}"
-            )
+            raise search.hopeless(notes)
         if snapshot is None:
             return None
         try:
-            with contextlib.closing(DaemonCache(link.attachment)) as cache:
-                restored = restoration.attempt(snapshot, notes, cache)
-        except DamageError as error:
-            if ref:
-                raise
+            return use(snapshot, notes)
+        except _Unreadable as unreadable:
+            error = unreadable.error
+        if isinstance(error, DamageError):
             passed[snapshot.id] = str(error)
-        except NotFoundError:
-            races += 1
-            if ref or races > _RACES:
-                raise
+            if ranks.rank == 0 and search.run == link.run:  # or retention would go on counting on it
+                search.repository.record_damage(search.run, snapshot.id)
         else:
-            announce(restored, "resumed", ranks.rank)
-            return restored
+            races += 1
+        if search.named or races > _RACES:
+            raise error
 
 
-def settle(link: Link) -> None:
+class _Unreadable(Exception):
+    def __init__(self, error: CkptdError) -> None:
+        self.error = error
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Marks the reads of the snapshot in hand. A framework trains within `use`, and may meet other damage later."""
+    try:
+        yield
+    except (DamageError, NotFoundError) as error:
+        raise _Unreadable(error) from error
+
+
+def _settle(link: Link) -> None:
     """Wait for this client's saves, and for any that the job's last launch had staged before it died."""
     link.connected()
     link.wait_all()
     link.wait_until(lambda: not link.poll().settling, "the last launch's saves")
 
 
-def _candidates(repository: Repository, run: str, passed: dict[str, str]) -> Iterator[Snapshot]:
-    """The run's healthy snapshots, newest first. The others are added to `passed`, with the reason."""
-    listed: list[str] = []
-    # Retention may delete all that one listing showed, but only after a commit that the next listing shows.
-    while listed != (listed := repository.ids(run)):
-        for id in reversed(listed):
-            try:
-                snapshot = None if id in passed else repository.snapshot(run, id)
-            except DamageError as error:
-                passed[id] = str(error)
+def _candidates(search: Search, passed: dict[str, str]) -> Iterator[Snapshot]:
+    """The healthy snapshots that will do, newest first. The others are added to `passed`, with the reason."""
+
+    def ids() -> Iterator[str]:
+        yield from search.preferred
+        listed: list[str] = []
+        # Retention may delete all that one listing showed, but only after a commit that the next listing shows.
+        while listed != (listed := search.repository.ids(search.run)):
+            yield from reversed(listed)
+
+    for id in (id for id in ids() if id not in passed):
+        try:
+            preferred = search.preferred.get(id)
+            snapshot = preferred() if preferred else search.repository.snapshot(search.run, id)
+            if not snapshot or not (preferred or search.wanted(snapshot)):
                 continue
-            if snapshot and snapshot.healthy:
-                yield snapshot
-            elif snapshot:
-                passed[id] = snapshot.notes[0]
+        except (DamageError, NotFoundError) as error:
+            if preferred or isinstance(error, DamageError):
+                passed[id] = str(error)
+            continue
+        if snapshot.healthy:
+            yield snapshot
+        else:
+            passed[id] = snapshot.notes[0]

@@ -26,6 +26,7 @@ _server.set_forkserver_preload(
         "ckptd_client.integrations.lightning",
         "ckptd_client.integrations.transformers",
         "transformers.models.gpt2.modeling_gpt2",
+        "transformers.models.resnet.modeling_resnet",
         "transformers.models.auto.tokenization_auto",
         "transformers.generation.utils",
         "peft",

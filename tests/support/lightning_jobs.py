@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from ckptd_client import Loader
 from ckptd_client.integrations.lightning import CkptdCallback
-from support.jobs import die
+from support.jobs import die, eventually
 from support.states import frozen_copy, seed_all
 
 BATCHES = 4
@@ -22,13 +22,13 @@ BATCHES = 4
 
 
 class Net(pl.LightningModule):
-    def __init__(self, width=16, activation=None, loader="ckptd", scores=(), nan_from=None, plateau=False):
+    def __init__(self, width=16, activation=None, loader="ckptd", scores=(), nan_from=None, plateau=False, fold=None):
         super().__init__()
         self.save_hyperparameters("width", "activation", logger=False)
         middle = activation() if activation else nn.ReLU()
         self.layers = nn.Sequential(nn.Linear(8, width), middle, nn.Dropout(0.5), nn.Linear(width, 1))
         self.loader, self.scores, self.nan_from = loader, scores, nan_from
-        self.plateau, self.seen = plateau, []
+        self.plateau, self.fold, self.seen = plateau, fold, []
 
     def training_step(self, batch, index):
         self.seen.append(batch[0][:, 0].tolist())
@@ -51,7 +51,12 @@ class Net(pl.LightningModule):
     def train_dataloader(self):
         options = {"workers": {"num_workers": 1}, "seeded": {"generator": torch.Generator().manual_seed(1)}}
         kind = Loader if self.loader == "ckptd" else DataLoader
-        return kind(self.data(), batch_size=2, shuffle=True, **options.get(self.loader, {}))
+        return kind(
+            self.data() if self.fold is None else Subset(self.data(), self.fold),
+            batch_size=2,
+            shuffle=True,
+            **options.get(self.loader, {}),
+        )
 
     def val_dataloader(self):
         return DataLoader(self.data(), batch_size=8)
@@ -59,6 +64,20 @@ class Net(pl.LightningModule):
     def data(self):
         samples = 2 * BATCHES * self.trainer.world_size
         return TensorDataset(torch.randn(samples, 8, generator=torch.Generator().manual_seed(0)))
+
+
+class Manual(Net):
+    """It accumulates three batches by itself, across epochs."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch, index))
+        if (self.current_epoch * BATCHES + index) % 3 == 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
 
 
 class Interrupt(pl.Callback):
@@ -77,6 +96,14 @@ class Interrupt(pl.Callback):
             time.sleep(100)
 
 
+class Settle(pl.Callback):
+    """Each save has committed or failed before the next batch, and nobody has been told."""
+
+    def on_train_batch_start(self, trainer, *_):
+        newest = trainer.strategy.checkpoint_io._keeper._newest
+        eventually(lambda: not newest or newest.done())
+
+
 def make_trainer(callbacks, **options):
     size = dist.get_world_size() if dist.is_initialized() else 1
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "limit_val_batches": 0}
@@ -87,12 +114,15 @@ def make_trainer(callbacks, **options):
 def fit(store, *, seed=0, run="run", resume=None, kill=None, hold=None, ema=False, net=(), saving=(), **options):
     """Without a `store`, it is plain Lightning."""
     seed_all(seed + (dist.get_rank() if dist.is_initialized() else 0))
-    model = Net(**dict(net))
+    model = (Manual if options.pop("manual", False) else Net)(**dict(net))
     callbacks = [ModelCheckpoint(**{"dirpath": "files", "save_last": True} | dict(saving))]
     callbacks += [CkptdCallback(run, store=store)] if store else []
     ema = ema and hasattr(pl.callbacks, "EMAWeightAveraging")  # since Lightning 2.6
     callbacks += [pl.callbacks.EMAWeightAveraging(decay=0.5)] if ema else []
     callbacks += [Interrupt(kill, "die")] if kill else [Interrupt(hold, "hold")] if hold else []
+    callbacks += [Settle()] if options.pop("settle", False) else []
+    if logger := options.pop("csv", None):
+        options["logger"] = pl.loggers.CSVLogger(**logger)
     trainer = make_trainer(callbacks, **options)
     trainer.fit(model, ckpt_path=resume)
     state = {"model": model, "optimizer": trainer.optimizers[0], "scheduler": trainer.lr_scheduler_configs[0].scheduler}

@@ -6,7 +6,16 @@ from pathlib import Path
 import peft
 import torch
 import torch.distributed as dist
-from transformers import EarlyStoppingCallback, GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    EarlyStoppingCallback,
+    GPT2Config,
+    GPT2LMHeadModel,
+    ResNetConfig,
+    ResNetForImageClassification,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 from ckptd_client.integrations.transformers import CkptdTrainer
 from support.frameworks import steps
@@ -31,6 +40,29 @@ class Interrupt(TrainerCallback):
             time.sleep(100)
 
 
+class Stop(TrainerCallback):
+    """Save and stop at an event of the step after `step`, as a handler of SIGTERM has it done."""
+
+    def __init__(self, step, event):
+        self.step, self.trainer = step, None
+        setattr(self, event, self.stop)
+
+    def stop(self, args, state, control, **_):
+        if state.global_step == self.step and not control.should_training_stop:
+            control.should_training_stop = True
+            self.trainer._save_checkpoint(self.trainer.model, None)  # as transformers' own JIT callback does
+
+
+class Settle(TrainerCallback):
+    """Each save has committed or failed before the next step, and nobody has been told."""
+
+    trainer = None
+
+    def on_step_begin(self, *_, **__):
+        newest = self.trainer._keeper._newest
+        eventually(lambda: not newest or newest.done())
+
+
 class Counter(TrainerCallback):
     taken = 0
 
@@ -47,7 +79,7 @@ def make_model(lora):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
 
 
-def train(store, *, seed=0, resume=None, kill=None, hold=None, lora=False, scores=None, **options):
+def train(store, *, seed=0, resume=None, kill=None, hold=None, lora=False, scores=None, extra=None, **options):
     """Without a `store`, it is the plain Trainer. An epoch has 4 steps, and `kill` is a step and a saved step."""
     model, size = make_model(lora), dist.get_world_size() if dist.is_initialized() else 1
     tokens = torch.randint(32, (16 * size, 8), generator=torch.Generator().manual_seed(0))
@@ -58,6 +90,7 @@ def train(store, *, seed=0, resume=None, kill=None, hold=None, lora=False, score
     counter = Counter()
     callbacks = [counter, Interrupt(kill[0], store, kill[1])] if kill else [counter]
     callbacks += [Interrupt(hold, store, None)] if hold else []
+    callbacks += [extra := Settle() if extra == "settle" else Stop(*extra)] if extra else []
     given = {"train_dataset": data, "callbacks": callbacks}
     if scores:
         defaults |= {"eval_strategy": "steps", "eval_steps": 3, "metric_for_best_model": "score"}
@@ -68,6 +101,8 @@ def train(store, *, seed=0, resume=None, kill=None, hold=None, lora=False, score
     trainer = (
         CkptdTrainer(model, arguments, run="run", store=store, **given) if store else Trainer(model, arguments, **given)
     )
+    if extra:
+        extra.trainer = trainer
     # Each rank has its own streams, and a resumed job starts from other ones and other weights.
     seed_all(seed + arguments.process_index)
     for parameter in model.parameters() if seed else ():
@@ -76,3 +111,34 @@ def train(store, *, seed=0, resume=None, kill=None, hold=None, lora=False, score
     state = frozen_copy({"model": model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler})
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     return state | {"losses": losses, "taken": counter.taken}
+
+
+def train_resnet(store, method, *, seed=0, resume=None, stop=None, **options):
+    """PEFT on a model with BatchNorm. The first evaluation is the best. Only the adapters depend on `seed`."""
+    torch.manual_seed(0)
+    config = ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic", num_labels=2)
+    model = ResNetForImageClassification(config)
+    data = [{"pixel_values": torch.randn(3, 8, 8) + 3, "labels": index % 2} for index in range(32)]
+    torch.manual_seed(seed)
+    if method == "shira":  # its mask is random, and in no state_dict
+        model = peft.get_peft_model(model, peft.ShiraConfig(r=1, target_modules=["classifier.1"]))
+    else:
+        lora = {"r": 2, "target_modules": ["convolution"], "init_lora_weights": False}
+        saved = {"modules_to_save": ["classifier", "normalization"]} if method == "modules" else {}
+        model = peft.get_peft_model(model, peft.LoraConfig(**lora, **saved))
+    if method == "frozen":
+        model.add_adapter("other", peft.LoraConfig(**lora))
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad &= "lora_A" not in name
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    defaults = {"max_steps": 6, "save_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 0.01}
+    defaults |= {"label_names": ["labels"], "use_cpu": True, "disable_tqdm": True, "report_to": []}
+    arguments = TrainingArguments("out", ddp_backend="gloo" if size > 1 else None, **defaults | options)
+    given = {"eval_dataset": data, "compute_metrics": lambda _: {"score": -trainer.state.global_step}}
+    callbacks = [Stop(*stop)] if stop else []
+    trainer = CkptdTrainer(model, arguments, train_dataset=data, callbacks=callbacks, run="run", store=store, **given)
+    for callback in callbacks:
+        callback.trainer = trainer
+    trainer.train(resume_from_checkpoint=resume)
+    losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    return frozen_copy({"model": model}) | {"first": losses[:1], "final": trainer.evaluate()["eval_loss"]}

@@ -1,14 +1,16 @@
 """Deleting what a framework has let go of, in the background, and only once what replaces it has committed."""
 
+import dataclasses
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ckptd.errors import CkptdError
 from ckptd.history import History, HistoryReader
 from ckptd.repository import Repository
+from ckptd.retention import Policy
 from ckptd.snapshot import Snapshot
 from ckptd_client.integrations.pointers import Checkpoint
 from ckptd_client.pending import PendingSave
@@ -24,12 +26,30 @@ class _Removal:
     ids: list[str]
 
 
+class _Held(HistoryReader):
+    """The history as retention is to see it: a snapshot that the framework has not let go of is as good as tagged."""
+
+    going: Collection[str] = ()
+
+    def read(self, relied_on: Callable[[History], Iterable[Snapshot]] = lambda _: ()) -> History:
+        return self._marked(super().read(lambda history: relied_on(self._marked(history))))
+
+    def _marked(self, history: History) -> History:
+        snapshots = [
+            each if each.id in self.going else dataclasses.replace(each, tags=("held",)) for each in history.snapshots
+        ]
+        # The latest is spared, unless the framework itself has let go of it: the Trainer ends with the best alone.
+        if snapshots and snapshots[-1].id in self.going:
+            snapshots.sort(key=lambda each: each.id not in self.going)
+        return dataclasses.replace(history, snapshots=snapshots)
+
+
 class Janitor:
-    """Like retention, it spares tagged snapshots, other lineages, and the way back."""
+    """The framework says what may go, and retention has the last word: it spares the tagged and the way back."""
 
     def __init__(self, repository: Repository, run: str, lineage: Callable[[], str]) -> None:
         self._repository, self._run, self._lineage = repository, run, lineage
-        self._history = HistoryReader(repository, run)
+        self._history = _Held(repository, run)
         self._lock = threading.Lock()
         self._asked: list[_Removal] = []
         self._due: list[_Removal] = []
@@ -77,39 +97,27 @@ class Janitor:
             log.warning("ckptd: an old checkpoint of run %r stays for now: %s", self._run, error)
 
     def _delete(self, removal: _Removal) -> None:
-        lineage = self._lineage()
+        def prune(dry_run: bool) -> list[Snapshot]:
+            policy, lineage = Policy(keep_last=1), self._lineage()
+            return self._repository.prune(self._run, policy, lineage, dry_run=dry_run, reader=self._history)
 
-        def line_in(history: History) -> list[Snapshot]:
-            return [each for each in history.snapshots if each.lineage == lineage and each.id not in self.deleted]
-
-        def relied_on(history: History) -> list[Snapshot]:
-            line = line_in(history)
-            healthy = [each for each in line if each.healthy]
-            return line[-2:] + healthy[-2:] + [each for each in line if each.id in removal.ids]
-
-        line = line_in(self._history.read(relied_on))
-        spared = _way_back(line)
+        self._history.going = ids = set(removal.ids) - self.deleted
+        doomed = {each.id for each in prune(dry_run=True)}
+        tagged = {id for _, id in self._repository.tags(self._run)} if ids - doomed else set()
+        spared = {id for id in ids - doomed - tagged if self._repository.is_committed(self._run, id)}
         # The pointer goes first: a crash may then leave a snapshot too many, but no pointer to nothing.
         with self._lock:
             wanted = removal in self._asked
-            if wanted and removal.checkpoint and spared not in removal.ids:
+            if wanted and removal.checkpoint and not spared:
                 removal.checkpoint.delete()
-        going = set(removal.ids) - {spared} if wanted else set()
-        for snapshot in line:
-            if snapshot.id in going and not snapshot.tags:
-                self._repository.remove(self._run, snapshot.id)
-        self.deleted |= going
+        if wanted and doomed:
+            prune(dry_run=False)
+        self.deleted |= ids - spared if wanted else set()
         # What is spared is looked at again with the next removal.
-        if not wanted or spared not in removal.ids:
+        if not wanted or not spared:
             self._forget(removal)
             self._due.remove(removal)
 
     def _forget(self, removal: _Removal) -> None:
         with self._lock:
             self._asked = [other for other in self._asked if other is not removal]
-
-
-def _way_back(line: Sequence[Snapshot]) -> str | None:
-    """The snapshot that must stay: the only healthy one, or the last before the weights turned to NaN."""
-    healthy = [snapshot for snapshot in line if snapshot.healthy] or line
-    return healthy[-1].id if healthy and (len(healthy) == 1 or healthy[-1] is not line[-1]) else None

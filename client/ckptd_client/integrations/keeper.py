@@ -1,6 +1,7 @@
 """A client that keeps a framework's checkpoints: each is a pointer to a snapshot, and the framework says which go."""
 
 import contextlib
+import functools
 import logging
 import numbers
 import time
@@ -10,24 +11,28 @@ from typing import Any, TypeVar
 import msgspec
 
 from ckptd.catalog import Catalog
-from ckptd.errors import DamageError, NotFoundError, UsageError, printable, some
+from ckptd.errors import CkptdError, DamageError, NotFoundError, UsageError, printable, some
 from ckptd.format import keys, limits
 from ckptd.format.metadata import store_metrics
 from ckptd.repository import Repository
 from ckptd.snapshot import Snapshot
 from ckptd.stores import Location, open_store
 from ckptd_client.client import Client
+from ckptd_client.filler import Filler
 from ckptd_client.integrations.janitor import Janitor
 from ckptd_client.integrations.pointers import Checkpoint, Pointer
 from ckptd_client.loading import load
 from ckptd_client.matching import Options
 from ckptd_client.pending import PendingSave
-from ckptd_client.restore import Restoration, announce
-from ckptd_client.resume import settle
+from ckptd_client.restore import Restoration, announce, blaming_malformed
+from ckptd_client.resume import Search, fall_back, reading
 
 T = TypeVar("T")
 
 log = logging.getLogger("ckptd")
+
+ACCUMULATED = "accumulated"
+"""The item that only a checkpoint from within a step has."""
 
 
 class Keeper:
@@ -42,6 +47,10 @@ class Keeper:
     @property
     def lineage(self) -> str:
         return self.client._header.lineage
+
+    @property
+    def next_id(self) -> str:
+        return keys.snapshot_id(self.client._link.launch, self.client._link.saves + 1)
 
     def continue_lineage(self, lineage: str) -> None:
         """For training that goes on from an earlier launch in memory, without a restore."""
@@ -60,27 +69,33 @@ class Keeper:
         self._janitor.keep(checkpoint)
         old = self._own_pointer(checkpoint)
         replaces = [id for id in [old.id, *old.replaces] if id not in self._janitor.deleted] if old else []
-        id = keys.snapshot_id(client._link.launch, client._link.saves + 1)
-        pointer = msgspec.structs.replace(self._pointer(id, step, state), replaces=replaces)
+        pointer = msgspec.structs.replace(self._pointer(self.next_id, step, state), replaces=replaces)
         # Anything but a pointer of this lineage is something that a resume could not fall back on.
         may_precede = bool(old) or checkpoint.is_link() or not checkpoint.exists()
         if may_precede:
             checkpoint.write(pointer)
         try:
             self._newest = client.save(state, step=step, epoch=epoch, metrics=metrics)
-        except Exception:
-            if old:
+        except BaseException:
+            # The failure may be that of an earlier save, and then this one has been made all the same.
+            if self._has_committed(pointer):
+                _take_over(checkpoint, pointer, may_precede)
+            elif old:
                 checkpoint.write(old)
             elif may_precede:
                 checkpoint.delete()
             raise
         if not may_precede:
             self._newest.wait()
-            if checkpoint.inside:
-                checkpoint.delete()
-            checkpoint.write(pointer)
+        _take_over(checkpoint, pointer, may_precede)
         if replaces:
             self._janitor.remove(None, replaces, self._newest)
+
+    def _has_committed(self, pointer: Pointer) -> bool:
+        with contextlib.suppress(CkptdError):
+            self.client._link.wait_all()
+            return self.repository.is_committed(pointer.run, pointer.id)
+        return False
 
     def remove(self, checkpoint: Checkpoint) -> None:
         """Delete a checkpoint and its snapshot, once the newest save has committed."""
@@ -135,42 +150,35 @@ class Keeper:
         named: bool,
         wanted: Callable[[Snapshot], bool] = bool,
     ) -> T | None:
-        """Collective: call `use` with the snapshot to resume from, and with older ones while it meets damage.
+        """Collective: call `use` with the snapshot to resume from, and with others while it meets damage.
 
         That is the pointer's snapshot, and only that if the checkpoint was `named`. Without a pointer it is the
         run's newest that is `wanted`, and the result is None if the run has none.
         """
-        passed: dict[str, str] = {}
+        repository = self._repository_of(pointer)
 
-        def choose() -> tuple[Snapshot | None, dict[str, str]]:
-            if pointer and named:
-                return pointer.snapshot(self._repository_of(pointer), path), {}
-            return next(self._candidates(path, pointer, passed, wanted), None), passed
+        def hopeless(notes: list[str]) -> CkptdError:
+            delete = f"delete {printable(path)} and " if path else ""
+            return NotFoundError(
+                f"nothing is left to resume from: {some(notes, 3)}. To start afresh, {delete}choose another run name"
+            )
 
-        self.client._ranks.together(lambda: settle(self.client._link), "resume", slow=True)
-        while True:
-            snapshot, passed = self.from_rank_0(choose, tuple[Snapshot | None, dict[str, str]])
-            if not snapshot and not passed:
-                return None
-            if not snapshot:
-                delete = f"delete {printable(path)} and " if path else ""
-                raise NotFoundError(
-                    f"nothing is left to resume from: {some(passed.values(), 3)}. "
-                    f"To start afresh, {delete}choose another run name"
-                )
-            for id, reason in passed.items() if self.rank == 0 else ():
-                log.warning("ckptd: passed over %s@%s for step %d: %s", snapshot.run, id, snapshot.step, reason)
-            try:
-                return use(snapshot)
-            except _Unreadable as damage:
-                if named:
-                    raise DamageError(str(damage)) from None
-                passed[snapshot.id] = str(damage)
+        def announced(snapshot: Snapshot, notes: list[str]) -> T:
+            for note in notes if self.rank == 0 else ():
+                log.warning("ckptd: %s", note)
+            return use(snapshot)
+
+        search = Search(repository, self.client.run, hopeless, wanted=wanted)
+        if pointer:
+            own = functools.partial(pointer.snapshot, repository, path)
+            like = functools.partial(_stands_in, repository, pointer)
+            search = Search(repository, pointer.run, hopeless, own if named else None, {pointer.id: own}, like)
+        return fall_back(self.client._link, self.client._ranks, search, announced)
 
     def restore(self, state: MutableMapping[str, Any], snapshot: Snapshot, pointer: Pointer | None, rng: bool) -> None:
         """Collective: fill `state` from a snapshot, which may be another run's, and say nothing of its other items."""
         others = [name for name in self.items(snapshot, pointer) if name not in state]
-        with _reading():
+        with reading():
             if pointer and pointer.run != self.client.run:
                 ranks, options = self.client._ranks, Options.of(others, True, rng)
                 restoration = Restoration(self._repository_of(pointer), ranks, (ranks.rank, ranks.size), state, options)
@@ -182,38 +190,31 @@ class Keeper:
         """Collective."""
         if pointer and pointer.id == snapshot.id:
             return pointer.items
-        with _reading():
+        with reading():
             return self.from_rank_0(lambda: list(Catalog(self._repository_of(pointer), snapshot).items), list[str])
 
     def text(self, snapshot: Snapshot, pointer: Pointer | None, item: str) -> str:
         """Collective: an item that is a string."""
         store = self._repository_of(pointer).store.url
-        with _reading():
+        with reading():
             return str(self.from_rank_0(lambda: load(str(snapshot), store=store, items=item)[item], str))
 
-    def _candidates(
-        self, path: str, pointer: Pointer | None, passed: dict[str, str], wanted: Callable[[Snapshot], bool]
-    ) -> Iterator[Snapshot]:
-        """The healthy snapshots, newest first, that can stand in for the pointer's. The others go into `passed`."""
-        repository, run = self._repository_of(pointer), pointer.run if pointer else self.client.run
-        ids = repository.ids(run)
-        if pointer:
-            ids = [*(id for id in ids if keys.order(id) < keys.order(pointer.id)), pointer.id]
-        for id in reversed([id for id in ids if id not in passed]):
-            try:
-                own = pointer and id == pointer.id
-                snapshot = pointer.snapshot(repository, path) if pointer and own else repository.snapshot(run, id)
-                if not snapshot or (pointer and snapshot.lineage != pointer.lineage) or not wanted(snapshot):
-                    continue
-                if not own and not Catalog(repository, snapshot).items.keys() >= set(pointer.items if pointer else ()):
-                    continue
-            except (DamageError, NotFoundError) as error:
-                passed[id] = str(error)
-                continue
-            if snapshot.healthy:
-                yield snapshot
-            else:
-                passed[id] = snapshot.notes[0]
+    def names(self, snapshot: Snapshot, pointer: Pointer | None, item: str) -> list[str]:
+        """Collective: the keys of an item that is a module or a dict."""
+        repository = self._repository_of(pointer)
+        with reading():
+            return self.from_rank_0(lambda: list(Catalog(repository, snapshot).item(item).entries()), list[str])
+
+    def entry(self, snapshot: Snapshot, item: str, key: str) -> Any:
+        """One entry of an item that is a dict, without reading the others. None if there is no such thing."""
+        catalog = Catalog(self.repository, snapshot)
+        if item not in catalog.items or not (held := catalog.item(item).entries().get(key)):
+            return None
+        filler = Filler(catalog, cpu_only=True)
+        with blaming_malformed(catalog):
+            value = filler.build(held)
+        filler.reading.run()
+        return value
 
     def _repository_of(self, pointer: Pointer | None) -> Repository:
         """This run is in the client's store, even if that has moved since the pointer was written."""
@@ -233,16 +234,20 @@ class Keeper:
         return None
 
 
-class _Unreadable(DamageError):
-    """Damage in the snapshot being resumed, as opposed to any that the training may meet later."""
+def _take_over(checkpoint: Checkpoint, pointer: Pointer, written: bool) -> None:
+    if not written:
+        if checkpoint.inside:
+            checkpoint.delete()
+        checkpoint.write(pointer)
 
 
-@contextlib.contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except DamageError as error:
-        raise _Unreadable(str(error)) from error
+def _stands_in(repository: Repository, pointer: Pointer, snapshot: Snapshot) -> bool:
+    """Its launch may have gone on to save others. What a later launch saved may be a fork, with files of its own."""
+    return (
+        snapshot.lineage == pointer.lineage
+        and keys.order(snapshot.id)[:2] <= keys.order(pointer.id)[:2]
+        and Catalog(repository, snapshot).items.keys() >= set(pointer.items) - {ACCUMULATED}
+    )
 
 
 def _numbers(metrics: Mapping[str, Any]) -> Iterator[tuple[str, numbers.Real]]:

@@ -21,9 +21,9 @@ def flattened(data: Any) -> list[Any]:
     return list((data if isinstance(data, CombinedLoader) else CombinedLoader(data)).flattened)
 
 
-def own_sampler(loader: Any) -> Any:
+def own_sampler(loader: DataLoader[Any]) -> Any:
     """Without the wrapper in which Lightning shares a sampler out among the ranks."""
-    sampler = getattr(loader, "sampler", None)
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
 
 
@@ -63,7 +63,7 @@ def replayable_batches(trainer: Trainer) -> list[int] | None:
         and not hasattr(each, "state_dict")
         and not isinstance(each.dataset, IterableDataset)
         and type(each.batch_sampler) in (BatchSampler, type(None))
-        and type(own_sampler(each.batch_sampler or each)).__module__.startswith("torch.")
+        and type(own_sampler(each)).__module__.startswith("torch.")
         for each in loaders
     )
     return [len(each) for each in loaders] if plain and loaders else None
@@ -75,7 +75,7 @@ def _loaders(trainer: Trainer) -> list[Loader]:
 
 def _generators(trainer: Trainer) -> list[torch.Generator]:
     loaders = [each for each in flattened(trainer.train_dataloader) if isinstance(each, DataLoader)]
-    owners = [owner for each in loaders for owner in (each, own_sampler(each.batch_sampler or each))]
+    owners = [owner for each in loaders for owner in (each, own_sampler(each))]
     return [each for owner in owners if isinstance(each := getattr(owner, "generator", None), torch.Generator)]
 
 

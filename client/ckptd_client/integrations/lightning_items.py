@@ -14,6 +14,8 @@ from ckptd_client.placement import Placements
 
 WITHOUT_OPTIMIZERS = ("model", "lightning")
 LEFT_OUT = "ckptd_left_out"
+OWN = "ckptd"
+"""The entry for what ckptd adds to a checkpoint."""
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _CONTAINER_TYPES = ("hparams_type", "datamodule_hparams_type")

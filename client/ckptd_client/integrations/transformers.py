@@ -1,34 +1,34 @@
 """Hugging Face's `Trainer` with its checkpoints as snapshots: `CkptdTrainer(model, args, ..., run="run")`."""
 
-import contextlib
 import dataclasses
 import functools
 import json
 import logging
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import transformers
 from torch import nn
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_callback import ExportableState, TrainerState
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy, TrainOutput, get_last_checkpoint
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import HubStrategy, TrainOutput
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
-from ckptd.errors import DamageError, UnsupportedError, UsageError, some
+from ckptd.errors import UnsupportedError, UsageError, some
 from ckptd.format import keys
 from ckptd.snapshot import Snapshot
 from ckptd.stores import Location
 from ckptd_client import rng
 from ckptd_client.integrations.hooks import require
-from ckptd_client.integrations.keeper import Keeper
+from ckptd_client.integrations.keeper import ACCUMULATED, Keeper
 from ckptd_client.integrations.pointers import Checkpoint, Pointer
+from ckptd_client.integrations.trainer_folders import POINTER, Found, age, checkpoint_of, checkpoints_in, find
+from ckptd_client.integrations.trainer_step import Step
 from ckptd_client.items import Replicated, is_stateful
 
 __all__ = ["CkptdTrainer"]
@@ -42,10 +42,10 @@ _RELIED_ON = (
     "_load_optimizer_and_scheduler",
     "_load_rng_state",
     "_save_checkpoint",
+    "get_batch_samples",
 )
-"""The private methods of `Trainer` that this overrides or calls. No public hook replaces its saving and loading."""
+"""What this overrides or calls, of which `Trainer` promises nothing. No public hook replaces its saving and loading."""
 
-_POINTER = "ckptd.json"
 _TRAINER_STATE = "trainer_state"
 _Train = Callable[[str | None], TrainOutput]
 
@@ -72,6 +72,8 @@ class CkptdTrainer(Trainer):
         self._resuming: tuple[Snapshot, Pointer | None] | None = None
         self._streams: Any = None
         self._ckptd_trial: Any = None
+        self._ckptd_step: Step | None = None
+        self._ckptd_adapter: tuple[nn.Module, Any] | None = None
         super().__init__(*args, **kwargs)
 
     def checkpoint_state(self) -> dict[str, Any]:
@@ -85,13 +87,15 @@ class CkptdTrainer(Trainer):
         self._check_supported()
         self._keeper = keeper = self._open_keeper()
         self._ckptd_trial, stock = trial, super().train
+        self._ckptd_step = step = Step(self, lambda: rng.set_streams(self._streams, self._gpus()))
         try:
-            output = self._train(keeper, resume_from_checkpoint, lambda folder: stock(folder, trial, *args, **kwargs))
+            with step.following():
+                output = self._train(keeper, resume_from_checkpoint, lambda at: stock(at, trial, *args, **kwargs))
         except BaseException as error:
             keeper.close(error)
             raise
         finally:
-            self._keeper = self._resuming = self._streams = None
+            self._keeper = self._resuming = self._streams = self._ckptd_step = self._ckptd_adapter = None
         keeper.close(None)
         return output
 
@@ -101,7 +105,7 @@ class CkptdTrainer(Trainer):
         if not wish:
             return train(None)
         top = str(self.args.output_dir)
-        found = keeper.from_rank_0(lambda: _find(top, wish), _Found)
+        found = keeper.from_rank_0(lambda: find(top, wish), Found)
 
         def resume_newest(snapshot: Snapshot) -> TrainOutput:
             if found.ordinary_step is not None and found.ordinary_step > snapshot.step:
@@ -131,7 +135,7 @@ class CkptdTrainer(Trainer):
         """Give a folder back to each snapshot that has lost its own, so that the limit and the best model cover it."""
         line = [each for each in keeper.repository.history(resumed.run).snapshots if each.lineage == resumed.lineage]
         for step, snapshot in {each.step: each for each in line}.items():
-            if not (checkpoint := _checkpoint(str(self.args.output_dir), step)).exists():
+            if not (checkpoint := checkpoint_of(str(self.args.output_dir), step)).exists():
                 keeper.adopt(checkpoint, snapshot)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
@@ -142,12 +146,32 @@ class CkptdTrainer(Trainer):
         """Everything is restored here, where the model is wrapped or sharded and the optimizer exists."""
         if not (self._resuming and self._keeper):
             return super()._load_optimizer_and_scheduler(checkpoint)
-        state = self.checkpoint_state()
-        if "optimizer" not in self._keeper.items(*self._resuming):
-            log.warning("ckptd: %s was saved with save_only_model, so the optimizer starts afresh", self._resuming[0])
+        snapshot, state, items = self._resuming[0], self.checkpoint_state(), self._keeper.items(*self._resuming)
+        if "optimizer" not in items:
+            log.warning("ckptd: %s was saved with save_only_model, so the optimizer starts afresh", snapshot)
             state = {"model": state["model"]}
-        self._keeper.restore(state | {_TRAINER_STATE: None}, *self._resuming, rng=True)
+        if ACCUMULATED in items and snapshot.world_size != self.args.world_size:
+            log.warning("ckptd: the resume is not exact: on other ranks, the step that was under way begins again")
+        elif ACCUMULATED in items:
+            state[ACCUMULATED] = None
+        self._restore(self._keeper, state := state | {_TRAINER_STATE: None}, *self._resuming, streams=True)
         self._streams = rng.get_streams(self._gpus())
+        if self._ckptd_step:
+            self._ckptd_step.load(state.get(ACCUMULATED))
+
+    def _restore(
+        self, keeper: Keeper, state: dict[str, Any], snapshot: Snapshot, pointer: Pointer | None, *, streams: bool
+    ) -> None:
+        """What is kept of a PEFT model can differ between launches, so the snapshot says what to fill."""
+        adapter = self._adapter()
+        if adapter is None or adapter is not getattr(state["model"], "value", False):
+            return keeper.restore(state, snapshot, pointer, rng=streams)
+        try:
+            if (lacking := adapter.narrow_to(set(keeper.names(snapshot, pointer, "model")))) and keeper.rank == 0:
+                log.warning("ckptd: these are not in %s, and stay as they are: %s", snapshot, some(lacking))
+            keeper.restore(state, snapshot, pointer, rng=streams)
+        finally:
+            adapter.narrow_to(None)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """Again, since the Trainer has drawn from the streams while it skipped the batches that were done."""
@@ -159,14 +183,16 @@ class CkptdTrainer(Trainer):
     # Saving
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        if not (keeper := self._keeper):
+        if not ((keeper := self._keeper) and self._ckptd_step):
             return super()._save_checkpoint(model, trial)
+        if self._ckptd_step.puts_off_save():
+            return
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         top, step = self._get_output_dir(trial), self.state.global_step
-        checkpoint = _checkpoint(top, step)
+        checkpoint = checkpoint_of(top, step)
         if best_step := self.state.best_global_step:
-            best = _checkpoint(top, best_step)
+            best = checkpoint_of(top, best_step)
             if keeper.from_rank_0(lambda: best == checkpoint or best.exists(), bool):
                 self.state.best_model_checkpoint = best.path
         state = self.checkpoint_state()
@@ -178,6 +204,8 @@ class CkptdTrainer(Trainer):
             )
         if self.args.save_only_model:
             state = {"model": state["model"]}
+        elif accumulated := self._ckptd_step.state():
+            state[ACCUMULATED] = accumulated
         if keeper.rank == 0:
             state[_TRAINER_STATE] = self._state_text()
         logged = [entry for entry in self.state.log_history[-8:] if entry.get("step") == step]
@@ -202,6 +230,8 @@ class CkptdTrainer(Trainer):
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if isinstance(model, transformers.PreTrainedModel):
             model.config.save_pretrained(folder)
+        for name, config in getattr(model, "peft_config", {}).items() if self._adapter() is not None else ():
+            config.save_pretrained(folder if name == "default" else os.path.join(folder, name))
 
     def _rotate(self, keeper: Keeper, top: str, spared: set[str | None]) -> None:
         """Apply `save_total_limit`. The Trainer's own way deletes at once, before the new snapshot has committed."""
@@ -209,9 +239,9 @@ class CkptdTrainer(Trainer):
         if limit <= 0:
             return
         kept = {os.path.abspath(path) for path in spared if path}
-        found = _checkpoints(top)
+        found = checkpoints_in(top)
         others = [each for each in found if each.path not in kept and not keeper.is_going(each)]
-        for checkpoint in sorted(others, key=_age)[: max(0, len(others) + len(kept) - max(limit, len(kept)))]:
+        for checkpoint in sorted(others, key=age)[: max(0, len(others) + len(kept) - max(limit, len(kept)))]:
             keeper.remove(checkpoint)
 
     # Finishing
@@ -234,20 +264,31 @@ class CkptdTrainer(Trainer):
 
     def _load_best_model(self) -> None:
         keeper, folder = self._keeper, str(self.state.best_model_checkpoint)
-        pointer = keeper and keeper.from_rank_0(Checkpoint(folder, _POINTER).read, Pointer | None)
+        pointer = keeper and keeper.from_rank_0(Checkpoint(folder, POINTER).read, Pointer | None)
         if not (keeper and pointer):
             return super()._load_best_model()
         keeper.client.wait()
         state = {"model": self._model_item()}
-        keeper.resume(folder, pointer, lambda best: keeper.restore(state, best, pointer, rng=False), named=True)
+        keeper.resume(
+            folder, pointer, lambda best: self._restore(keeper, state, best, pointer, streams=False), named=True
+        )
 
     def _model_item(self) -> Any:
-        """Of a PEFT model only what is trained, as the Trainer has it: the base model may be huge, or quantized."""
+        """Of a PEFT model not the base, as the Trainer has it: that may be huge, or quantized."""
+        return self.model_wrapped if (adapter := self._adapter()) is None else Replicated(adapter)
+
+    def _adapter(self) -> Any:
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if not ((peft := sys.modules.get("peft")) and isinstance(model, peft.PeftModel | peft.PeftMixedModel)):
-            return self.model_wrapped
-        state = model.state_dict(keep_vars=True)
-        return Replicated({name: value for name, value in state.items() if getattr(value, "requires_grad", False)})
+            return None
+        if not self._ckptd_adapter or self._ckptd_adapter[0] is not model:
+            from ckptd_client.integrations.peft import Adapter  # only now, since peft need not be installed
+
+            adapter = Adapter(model)
+            if self._keeper:  # PEFT asks the Hub whether the embeddings were resized, which may answer only some ranks
+                adapter.kept = self._keeper.from_rank_0(lambda: adapter.kept, set[str])
+            self._ckptd_adapter = model, adapter
+        return self._ckptd_adapter[1]
 
     def _gpus(self) -> list[int]:
         return rng.rank_gpus([self.args.device], alone=self.args.world_size == 1)
@@ -264,47 +305,3 @@ class CkptdTrainer(Trainer):
                 raise UnsupportedError(f"CkptdTrainer cannot save what {name} holds; use DDP or FSDP2")
         if self.args.push_to_hub and self.args.hub_strategy != HubStrategy.END:
             raise UnsupportedError("the checkpoint folders hold no weights to push to the Hub; set hub_strategy='end'")
-
-
-class _Found(NamedTuple):
-    """What `resume_from_checkpoint` means."""
-
-    folder: str | None
-    pointer: Pointer | None
-    ordinary_step: int | None
-    """If the folder is a checkpoint of the Trainer's own."""
-    named: bool
-    """No other checkpoint will do. Scripts find the newest folder and pass its path, which is no such choice."""
-    any_newest: bool
-    """Whichever checkpoint is the newest will do."""
-
-
-def _find(top: str, wish: Any) -> _Found:
-    newest = get_last_checkpoint(top) if os.path.isdir(top) else None  # type: ignore[no-untyped-call]
-    folder = newest if wish is True else os.fspath(wish)
-    if folder is None:
-        return _Found(None, None, None, named=False, any_newest=True)
-    named = not newest or os.path.realpath(folder) != os.path.realpath(newest)
-    pointer, state = Checkpoint(folder, _POINTER).read(), os.path.join(folder, TRAINER_STATE_NAME)
-    step = TrainerState.load_from_json(state).global_step if not pointer and os.path.isfile(state) else None
-    unfinished = not named and not pointer and step is None
-    return _Found(folder, pointer, step, named, any_newest=wish is True or unfinished)
-
-
-def _checkpoint(top: str, step: int) -> Checkpoint:
-    return Checkpoint(os.path.abspath(os.path.join(top, f"{PREFIX_CHECKPOINT_DIR}-{step}")), _POINTER)
-
-
-def _checkpoints(top: str) -> list[Checkpoint]:
-    """In the order of their steps."""
-    names = os.listdir(top) if os.path.isdir(top) else []
-    steps = [int(found[1]) for name in names if (found := re.fullmatch(rf"{PREFIX_CHECKPOINT_DIR}-([0-9]+)", name))]
-    return [each for step in sorted(steps) if os.path.isdir((each := _checkpoint(top, step)).path)]
-
-
-def _age(checkpoint: Checkpoint) -> tuple[int, str, int]:
-    """The order of saving, which after a rollback is not that of the steps. Ordinary checkpoints come first."""
-    with contextlib.suppress(DamageError):
-        if pointer := checkpoint.read():
-            return keys.order(pointer.id)
-    return 0, "", 0
