@@ -306,6 +306,25 @@ def test_state_that_was_laid_out_as_its_parameter_is_so_again(runs, kind, format
     assert live["optimizer"].state[live["model"].weight]["exp_avg"].stride() == live["model"].weight.stride()
 
 
+def test_resuming_a_stateful_loader_draws_no_extra_random_number(runs):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def go(loader, first, client=None):
+        draws = []
+        for epoch in range(first, 3):
+            for batch in loader:
+                draws.append((batch.item(), torch.rand(1).item()))
+                if client:
+                    client.save({"loader": loader}, step=len(draws), epoch=epoch)
+        return draws
+
+    with runs.client() as client:
+        expected = go(StatefulDataLoader(range(2)), 0, client)
+        for step in (1, 2, 3):
+            resumed = client.restore(state := {"loader": StatefulDataLoader(range(2))}, step)
+            assert go(state["loader"], resumed.epoch) == expected[step:]
+
+
 def prepared_loaders(rank, runs):
     from accelerate import Accelerator, DataLoaderConfiguration
 

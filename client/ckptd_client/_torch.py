@@ -14,7 +14,17 @@ from torch.optim import Optimizer
 F = TypeVar("F", bound=Callable[..., Any])
 
 _USUAL = frozenset([torch.Tensor, nn.Parameter, type(None)])
-_MARKS = ("__", "_ckptd", "_is_param", "_dynamo", "_fsdp", "_in_backward_", "_optimizer_", "_is_hf_", "_hf_")
+_MARKS: tuple[str, ...] = (
+    "__",
+    "_ckptd",
+    "_is_param",
+    "_dynamo",
+    "_fsdp",
+    "_in_backward_",
+    "_optimizer_",
+    "_is_hf_",
+    "_hf_",
+)
 _MARKS += ("ds_", "_hp_mapping", "_index_in_param_group", "param_idx_in_group", "grad_accum", "cpu_data", "main_grad")
 
 FALLBACKS: dict[str, Callable[..., Any]] = {}
@@ -250,6 +260,20 @@ def without_accelerate(value: Any) -> Any:
     return value
 
 
+def around_next_iterator(loader: Any, context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Have a DataLoader make its next iterator, and only that, inside `context`."""
+
+    def once() -> Any:
+        owner: Any = reference()
+        del vars(owner)["_get_iterator"]
+        with context():
+            return owner._get_iterator()
+
+    reference = weakref.ref(loader)
+    if hasattr(type(loader), "_get_iterator"):
+        vars(loader)["_get_iterator"] = once
+
+
 def runs_hooks(optimizer: Optimizer) -> bool:
     """False for a wrapper that never ran `Optimizer.__init__`."""
     return {"defaults", "_optimizer_step_pre_hooks"} <= vars(optimizer).keys()
@@ -366,7 +390,7 @@ def _public_coo_components(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [(tensor := tensor.coalesce()).indices(), tensor.values()]
 
 
-@_if(lambda _: torch.Tensor._indices and torch.Tensor._values, _public_coo_components)
+@_if(lambda _: (torch.Tensor._indices, torch.Tensor._values), _public_coo_components)
 def coo_components(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Without coalescing, which would change the order of the sums."""
     return [tensor._indices(), tensor._values()]

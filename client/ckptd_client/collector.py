@@ -27,7 +27,7 @@ FROZEN, TRAINABLE, BUFFER, VALUE, GRADIENT, OPTIMIZER = range(6)
 T = TypeVar("T")
 
 _INLINE_BYTES = 4096
-_FACTS = operator.attrgetter("__class__", "dtype", "shape", "device", "requires_grad")
+_FACTS = operator.attrgetter("__class__", "dtype", "shape", "requires_grad")
 
 
 class Leaf(msgspec.Struct, gc=False):
@@ -83,7 +83,7 @@ class Collector(Encoder):
             and value.layout is torch.strided
             and not (value.requires_grad or value.__dict__ or value.is_nested)
         ):
-            return ["tensor", self.leaves[self.add(value, path, self.purpose, self.placement)].name]
+            return ["tensor", self.leaves[self._add(value, value, path, self.purpose, self.placement)].name]
         return super().encode(value, path, depth)
 
     def other(self, value: Any, path: str, depth: int) -> Node:
@@ -117,6 +117,11 @@ class Collector(Encoder):
             local, placement = self._unwrap(tensor, path, placement)
         if local.layout is not torch.strided or local.dtype not in DTYPE_NAMES:
             self.refuse(tensor, path, f"its layout is {local.layout} and its dtype {local.dtype}; convert it first")
+        return self._add(tensor, local, path, purpose, placement)
+
+    def _add(
+        self, tensor: torch.Tensor, local: torch.Tensor, path: str, purpose: int, placement: Placement | None
+    ) -> int:
         index, address, shape = len(self.leaves), local.data_ptr(), tensor.shape
         if address < 1 << 32:
             self._check_has_data(local, path)
@@ -182,7 +187,7 @@ class Collector(Encoder):
             if not set(map(type, tensors)).issubset(PLAIN):
                 raise TypeError
             addresses, facts = list(map(torch.Tensor.data_ptr, tensors)), list(map(_FACTS, tensors))
-            strides = list(map(torch.Tensor.stride, tensors))
+            strides = all(map(torch.Tensor.is_contiguous, tensors)) or list(map(torch.Tensor.stride, tensors))
             if not bare and any(map(attributes_of, filter(vars, tensors))):
                 raise TypeError
         except (TypeError, RuntimeError):  # other values, or sparse or nested tensors

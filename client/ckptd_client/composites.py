@@ -17,8 +17,8 @@ def is_composite(tensor: torch.Tensor) -> bool:
 def take_apart(value: Any) -> tuple[str, list[torch.Tensor], list[Any]]:
     """Its tag, components and details."""
     if isinstance(value, STORAGES):
-        typed = isinstance(value, torch.TypedStorage)
-        return "storage", [_bytes_of(value.untyped())], [_name(value.dtype) if typed else None]
+        storage: Any = value
+        return "storage", [_bytes_of(storage.untyped())], [_name(storage.dtype) if hasattr(storage, "dtype") else None]
     tensor, layout = value.detach(), _name(value.layout)
     if tensor.is_nested:
         return "nested", list(tensor.unbind()), [layout, _name(tensor.dtype)]

@@ -154,9 +154,11 @@ class Filler(Decoder):
             and (live.shape, live.dtype) == (source.tensor.shape, TORCH_DTYPES[source.tensor.dtype])
             and live.layout is torch.strided
             and not live.is_meta
-            and 0 not in (here := (local := _torch.local_tensor(live)).stride())
-            and (not plain or (here == strides if strides else live.is_contiguous()))
-            and self._filled.first(live, local.data_ptr(), source)[::2] == source[::2]
+            and _has_strides(local := live if plain else _torch.local_tensor(live), strides if plain else None)
+            and (
+                self._filled.are_new([at := local.data_ptr()])
+                or self._filled.first(live, at, source)[::2] == source[::2]
+            )
             and self.fill(source, live, source.name)
         )
         if fits:
@@ -315,6 +317,13 @@ class Filler(Decoder):
             )
             generator.manual_seed(rng.derive_seed(state, 0, 0))
         return self.in_place(generator, live, lambda: live.set_state(generator.get_state()))
+
+
+def _has_strides(tensor: torch.Tensor, strides: tuple[int, ...] | None) -> bool:
+    """Empty stands for contiguous, and None for any. An expanded tensor has no room for its elements."""
+    if strides == ():
+        return tensor.is_contiguous()
+    return 0 not in tensor.stride() and strides in (None, tensor.stride())
 
 
 def _address(value: Any) -> int | None:

@@ -9,7 +9,7 @@ import torch
 from ckptd.errors import UnsupportedError, UsageError
 from ckptd.format import limits
 from ckptd.format.metadata import Kind
-from ckptd_client import _torch
+from ckptd_client import _torch, rng
 
 
 @dataclass
@@ -75,6 +75,10 @@ def load_state(item: LiveItem, state: Any) -> None:
         item.value.iteration = state.pop(_EPOCH, item.value.iteration)
         item.value.dl_state_dict = state  # which its state_dict gives until the next batch
     item.value.load_state_dict(state)
+    loader = item.value.base_dataloader if _is_prepared_loader(item.value) else item.value
+    if isinstance(loader, _torch.loaded("torchdata.stateful_dataloader", "StatefulDataLoader")) and state:
+        # Each new iterator draws a seed, but the one that is being resumed had drawn its own before the save.
+        _torch.around_next_iterator(loader, rng.undisturbed)
 
 
 def check_has_state(item: LiveItem) -> None:

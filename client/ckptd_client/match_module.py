@@ -1,5 +1,6 @@
 """Matching a live module with what was saved, by name."""
 
+import functools
 import re
 from collections.abc import Collection
 from typing import Any
@@ -121,8 +122,8 @@ def _is_resized(match: Match, held: Held, live: Any) -> bool:
 def _fill(load: Load, loaders: Loaders, entries: dict[str, tuple[str, Held]]) -> None:
     """The entries that both sides have."""
     match, live, filler = load.match, load.live, load.match.filler
-    registered = dict(load.naming.tensors())
-    own, cast, dressed = set(map(id, registered.values())), [], []
+    own = {id(t) for _, module in load.naming.modules for kind in _torch.registered(module) for t in kind.values()}
+    registered, cast, dressed = functools.cache(lambda: dict(load.naming.tensors())), [], []
     for name, (key, held) in entries.items():
         value, path = live[key], f"{load.item}/{name}"
         node, holders = filler.catalog.pick(held)
@@ -143,7 +144,7 @@ def _fill(load: Load, loaders: Loaders, entries: dict[str, tuple[str, Held]]) ->
         lent = _torch.unmarked(value).detach() if is_tensor and not lazy else None if lazy else value
         saved = load.loaded[key] = filler.build(held, lent, None, match.sharers.get(id(value), ()))
         match.through_loaders.add(id(value))
-        if is_tensor and not lazy and name in registered:
+        if is_tensor and not lazy and name in registered():
             _check_same_kind(match, path, value, saved, shape=loaders.over(name) is None)
             if in_place and isinstance(value, nn.Parameter) and saved.dtype != value.dtype:
                 match.cast_from[id(value)] = DTYPE_NAMES[saved.dtype]
@@ -197,12 +198,8 @@ def _account_for(match: Match, item: str, left: dict[str, Any], wanted: Collecti
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
-    return (
-        not nn.parameter.is_lazy(tensor)
-        and tensor.layout is torch.strided
-        and not tensor.is_quantized
-        and not tensor.is_nested
-    )
+    lazy = type(tensor) not in PLAIN and nn.parameter.is_lazy(tensor)
+    return not lazy and tensor.layout is torch.strided and tensor.dtype in DTYPE_NAMES and not tensor.is_nested
 
 
 def _saved_entries(match: Match, item: str, names: dict[str, str]) -> tuple[dict[str, Held], dict[str, Any] | None]:

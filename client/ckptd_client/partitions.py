@@ -3,7 +3,6 @@
 A save has no collective, so each rank must tell this by itself, and by signs that all ranks see alike.
 """
 
-import functools
 import inspect
 import weakref
 from collections.abc import Collection, Iterable, Mapping
@@ -20,13 +19,11 @@ _handed: weakref.WeakKeyDictionary[Optimizer, dict[int, object]] = weakref.WeakK
 """By parameter, the traces of the state that a restore gave to a rank without knowing whose it is."""
 
 
-@functools.cache
-def knows_ranks(kind: type) -> bool:
-    """Whether the code of an optimizer's class asks for its rank, or passes tensors between ranks."""
-    if kind.__module__.startswith("torch."):
-        return False
-    members = (each for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each))
-    return any(name in _RANK_AWARE for each in members for name in inspect.unwrap(each).__code__.co_names)
+def knows_ranks(optimizer: Optimizer) -> bool:
+    """Whether the code of its class asks for its rank, or passes tensors between ranks."""
+    classes = (base for base in type(optimizer).__mro__ if not base.__module__.startswith("torch."))
+    members = (inspect.unwrap(each) for base in classes for each in vars(base).values() if inspect.isfunction(each))
+    return any(name in _RANK_AWARE for each in members if inspect.isfunction(each) for name in each.__code__.co_names)
 
 
 def has_gaps(optimizer: Optimizer, owned: Mapping[int, Any], may_be_unused: Collection[int]) -> bool:

@@ -66,7 +66,7 @@ def strided_empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dty
         return dense.permute([order[::-1].index(dim) for dim in range(len(shape))]).detach()
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     if span > size:  # torch.save would write out whatever the gaps held
-        tensor.untyped_storage().fill_(0)
+        as_bits(tensor.as_strided((span,), (1,))).zero_()
     return tensor
 
 

@@ -1,5 +1,6 @@
 """The optimizers' part of a walk: their state by parameter name, and the gradients that await their next step."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Collection, Iterator
@@ -48,7 +49,7 @@ class OptimizerWalk:
         keys, unnamed = self._parameter_keys(item)
         first, leaves = len(collector.leaves), collector.leaves
         modules = {name for name, wrappers in self.ddp.items() if wrappers}
-        modules &= {key.partition("/")[0] for key, _ in keys.values()} if modules else set()
+        modules = {name for name in modules if any(key.startswith(f"{name}/") for key, _ in keys.values())}
         apart = holder is optimizer and bool(modules) and not declared and self._is_apart(item, contents, keys, modules)
         if self._solo and holder is not optimizer:
             collector.refuse(optimizer, item.name, "it is sharded, and with solo=True only rank 0 saves")
@@ -57,7 +58,7 @@ class OptimizerWalk:
             shared = {key: like if like and like.box else None for key, like in shared.items()}
         tree = {} if contents.opaque else {"state": self._states(item.name, contents, keys, shared)}
         deferrable = {i for i in range(first, len(leaves)) if id(collector.tensors[i]) in alone} if alone else set()
-        (self.stepped if _torch.runs_hooks(optimizer) else self.unhooked).update(index for _, index in keys.values())
+        (self.stepped if _torch.runs_hooks(optimizer) else self.unhooked).update([index for _, index in keys.values()])
         self._held.update(keys)
         self.deferrable |= deferrable
         self.gated += [holder] if deferrable else []
@@ -65,7 +66,7 @@ class OptimizerWalk:
         groups = [
             {
                 "settings": collector.encode(each, f"{item.name}/param_groups/{index}"),
-                "params": ["list", *(keys[id(parameter)][0] for parameter in group["params"])],
+                "params": ["list", *[keys[each][0] for each in map(id, group["params"])]],
             }
             for index, (each, group) in enumerate(zip(contents.settings, groups_of(optimizer), strict=True))
         ]
@@ -113,11 +114,15 @@ class OptimizerWalk:
 
     def _is_apart(self, item: LiveItem, contents: Contents, keys: Keys, modules: Collection[str]) -> bool:
         """Whether the ranks of DDP may hold different state, so that each must save its own."""
-        optimizer, knows_ranks = item.value, partitions.knows_ranks(type(item.value))
+        optimizer, knows_ranks = item.value, partitions.knows_ranks(item.value)
         wrappers = [each for name in modules for each in self.ddp[name]]
         skips = not knows_ranks and any(each.find_unused_parameters or each.static_graph for each in wrappers)
         gaps = not contents.opaque and partitions.has_gaps(optimizer, contents.owned, keys if skips else ())
-        if self._solo and not _torch.is_stock(optimizer) and (gaps or partitions.idle(optimizer)):
+        if (
+            self._solo
+            and not _torch.is_stock(optimizer)
+            and (gaps or 0 < len(partitions.idle(optimizer)) < len(contents.owned))
+        ):
             self._collector.refuse(
                 optimizer, item.name, "each rank holds a part of its state, and with solo=True only rank 0 saves"
             )
@@ -127,7 +132,7 @@ class OptimizerWalk:
     def _orphaned(self) -> set[str]:
         """The modules with replicated parameters that learn, but in none of this rank's optimizers."""
         names, leaves = self._collector.parameter_names, self._collector.leaves
-        rest = names.keys() - {id(each) for optimizer in self._optimizers for each in parameters_of(optimizer)}
+        rest = names.keys() - map(id, itertools.chain.from_iterable(map(parameters_of, self._optimizers)))
         found = (names[each] for each in rest)
         return {path.partition("/")[0] for path, i in found if leaves[i].purpose == TRAINABLE and leaves[i].placement}
 
@@ -170,7 +175,7 @@ class OptimizerWalk:
             reason = "a step before ckptd_client was imported may have used them"
         if waiting and modules and not synced and (self._solo or not self._orphaned.isdisjoint(modules)):
             reason = "other ranks have their own, which DDP has not averaged yet"
-        found = {keys[id(each)][0]: each.grad for each in waiting or ()}
+        found: dict[str, Any] = {keys[id(each)][0]: each.grad for each in waiting or ()}
         if not all(map(collector.can_place, found.values())):
             reason = "they are partial sums over the ranks"
         if reason:
@@ -190,8 +195,11 @@ class OptimizerWalk:
         them a name, they are numbered in order.
         """
         collector, keys, unnamed = self._collector, Keys(), dict[str, Node]()
+        ids = list(map(id, parameters := parameters_of(item.value)))
+        with contextlib.suppress(KeyError):  # most optimizers, by the shortest way
+            return dict(zip(ids, map(collector.parameter_names.__getitem__, ids), strict=True)), unnamed
         others: dict[int, str] | None = None
-        for parameter in parameters_of(item.value):
+        for parameter in parameters:
             if id(parameter) in keys:
                 continue
             if named := collector.parameter_names.get(id(parameter)):
