@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckptd.catalog import Catalog
 from ckptd_client import _torch
+from ckptd_client.gradients import left_to_caller
 from support.jobs import run_ranks
 from support.layouts import mesh, whole
 from support.states import assert_same, frozen_copy, make_model, train, trained
@@ -125,6 +126,13 @@ def test_a_rollback_drops_the_gradients_of_the_abandoned_step(runs):
     assert gradients(state) == [None] * 6
     runs.restore(state, middle)
     assert_same(gradients(state), expected)
+
+
+def test_a_framework_may_keep_the_gradients_itself(runs):
+    backward(state := trained(steps=0))
+    with left_to_caller():
+        assert stored_gradients(runs, runs.save(state)) == []
+        assert "gradients" not in runs.carry(state | {"optimizer": state["optimizer"].state_dict()}, trained(1))
 
 
 def test_sparse_gradients(runs):

@@ -3,9 +3,11 @@
 Nothing in a tensor tells, so from this module's import on, every step marks the gradients that it has used.
 """
 
+import contextlib
+import contextvars
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,6 +31,17 @@ class _Steps:
 
 
 _steps = _Steps()
+wanted = contextvars.ContextVar("wanted", default=True)
+
+
+@contextlib.contextmanager
+def left_to_caller() -> Iterator[None]:
+    """Saves in here neither store gradients nor miss them. It is for a framework that keeps them in its own way."""
+    token = wanted.set(False)
+    try:
+        yield
+    finally:
+        wanted.reset(token)
 
 
 def unused(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor] | None:

@@ -85,10 +85,12 @@ class OptimizerWalk:
             tree["like"] = like
         if apart:
             tree["idle"] = ["list", *sorted(keys[each][0] for each in partitions.idle(holder) if each in keys)]
-        return tree | self._gradients(item, keys, modules)
+        return tree | self._gradients(item, keys, modules) if gradients.wanted.get() else tree
 
     def lacking_gradients(self, *, everywhere: bool) -> dict[str, str]:
         """The items whose gradients await a step and have not been stored, each with the reason."""
+        if not gradients.wanted.get():
+            return {}
         if everywhere:
             return {item.name: "DeepSpeed holds them" for item in self._items if item.kind != "scaler"}
         collector, ours = self._collector, {id(each) for each in self._optimizers}
