@@ -48,15 +48,14 @@ class SoloNames:
 
     def saving(self, state: Mapping[str, Any]) -> None:
         """On any rank that calls `save`. The others may never call it, so rank 0 looks ever more seldom."""
-        self.show("save", state)
+        # The names cost nothing while the items stay the same.
+        if isinstance(state, Mapping) and ("save" not in self._shown or self._shown["save"][0] != list(state)):
+            self.show("save", state)
         self._saves += 1
         if self._refusal or self._saves.bit_count() == 1:
             self.check("save")
 
     def show(self, call: str, state: Mapping[str, Any]) -> None:
-        """It costs nothing while the items stay the same."""
-        if call in self._shown and isinstance(state, Mapping) and self._shown[call][0] == list(state):
-            return
         names = sorted(state_names(state))
         key = digest(text := msgspec.json.encode(names))
         self._shown[call] = list(state), names, key
