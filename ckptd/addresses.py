@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -83,9 +84,9 @@ def default_address(store: str) -> Address:
     return Address(str(runtime_folder() / f"{_label(store)}.sock"))
 
 
-def private_address(store: str) -> Address:
+def private_address(store: str, environment: Mapping[str, str] = os.environ) -> Address:
     """Where a daemon that a client starts listens. It is shared only by clients that would start the same one."""
-    settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if _shapes_daemon(name, store)]
+    settings = [f"{name}={value}" for name, value in sorted(environment.items()) if _shapes_daemon(name, store)]
     cgroup = job_cgroup(os.fsdecode(Path("/proc/self/cgroup").read_bytes()))
     identity = [__version__, cgroup, os.readlink("/proc/self/ns/mnt"), *settings]
     identity += [str(os.getegid()), *map(str, os.getgroups())]
@@ -116,7 +117,7 @@ def known_addresses(store: str) -> list[Address]:
 
 def _shapes_daemon(name: str, store: str) -> bool:
     return name in ("CKPTD_BUDGET", "CKPTD_DRAIN") or (
-        store.startswith("s3://") and name.startswith(("AWS_", "FSSPEC_S3"))
+        store.startswith("s3://") and name.startswith(("AWS_", "BOTO", "FSSPEC_S3", "HOME"))
     )
 
 

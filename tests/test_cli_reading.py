@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
+import typer
 
 from ckptd import diff
 from ckptd.cli import main
@@ -168,7 +169,7 @@ def test_diff_compares_each_rank_with_itself_and_sees_through_sharding():
         ("ls \udc80\x1b[2J", 2, "not a run name"),
         ("ls --\x1b[2J", 2, "try: ckptd ls --help"),
         ("show", 2, "Missing argument"),
-        ("lst", 2, "Did you mean 'ls'? Or try: ckptd --help"),
+        ("lst", 2, "Did you mean 'ls'? Or try: ckptd --help" if typer.__version__ >= "0.20" else "try: ckptd --help"),
         ("--store x ls", 2, "--store goes after the command"),
         ("diff train 10", 3, "write @10"),
         ("ls s3://bucket/prefix", 2, "name the store with --store"),
@@ -247,8 +248,10 @@ _ELSEWHERE = """
 import json, mmap, os, sys
 sys.modules.update(dict.fromkeys(["torch", "ckptd_client", "grpc"]))
 del os.O_DIRECT, os.O_NOFOLLOW, mmap.MADV_HUGEPAGE
+import typer
+unused = {"rich", "zarr", "s3fs"} - set(sys.modules)  # older releases of typer import rich
 from ckptd.cli import main
-assert main(["ls", "train"]) == 0 and not {"rich", "zarr", "s3fs"} & set(sys.modules)
+assert main(["ls", "train"]) == 0 and not unused & set(sys.modules)
 import ckptd
 assert ckptd.open_zarr("wide")["w/last"][0].any()
 sys.platform = "darwin"

@@ -92,6 +92,25 @@ def test_a_file_larger_than_memory_is_only_mapped(tmp_path):
     (tmp_path / "sparse.safetensors").unlink()
 
 
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]},
+        {"dtype": "U8", "shape": [4], "data_offsets": [4, 8]},
+        {"dtype": "U8", "shape": [9], "data_offsets": [0, 9]},
+        {"dtype": "F32", "shape": [8], "data_offsets": [0, 8]},
+        {"dtype": "U8", "shape": [-1, -8], "data_offsets": [0, 8]},
+        {"dtype": "U8", "shape": [0, 2**50, 2**50], "data_offsets": [0, 0]},
+        {"dtype": "U8", "shape": [8]},
+    ],
+)
+def test_a_safetensors_header_must_account_for_every_byte(tmp_path, entry):
+    header = json.dumps({"w": entry}).encode()
+    (tmp_path / "w.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+    with pytest.raises(CkptdError, match="cut short or damaged"):
+        read(tmp_path / "w.safetensors")
+
+
 def test_broken_shards_are_named(tmp_path):
     weights = make_model().state_dict()
     first, second = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))

@@ -1,6 +1,7 @@
 """S3 is used as fsspec's and botocore's settings say, by the trainer and by its daemon."""
 
 import base64
+import contextlib
 import hashlib
 import json
 from datetime import UTC, datetime, timedelta
@@ -10,6 +11,7 @@ import pytest
 import torch
 from botocore.credentials import SSOProvider
 
+from ckptd.connection import control
 from ckptd.errors import StoreError
 from ckptd.stores import open_store, s3_link
 from ckptd_client import Client, load
@@ -315,3 +317,20 @@ def test_relative_paths_in_a_profile_reach_the_daemon(s3_url, no_keys, tmp_path,
     (tmp_path / "config").write_text("[default]\ncredential_process=cat keys.json")
     monkeypatch.setenv("AWS_CONFIG_FILE", "config")
     save_and_load(s3_url)
+
+
+def test_clients_share_a_daemon_only_if_their_settings_mean_the_same(s3_url, configure, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_CONFIG_FILE", "config")
+    (tmp_path / "other").mkdir()
+    with contextlib.ExitStack() as clients:
+
+        def daemons_with(run):
+            clients.enter_context(Client(run, store=s3_url))
+            return len(control.running(s3_url))
+
+        monkeypatch.chdir(tmp_path)
+        assert daemons_with("first") == daemons_with("alike") == 1
+        configure(s3_additional_kwargs=ENCRYPTED)
+        assert daemons_with("encrypted") == 2
+        monkeypatch.chdir("other")
+        assert daemons_with("another-file") == 3

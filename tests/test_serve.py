@@ -146,6 +146,20 @@ def test_the_log_is_only_json_on_s3_too(s3_url, serve):
     assert [entry["event"] for entry in entries if entry["level"] != "warning"] == ["serving", "committed"]
 
 
+def test_health_can_be_watched_and_knows_no_other_service(store, serve):
+    daemon = serve(store)
+    with grpc.insecure_channel(daemon.address) as channel, Client("run", address=daemon.address):
+        stub, other = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest(service="other")
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            stub.Check(other, 60)
+        assert next(stub.Watch(other, 60)).status == health_pb2.HealthCheckResponse.SERVICE_UNKNOWN
+        watch = stub.Watch(health_pb2.HealthCheckRequest(), 60)
+        assert next(watch).status == SERVING
+        daemon.process.terminate()
+        assert next(watch).status == NOT_SERVING
+    assert daemon.process.wait(60) == 0
+
+
 def test_sigterm_leaves_time_for_a_last_save_and_ends_when_the_clients_have(store, serve):
     daemon = serve(store, "--drain", "1000000 days")
     with Client("run", address=daemon.address) as client:

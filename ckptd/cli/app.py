@@ -8,7 +8,7 @@ import keyword
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,6 +26,8 @@ COMMANDS = {
 }
 """The module that holds each command's function."""
 
+# Older releases of typer raise click's errors, and newer ones their own copies.
+_ClickError: Any = next(kind for kind in typer.BadParameter.__mro__ if kind.__name__ == "ClickException")
 _CODES = {UsageError: Code.MISUSE, NotFoundError: Code.MISSING, DamageError: Code.DAMAGE, DaemonError: Code.NO_DAEMON}
 
 
@@ -90,7 +92,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with _warnings_shown():
             return int(typer.main.get_command(app).main(words, "ckptd", standalone_mode=False) or 0)
-    except typer.TyperException as error:
+    except _ClickError as error:
         context = getattr(error, "ctx", None)
         if not words:
             print(error.format_message(), file=sys.stderr)

@@ -34,7 +34,7 @@ def attach_at(address: Address, wish: pb.Attach, timeout: float, patience: float
 def attach_for(store: str, wish: pb.Attach, timeout: float) -> Greeting:
     """Attach to a daemon that serves `store`, which is started if there is none."""
     environment = _environment(store)
-    private = addresses.private_address(store)
+    private = addresses.private_address(store, environment)
     for address in (*addresses.served_addresses(store), private):
         if greeting := greet(address, pb.Hello(attach=wish), timeout):
             if os.fsdecode(greeting.welcome.store) == store:

@@ -18,11 +18,11 @@ from pathlib import Path
 
 import grpc
 from google.protobuf.message import DecodeError
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from ckptd import addresses
 from ckptd.addresses import PROTOCOL, Address
 from ckptd.daemon import claim
+from ckptd.daemon.health import Health
 from ckptd.daemon.resources import Resources, log_event, structure_log
 from ckptd.daemon.service import Service
 from ckptd.daemon.session import Session
@@ -94,7 +94,7 @@ class _Server:
         self._resources = Resources(store, settings.budget)
         self._alarm, self._bell = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._service = Service(self._resources, private=settings.private, wake_server=self._wake)
-        self._health = health.HealthServicer()
+        self._health = Health()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._alarm, selectors.EVENT_READ)
         self._signals = 0
@@ -154,8 +154,7 @@ class _Server:
         options = [("grpc.max_receive_message_length", 2 * limits.METADATA_BYTES)]
         server = grpc.server(ThreadPoolExecutor(512, "ckptd-call"), options=options)
         daemon_pb2_grpc.add_DaemonServicer_to_server(self._service, server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        self._health.set("ckptd.v1.Daemon", health_pb2.HealthCheckResponse.SERVING)
+        self._health.add_to(server)
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         umask = os.umask(0o177)
         try:
@@ -188,7 +187,7 @@ class _Server:
 
     def _begin_drain(self) -> None:
         self._service.draining = True
-        self._health.enter_graceful_shutdown()
+        self._health.stop_serving()
         self._selector.unregister(self._listener)
         self._listener.close()
         log_event("draining", clients=len(self._service.sessions))
