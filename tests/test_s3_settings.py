@@ -334,3 +334,12 @@ def test_clients_share_a_daemon_only_if_their_settings_mean_the_same(s3_url, con
         assert daemons_with("encrypted") == 2
         monkeypatch.chdir("other")
         assert daemons_with("another-file") == 3
+
+
+def test_a_served_daemon_without_the_encryption_that_a_client_asks_for_gets_none_of_its_data(s3_url, configure, serve):
+    plain = serve(s3_url)
+    configure(s3_additional_kwargs=ENCRYPTED)
+    with pytest.raises(StoreError, match=r"would not write with .* ServerSideEncryption"):
+        Client("run", address=plain.address)
+    save_and_load(s3_url)
+    assert plain.status().written_bytes == 0

@@ -12,7 +12,8 @@ from pathlib import Path
 from ckptd import addresses
 from ckptd.addresses import Address
 from ckptd.connection.greeting import Greeting, greet
-from ckptd.errors import DaemonError, printable, rebuild
+from ckptd.errors import DaemonError, StoreError, printable, rebuild, some
+from ckptd.stores import object_settings
 from ckptd.v1 import daemon_pb2 as pb
 
 _START_PATIENCE = 60.0
@@ -28,6 +29,12 @@ def attach_at(address: Address, wish: pb.Attach, timeout: float, patience: float
         if time.monotonic() > deadline:
             raise DaemonError(f"no daemon is running at {address}; try: ckptd serve --store DIR --address {address}")
         time.sleep(0.05)
+    if unmet := _unmet(greeting):
+        greeting.close()
+        raise StoreError(
+            f"the daemon at {address} would not write with this process's S3 settings for {some(unmet)}. "
+            "Start it with the same s3_additional_kwargs, or leave out the address"
+        )
     return greeting
 
 
@@ -37,7 +44,7 @@ def attach_for(store: str, wish: pb.Attach, timeout: float) -> Greeting:
     private = addresses.private_address(store, environment)
     for address in (*addresses.served_addresses(store), private):
         if greeting := greet(address, pb.Hello(attach=wish), timeout):
-            if os.fsdecode(greeting.welcome.store) == store:
+            if os.fsdecode(greeting.welcome.store) == store and not _unmet(greeting):
                 return greeting
             greeting.close()
     deadline, starts = time.monotonic() + max(timeout, _START_PATIENCE), 0
@@ -58,6 +65,11 @@ def attach_for(store: str, wish: pb.Attach, timeout: float) -> Greeting:
             finally:
                 fcntl.flock(turn, fcntl.LOCK_UN)
     return greeting
+
+
+def _unmet(greeting: Greeting) -> list[str]:
+    asked = object_settings(os.fsdecode(greeting.welcome.store))
+    return sorted(each.partition("=")[0] for each in asked.difference(greeting.welcome.object_settings))
 
 
 def _environment(store: str) -> dict[str, str]:

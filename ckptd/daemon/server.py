@@ -28,7 +28,7 @@ from ckptd.daemon.service import Service
 from ckptd.daemon.session import Session
 from ckptd.errors import CkptdError, DaemonError
 from ckptd.format import limits
-from ckptd.stores import open_store
+from ckptd.stores import object_settings, open_store
 from ckptd.v1 import daemon_pb2 as pb
 from ckptd.v1 import daemon_pb2_grpc
 from ckptd.version import __version__
@@ -95,6 +95,7 @@ class _Server:
         self._alarm, self._bell = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._service = Service(self._resources, private=settings.private, wake_server=self._wake)
         self._health = Health()
+        self._object_settings = object_settings(store.url)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._alarm, selectors.EVENT_READ)
         self._signals = 0
@@ -229,6 +230,7 @@ class _Server:
                         self._lingering.pop(run, None)
                     welcome.session, welcome.largest_shard = session.token, pool.shard_for_newcomer()
                     welcome.store, welcome.arena = os.fsencode(self._settings.store), session.arena.id
+                    welcome.object_settings.extend(self._object_settings)
                     with contextlib.suppress(OSError):  # it has gone already, which the selector will report
                         socket.send_fds(connection, [welcome.SerializeToString()], [session.arena.descriptor])
                     return True

@@ -43,3 +43,12 @@ def open_store(location: Location, timeout: float = 60.0, *, abandon: bool = Tru
 
         return S3Store(url, timeout)
     return LocalStore(url, timeout if abandon else None)
+
+
+def object_settings(url: str) -> set[str]:
+    """What this process's settings ask of the objects of a store."""
+    if not url.startswith("s3://"):
+        return set()
+    from ckptd.stores import s3_settings  # fsspec is slow to import
+
+    return s3_settings.object_settings()

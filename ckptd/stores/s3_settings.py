@@ -56,6 +56,12 @@ def _parse(name: str, value: Any) -> Any:
     return table
 
 
+def object_settings() -> set[str]:
+    """What is asked of each object that is written, such as its encryption, in a form that gives no key away."""
+    asked = fsspec_options().get("s3_additional_kwargs", {})
+    return {f"{name}={hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]}" for name, value in asked.items()}
+
+
 def daemon_environment() -> dict[str, str]:
     """This process's variables, spelled so that they say by themselves how S3 is reached."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("FSSPEC_S3")}

@@ -24,20 +24,22 @@ class Attach(_message.Message):
     def __init__(self, run: _Optional[str] = ..., rank: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol", "version", "session", "store", "largest_shard", "arena")
+    __slots__ = ("protocol", "version", "session", "store", "largest_shard", "arena", "object_settings")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
     LARGEST_SHARD_FIELD_NUMBER: _ClassVar[int]
     ARENA_FIELD_NUMBER: _ClassVar[int]
+    OBJECT_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     session: str
     store: bytes
     largest_shard: int
     arena: int
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., session: _Optional[str] = ..., store: _Optional[bytes] = ..., largest_shard: _Optional[int] = ..., arena: _Optional[int] = ...) -> None: ...
+    object_settings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., session: _Optional[str] = ..., store: _Optional[bytes] = ..., largest_shard: _Optional[int] = ..., arena: _Optional[int] = ..., object_settings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Slot(_message.Message):
     __slots__ = ("offset", "size")
