@@ -106,7 +106,7 @@ def check(options, scratch, say):
         return False
     machine = [f"Python {platform.python_version()} on {platform.platform()}, {os.cpu_count()} CPUs"]
     (results / "machine.txt").write_text("\n".join([*machine, *sorted(set(unpack(scratch / "site", about))), ""]))
-    environment = {name: value for name, value in os.environ.items() if name != "CKPTD_TEST_DEVICE"} | {
+    environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch / "site"), os.environ.get("PYTHONPATH")])),
         "PYTHONPYCACHEPREFIX": str(scratch / "bytecode"),
         "PYTHONUNBUFFERED": "1",
@@ -116,7 +116,7 @@ def check(options, scratch, say):
     no_gpu = run(["-c", LOOK], environment, results / "machine.txt", end) != 0
     if options.rehearse:
         say("A rehearsal on the CPU: it says nothing about GPUs.")
-        environment["CKPTD_TEST_DEVICE"] = "cpu"
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     elif no_gpu:
         say("torch found no GPU, so nothing was run; see machine.txt. --rehearse tries the bundle on the CPU.")
         return False

@@ -15,6 +15,7 @@ from benchmarks.measure import BLOCKED, DURABLE, Digests, Settings, describe, na
 from benchmarks.ours import Ckptd, stop_all, stored
 from benchmarks.processes import launch
 from benchmarks.table import Table
+from ckptd_client import copier
 
 _FSDP = [Ckptd, peers.Dcp, peers.DcpAsync, peers.DcpStager, peers.DcpProcess]
 
@@ -25,12 +26,12 @@ def replicated_gpt2(settings: Settings) -> Job:
 
 
 def ddp(settings: Settings) -> Table:
-    """DDP: bytes stored by 2 ranks, and each one's share"""
+    """DDP: bytes stored by 2 ranks, each one's share, and the cost of comparing the replicas"""
     table = Table("GPT-2 under DDP")
-    for ranks in 1, 2:
-        root = settings.root / str(ranks)
+    for ranks, compared in (1, True), (2, True), (2, False):
+        root = settings.root / f"{ranks}-{compared}"
         root.mkdir()
-        table.merge(launch(_save_replicas, dataclasses.replace(settings, root=root), ranks=ranks))
+        table.merge(launch(_save_replicas, dataclasses.replace(settings, root=root), compared, ranks=ranks))
         stop_all(root)
     table.within("stored (MB)", "ckptd on 1", 1.01, "ckptd on 2")
     share = table.median("ckptd on 2", "largest part (MB)") / table.median("ckptd on 2", "stored (MB)")
@@ -38,11 +39,13 @@ def ddp(settings: Settings) -> Table:
     return table
 
 
-def _save_replicas(settings: Settings) -> Table:
+def _save_replicas(settings: Settings, compared: bool) -> Table:
     class Counted(Ckptd):
-        name = f"ckptd on {dist.get_world_size()}"
+        name = f"ckptd on {dist.get_world_size()}" + ("" if compared else ", were replicas not compared")
         keep_last = None
 
+    if not compared:  # Users have no such option. This process is the row's own.
+        copier._hash = lambda tensor: bytes(8)
     table = Table("")
     with opened(settings, [Counted], lambda: replicated_gpt2(settings)) as contenders:
         time_saves(table, settings, contenders)
