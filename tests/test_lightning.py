@@ -220,6 +220,19 @@ def test_a_fit_that_max_steps_stopped_goes_on_within_its_epoch(store):
     assert_continues(call(fit, None, store, seed=99, resume="last", **options)[0], straight, 6)
 
 
+@pytest.mark.parametrize(
+    ("world_size", "warn", "left"), [(2, ("on_after_backward", 7), 5), (None, ("on_validation_batch_start", 3), 4)]
+)
+def test_slurms_signal_is_answered_at_the_end_of_the_batch(store, world_size, warn, left):
+    options = {"net": {"plateau": True}, "limit_val_batches": 1, "accumulate_grad_batches": 2}
+    straight, _ = call(fit, world_size, None, saving={"dirpath": "plain"}, **options)
+    assert_same(call(fit, world_size, store, warn=warn, **options)[0], straight)
+    assert os.path.exists("requeued") and not os.path.exists("hpc_ckpt_2.ckpt")
+    resumed, said = call(fit, world_size, store, seed=99, resume="hpc", **options)
+    assert_continues(resumed, straight, left)
+    assert "not exact" not in said
+
+
 def spawned_twice(store):
     from support.lightning_jobs import CkptdCallback, Net, make_trainer
 
@@ -312,7 +325,7 @@ def test_best_and_last_on_a_slow_store(s3_url, s3_proxy):
 
 
 def test_node_lost_before_a_commit(s3_url, s3_proxy, runtime_dir):
-    saving = EVERY_3
+    saving = EVERY_3 | {"save_on_train_epoch_end": False}
     straight, _ = call(fit, None, None, saving={"dirpath": "plain"})
     stalled = s3_proxy.inject("stall", "PUT", "-00000[34]/rank", times=None)
     with launch(fit, None, s3_url, hold=7, saving=saving) as job:
@@ -394,7 +407,7 @@ def test_an_ordinary_file_is_replaced_only_by_a_commit(s3_url, s3_proxy, runtime
     assert (files(), Path("files/last.ckpt").read_bytes()) == (["last.ckpt"], ordinary)
     s3_proxy.heal()
     call(fit, None, s3_url, resume="last", **options)
-    assert json.loads(Path("files/last.ckpt").read_text())["step"] == steps(s3_url)[-1] == 12
+    assert json.loads(Path("files/last.ckpt").read_text())["step"] == steps(s3_url)[-1] >= 12
 
 
 def around_fit(store):

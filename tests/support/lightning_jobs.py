@@ -1,6 +1,8 @@
 """A small Lightning job, in which the weights depend on every RNG stream, the data's order and the schedule."""
 
+import os
 import random
+import signal
 import time
 from pathlib import Path
 
@@ -9,6 +11,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.trainer.connectors import signal_connector
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
@@ -38,6 +42,8 @@ class Net(pl.LightningModule):
 
     def validation_step(self, batch, index):
         score = self.scores[self.current_epoch] if self.scores else self.layers(batch[0]).square().mean()
+        if self.plateau:  # so that a validation that is skipped or repeated shows
+            torch.rand(())
         self.log("score", score, sync_dist=True)
 
     def configure_optimizers(self):
@@ -104,6 +110,43 @@ class Settle(pl.Callback):
         eventually(lambda: not newest or newest.done())
 
 
+class Slurm(SLURMEnvironment):
+    """The ranks of the test's job, with Slurm's requeueing."""
+
+    main_address, main_port = "127.0.0.1", 9
+
+    def world_size(self):
+        return dist.get_world_size() if dist.is_initialized() else 1
+
+    def global_rank(self):
+        return dist.get_rank() if dist.is_initialized() else 0
+
+    local_rank = global_rank
+
+    def node_rank(self):
+        return 0
+
+    def validate_settings(self, *_, **__):
+        pass
+
+
+class Warn(pl.Callback):
+    """The last rank gets Slurm's signal at a hook's nth call. The call of scontrol only leaves a file."""
+
+    def __init__(self, hook, call):
+        self.calls = call
+        setattr(self, hook, self.count)
+
+    def setup(self, *_, **__):
+        os.environ["SLURM_JOB_ID"] = "1"
+        signal_connector.call = lambda *_, **__: Path("requeued").touch() or 0
+
+    def count(self, trainer, *_):
+        self.calls -= 1
+        if self.calls == 0 and trainer.global_rank == trainer.world_size - 1:
+            signal.raise_signal(signal.SIGUSR1)
+
+
 def make_trainer(callbacks, **options):
     size = dist.get_world_size() if dist.is_initialized() else 1
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "limit_val_batches": 0}
@@ -121,6 +164,8 @@ def fit(store, *, seed=0, run="run", resume=None, kill=None, hold=None, ema=Fals
     callbacks += [pl.callbacks.EMAWeightAveraging(decay=0.5)] if ema else []
     callbacks += [Interrupt(kill, "die")] if kill else [Interrupt(hold, "hold")] if hold else []
     callbacks += [Settle()] if options.pop("settle", False) else []
+    if warn := options.pop("warn", None):
+        callbacks, options["plugins"] = [*callbacks, Warn(*warn)], [Slurm()]
     if logger := options.pop("csv", None):
         options["logger"] = pl.loggers.CSVLogger(**logger)
     trainer = make_trainer(callbacks, **options)

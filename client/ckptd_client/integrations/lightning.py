@@ -20,13 +20,20 @@ from ckptd.errors import UnsupportedError, UsageError, printable, some
 from ckptd.format import keys
 from ckptd.repository import Repository
 from ckptd.stores import Location, open_store, store_url
-from ckptd_client.integrations import lightning_gradients, lightning_items, lightning_job, lightning_progress
+from ckptd_client.integrations import (
+    lightning_gradients,
+    lightning_items,
+    lightning_job,
+    lightning_progress,
+    lightning_requeue,
+)
 from ckptd_client.integrations.hooks import require, wrapped
 from ckptd_client.integrations.keeper import Keeper
 from ckptd_client.integrations.lightning_gradients import Accumulation
 from ckptd_client.integrations.lightning_items import OWN
 from ckptd_client.integrations.lightning_job import Job
 from ckptd_client.integrations.lightning_progress import Progress
+from ckptd_client.integrations.lightning_requeue import Requeue
 from ckptd_client.integrations.lightning_resume import Resume
 from ckptd_client.integrations.pointers import Checkpoint, Pointer
 from ckptd_client.loading import load
@@ -37,7 +44,12 @@ M = TypeVar("M", bound=LightningModule)
 
 log = logging.getLogger("ckptd")
 
-_RELIED_ON = ("_checkpoint_connector.resume_start", *lightning_progress.RELIED_ON, *lightning_job.RELIED_ON)
+_RELIED_ON = (
+    "_checkpoint_connector.resume_start",
+    *lightning_progress.RELIED_ON,
+    *lightning_job.RELIED_ON,
+    *lightning_requeue.RELIED_ON,
+)
 
 
 class CkptdIO(TorchCheckpointIO):
@@ -62,6 +74,7 @@ class CkptdIO(TorchCheckpointIO):
         self.job = Job()
         self.progress: Progress | None = None
         self.accumulation: Accumulation | None = None
+        self.requeue: Requeue | None = None
         self.metrics: Mapping[str, Any] = {}
         self.error: BaseException | None = None
 
@@ -73,7 +86,9 @@ class CkptdIO(TorchCheckpointIO):
             self._keeper.continue_lineage(self._lineage)
         self._trainer, self._resume, self.error = trainer, Resume(trainer, self._keeper, self.job, self._files), None
         self.progress, self.accumulation = Progress(trainer), Accumulation(trainer)
+        self.requeue = Requeue(trainer, self.progress)
         self._wraps.enter_context(self.progress.following())
+        self._wraps.enter_context(self.requeue.following())
         self._wraps.enter_context(wrapped(trainer._checkpoint_connector, "resume_start", self._resume.start))
 
     def resumed(self) -> None:
@@ -128,7 +143,9 @@ class CkptdIO(TorchCheckpointIO):
 
     def teardown(self) -> None:
         keeper, error = self._keeper, self.error
-        self._keeper = self._trainer = self._resume = self.progress = self.accumulation = self.error = None
+        self._keeper = self._trainer = self._resume = self.progress = self.accumulation = self.requeue = self.error = (
+            None
+        )
         self._wraps.close()
         if keeper:
             self._lineage = keeper.lineage
@@ -179,6 +196,14 @@ class CkptdCallback(Callback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if accumulation := _plugin(trainer).accumulation:
             accumulation.before_step(optimizer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if requeue := _plugin(trainer).requeue:
+            requeue.before_validation()
+
+    def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if requeue := _plugin(trainer).requeue:
+            requeue.after_validation_batch()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         plugin = trainer.strategy.checkpoint_io

@@ -34,6 +34,7 @@ RELIED_ON = (
     "fit_loop.epoch_loop.on_advance_end",
     "fit_loop.epoch_loop.update_lr_schedulers",
     "fit_loop.epoch_loop.val_loop.batch_progress",
+    "fit_loop.epoch_loop.val_loop.run",
 )
 """Of a Trainer."""
 
@@ -51,7 +52,9 @@ class Progress:
         """While the resume is under way."""
         self._built = self._begun = ""
         """The streams before the loaders were first made, and before this epoch's first batch was fetched."""
-        self._cut_short = False
+        self._validating = ""
+        """And before the last validation, which a resume from within it begins again."""
+        self._cut_short = self._after_batch = False
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -61,17 +64,33 @@ class Progress:
             wrapped(loop.epoch_loop, "reset", self._reset),
             wrapped(loop.epoch_loop, "on_run_start", self._begin_epoch),
             wrapped(loop, "on_advance_end", self._end_epoch),
+            wrapped(loop.epoch_loop.val_loop, "run", self._validate),
         ):
             yield
 
     # Saving
+
+    @contextlib.contextmanager
+    def after_batch(self) -> Iterator[None]:
+        """For a save between a batch's last hook and its validation, which the counters do not show."""
+        self._after_batch = True
+        try:
+            yield
+        finally:
+            self._after_batch = False
+
+    def _validate(self, run: Callable[[], Any]) -> Any:
+        self._validating = data.get_streams(self._trainer)
+        return run()
 
     def state(self) -> dict[str, Any]:
         """Collective."""
         trainer = self._trainer
         batches = None if self._loop.epoch_loop._num_ready_batches_reached() else data.replayable_batches(trainer)
         built = self._built if trainer.current_epoch == 0 else ""
-        ranks = [(data.get_streams(trainer), [built, self._begun] if batches else [])]
+        left = self._left()
+        again = self._validating if trainer.validating and left == "validation" else ""
+        ranks = [(again or data.get_streams(trainer), [built, self._begun] if batches else [])]
         if trainer.world_size > 1 and dist.is_initialized():
             mine, ranks = ranks[0], ranks * trainer.world_size
             dist.all_gather_object(ranks, mine)
@@ -79,7 +98,7 @@ class Progress:
             "rng": [streams for streams, _ in ranks],
             "loaders": data.get_positions(trainer),
             "replay": {"batches": batches, "rng": [marks for _, marks in ranks]} if batches and self._begun else None,
-            "left": self._left(),
+            "left": left,
             "metrics": {
                 name: value.detach().cpu()
                 for name, value in trainer.callback_metrics.items()
@@ -98,7 +117,7 @@ class Progress:
             if batch.current.ready and not inner._num_ready_batches_reached():
                 return "epoch" if trainer.global_step == trainer.max_steps else "nothing"
             return "plateau" if epoch.completed < epoch.processed else "nothing"
-        if batch.current.completed < batch.current.processed:
+        if self._after_batch or batch.current.completed < batch.current.processed:
             return "validation"
         if trainer.validating:
             whole = validation.is_last_batch and validation.current.completed == validation.current.ready
@@ -179,10 +198,10 @@ class Progress:
         if saved.get("replay"):
             self._replay(fetcher, saved["replay"]["rng"][trainer.global_rank][1])
         self._take_up()
+        if saved["left"] != "batch" or "metrics" not in saved:
+            self._cut_short = inner._num_ready_batches_reached()
         if saved["left"] == "epoch":
             return
-        if saved["left"] == "validation" or "metrics" not in saved:
-            self._cut_short = inner._num_ready_batches_reached()
         with wrapped(inner.val_loop, "run", lambda run: run() if saved["left"] == "validation" else None):
             inner.on_advance_end(fetcher)
 
