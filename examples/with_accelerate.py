@@ -47,7 +47,7 @@ with Client(args.name, store=args.store, keep_last=2) as client:
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
-            if not accelerator.sync_gradients:  # gradients are not saved, so never save between accumulated batches
+            if not accelerator.sync_gradients:
                 continue
             step += 1
             if step % 10 == 0 or step == args.steps:

@@ -44,7 +44,7 @@ class Step(TrainerCallback):
 
     @property
     def _within(self) -> bool:
-        return self._step == self._trainer.state.global_step
+        return bool(self._step == self._trainer.state.global_step)
 
     def puts_off_save(self) -> bool:
         """Once all batches are done, the gradients are clipped and the optimizer may have stepped, and a resume would

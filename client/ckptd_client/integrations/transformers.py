@@ -164,7 +164,7 @@ class CkptdTrainer(Trainer):
     ) -> None:
         """What is kept of a PEFT model can differ between launches, so the snapshot says what to fill."""
         adapter = self._adapter()
-        if adapter is None or adapter is not getattr(state["model"], "value", False):
+        if adapter is None or not (isinstance(state["model"], Replicated) and state["model"].value is adapter):
             return keeper.restore(state, snapshot, pointer, rng=streams)
         try:
             if (lacking := adapter.narrow_to(set(keeper.names(snapshot, pointer, "model")))) and keeper.rank == 0:
