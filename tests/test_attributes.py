@@ -109,7 +109,10 @@ def test_an_import_and_an_export_carry_what_torch_load_does(store, tmp_path):
     assert "statistics is not plain data" in " ".join(import_checkpoint(tmp_path / "in.pt", "run", store=store).notes)
     export("run", tmp_path / "out.pt", store=store)
     for loaded in (load("run", store=store)["value"], torch.load(tmp_path / "out.pt", weights_only=True)["value"]):
-        assert_same([loaded[0].scale, vars(loaded[1]), loaded[2].unbind()], [dense.scale, {"bits": 4}, nested.unbind()])
+        assert_same(
+            [loaded[0].scale, vars(loaded[1]), tuple(loaded[2][i] for i in (0, 1))],
+            [dense.scale, {"bits": 4}, nested.unbind()],
+        )
         assert_same([loaded[3], [t.dequantize() for t in loaded[4:]]], [constants, [t.dequantize() for t in quantized]])
 
 

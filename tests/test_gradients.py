@@ -1,6 +1,7 @@
 """A snapshot holds the gradients that no step has used yet, and no others."""
 
 import contextlib
+import gc
 import subprocess
 import sys
 
@@ -225,6 +226,7 @@ def resume_on_ranks(rank, runs):
             dist.barrier()
             live = laid_out(layout, 1)
             assert client.restore(live).notes == []
+        gc.collect()
         accumulate(live, range(5, 7), sync)
         assert_same(
             *([whole(each) for each in state["model"].state_dict().values()] for state in (live, straight)), run

@@ -67,7 +67,7 @@ def test_every_stock_optimizer(runs, kind, options):
         torch.manual_seed(seed)
         settings = copy.deepcopy(options)
         sparse = settings.pop("sparse", kind is optim.SparseAdam)
-        layers = [] if sparse else [nn.Linear(5, 3, bias=kind is not optim.Muon)]
+        layers = [] if sparse else [nn.Linear(5, 3, bias=kind.__name__ != "Muon")]
         model = nn.Sequential(nn.Embedding(9, 5, sparse=sparse), *layers)
         return {"model": model, "optimizer": kind(model.parameters(), **settings)}
 

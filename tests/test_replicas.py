@@ -1,5 +1,6 @@
 """Whose copy a rank gets: at the same world size, at another, and when replicas drift apart."""
 
+import inspect
 import random
 
 import numpy as np
@@ -31,7 +32,10 @@ def with_expert(seed):
 
 
 def job_state(rank, seed):
-    model = DistributedDataParallel(normalised(seed), forward_sync_buffers=False)
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    model = DistributedDataParallel(
+        normalised(seed), **{"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    )
     return {
         "model": model,
         "optimizer": torch.optim.Adam(model.parameters()),

@@ -143,7 +143,7 @@ def fsdp_slots() -> dict[int, Any] | None:
             groups = state and getattr(state, "_fsdp_param_groups", None)
             for group in filter(None, [state and state._fsdp_param_group] if groups is None else groups):
                 for each in group.fsdp_params:
-                    _ = each.unsharded_accumulated_grad, group._partial_reduce_output
+                    _ = each.unsharded_accumulated_grad, each.init_unsharded_param, group._partial_reduce_output
                     slots[id(each.sharded_param)] = each, group
     except (AttributeError, KeyError):
         return None
@@ -152,8 +152,9 @@ def fsdp_slots() -> dict[int, Any] | None:
 
 def unreduced_gradient(slot: Any) -> torch.Tensor | None:
     """What a rank has accumulated while `set_requires_gradient_sync` was off."""
-    accumulated, unsharded = slot[0].unsharded_accumulated_grad, getattr(slot[0], "_unsharded_param", None)
-    return unsharded.grad if accumulated is None and unsharded is not None else accumulated  # type: ignore[no-any-return]
+    unsharded, waiting = getattr(slot[0], "_unsharded_param", None), vars(slot[0]).get("_ckptd_gradient")
+    places = slot[0].unsharded_accumulated_grad, waiting if unsharded is None else unsharded.grad
+    return next((each for each in places if each is not None), None)
 
 
 def is_half_reduced(slot: Any) -> bool:
@@ -162,9 +163,21 @@ def is_half_reduced(slot: Any) -> bool:
 
 
 def set_unreduced_gradient(slot: Any, gradient: torch.Tensor | None) -> None:
-    slot[0].unsharded_accumulated_grad, slot[1]._partial_reduce_output = gradient, None
-    if (unsharded := getattr(slot[0], "_unsharded_param", None)) is not None:
-        unsharded.grad = None
+    """The newest torch keeps it only on the unsharded parameter, which the first forward pass makes."""
+    record, group = slot
+    group._partial_reduce_output = None
+    if "unsharded_accumulated_grad" in vars(record):
+        record.unsharded_accumulated_grad, gradient = gradient, None
+
+    def make_unsharded() -> None:
+        del record.init_unsharded_param
+        record.init_unsharded_param()
+        record._unsharded_param.grad = vars(record).pop("_ckptd_gradient")
+
+    if hasattr(record, "_unsharded_param"):
+        record._unsharded_param.grad = gradient
+    elif gradient is not None or "_ckptd_gradient" in vars(record):
+        record._ckptd_gradient, record.init_unsharded_param = gradient, make_unsharded
 
 
 def has_synced_gradients(ddp: Any) -> bool:
@@ -315,7 +328,7 @@ def _owners(container: Any, key: Any) -> tuple[object, ...]:
     """The references that Python and C++ hold to a tensor, and then those to its storage."""
     references, tensor = _references(container, key), container[key]
     storage = {0: tensor.untyped_storage()}
-    in_cpp = torch._C._storage_Use_Count(storage[0]._cdata)  # type: ignore[attr-defined]
+    in_cpp = torch._C._storage_Use_Count(storage[0]._cdata)
     return references, tensor._use_count(), _references(storage, 0), in_cpp
 
 

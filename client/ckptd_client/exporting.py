@@ -153,7 +153,7 @@ class _Plain:
         kind = type(value)
         if kind in _AS_THEY_ARE or (kind is bytes and value) or (kind is int and value.bit_length() <= _LONGEST_INT):
             return value
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and not value.is_nested:
             return self._tensor(value, path)
         if kind in (list, tuple, set):
             return kind(self.of(each, f"{path}/{index}", key=key or kind is set) for index, each in enumerate(value))
@@ -173,7 +173,7 @@ class _Plain:
         return simpler if isinstance(simpler, torch.Tensor) else self.of(simpler, path, key=key)
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
-        if tensor.is_quantized or tensor.is_nested:
+        if tensor.is_quantized:
             return tensor
         stored, attributes = DTYPE_NAMES[tensor.dtype], attributes_of(tensor)
         dtype = self._request.dtype_for(path, stored)
@@ -193,6 +193,8 @@ class _Plain:
 def _simpler(value: Any) -> Any:
     """For a generator, its state as its own setter takes it."""
     match value:
+        case torch.Tensor():  # a nested one
+            return [each.clone() for each in value.unbind()]
         case enum.Enum():
             return value.value
         case np.ndarray() if value.dtype.name in DTYPE_NAMES.values():

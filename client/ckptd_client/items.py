@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim.swa_utils import SWALR
 
 from ckptd.errors import UnsupportedError, UsageError
 from ckptd.format import limits
@@ -66,6 +67,8 @@ def state_of(item: LiveItem) -> Any:
         raise UnsupportedError(
             f"cannot save {item.name}: {type(item.value).__name__}.state_dict() raised {error!r}"
         ) from error
+    if isinstance(item.value, SWALR):  # older torch leaves a function in it, which the constructor sets
+        return {name: value for name, value in state.items() if name != "anneal_func"}
     return state | {_EPOCH: item.value.iteration} if _is_prepared_loader(item.value) else state
 
 

@@ -39,7 +39,8 @@ def match_gradients(match: Match, item: LiveItem, saved: SavedOptimizer, paramet
             parameter.grad = None
         for key, parameter in zip(parameters, live, strict=True) if built or slots else ():
             if key in built:
-                parameter.grad = built[key]
+                # A new object: if the collector finds a DTensor in this match's garbage, torch 2.7 lets it be emptied.
+                parameter.grad = built[key].detach()
             if id(parameter) in slots:
                 _torch.set_unreduced_gradient(slots[id(parameter)], apart.get(key))
         gradients.note_restored(item.value)

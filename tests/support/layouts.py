@@ -37,7 +37,8 @@ def sharded(net, over):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(7, 5), nn.Linear(5, 7, bias=False)
+        outer, inner = (7, 5) if torch.__version__ >= "2.8" else (6, 4)  # before, FSDP2 over TP had to be even
+        self.up, self.down = nn.Linear(outer, inner), nn.Linear(inner, outer, bias=False)
         self.ones = nn.LayerNorm(5, bias=False)
         self.wide = nn.Linear(70_001, 1, bias=False)  # large enough for replicas to share it out
 
