@@ -14,7 +14,7 @@ UV := .tools/uv/bin/uv
 CONDA := micromamba create --quiet --yes -c conda-forge --prefix
 export PATH := $(PATH):$(CURDIR)/.tools/minio/bin
 
-.PHONY: demo test lint bench test-cuda test-matrix test-exchange bundle minio
+.PHONY: demo test lint bench test-cuda test-engines test-matrix test-exchange bundle minio
 
 demo: $(VENV)/has-ckptd
 	$(BIN)/python examples/demo.py
@@ -36,6 +36,9 @@ test-cuda: $(VENV)/has-test
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and f"torch {torch.__version__} sees no GPU")'
 	$(BIN)/pytest -m cuda $(ARGS)
 	$(BIN)/python -m benchmarks gpu
+
+test-engines: $(VENV)/has-test $(VENV)/has-engines
+	$(BIN)/pytest tests/test_engines.py $(ARGS)
 
 test-matrix: $(LEGS:%=.tools/matrix/%/ready) minio
 	@failed=; for leg in $(LEGS); do \

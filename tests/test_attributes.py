@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -122,6 +123,9 @@ def test_a_pt_export_keeps_attributes_and_a_diff_sees_them(runs, tmp_path):
     loaded = torch.load(tmp_path / "model.pt", weights_only=True)
     assert_same(loaded["model"]["weight"].statistics, {"offset": torch.tensor(0.5), "block": 32})
     assert (type(loaded["table"]), loaded["table"].scale) == (torch.Tensor, 0.75)
+    left_out = export(first, tmp_path / "model.safetensors", store=runs.store, items=["model"]).left_out
+    assert sorted(safetensors.torch.load_file(tmp_path / "model.safetensors")) == ["bias", "table", "weight"]
+    assert "model/weight/attributes" in " ".join(left_out)
     layer.weight.scale += 1
     second = runs.save({"model": layer, "table": layer.table})
     changes = compare(*(Catalog.open(run, runs.store) for run in (first, second))).changes

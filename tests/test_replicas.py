@@ -11,7 +11,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
-from ckptd.errors import MismatchError
+from ckptd.errors import MismatchError, UnsupportedError
 from ckptd_client import Loader, Replicated
 from support.jobs import run_ranks
 from support.layouts import mesh
@@ -172,6 +172,40 @@ def test_rank_zero_saves_alone(runs):
     (saved, first, expected, drawn), (_, second, _, other) = run_ranks(solo, 2, runs)
     assert_same([first, second], [saved, saved])
     assert expected == drawn != other
+
+
+def solo_stages(rank, runs):
+    state = {"model": nn.ModuleDict({f"stage{rank}": make_model()})}
+    refusal = r"rank 1 holds what rank 0 does not.*model/stage1\.0\.bias"
+    with runs.client("solo-stages", solo=True) as client:
+        with pytest.raises(UnsupportedError, match=refusal):
+            client.restore(state)
+        assert client.restore({"model": make_model()} | ({} if rank else {"only_here": 1})) is None
+    client = runs.client("solo-stages", solo=True)
+    if rank:
+        client.save(state, step=1)
+    torch.distributed.barrier()
+    for call in () if rank else (lambda: client.save(state, step=1),) * 3 + (client.wait, client.close):
+        with pytest.raises(UnsupportedError, match=refusal):
+            call()
+    client.close()
+
+
+def test_solo_is_refused_where_other_ranks_hold_other_stages(runs):
+    run_ranks(solo_stages, 2, runs)
+
+
+def test_a_weight_that_a_forward_pass_rescales_is_never_deferred(runs):
+    model = nn.Sequential(*(nn.Embedding(1 << 16, 64, max_norm=1) for _ in range(2)))
+    model[1].requires_grad_(False)
+    state = {"model": model, "optimizer": torch.optim.SGD(model[0].parameters())}
+    expected = frozen_copy(state)
+    with runs.client(overlap="all") as client:
+        client.save(state, step=1)
+        assert not client._saver._schedule.deferred
+        for layer in model:
+            layer(torch.arange(1 << 16))
+    assert_same(runs.load(client.run), expected)
 
 
 def embedding(seed):

@@ -31,15 +31,17 @@ class Chosen(NamedTuple):
 def choose_tensors(request: Request, written_as: Callable[[str], str | None]) -> list[Chosen]:
     """`written_as` gives the format's type for a dtype, or None if it has none. The rest is listed as left out."""
     copies, skipped = list[tuple[str, list[Source]]](), defaultdict[tuple[str, str], list[str]](list)
-    sparse: tuple[str, ...] = ("",)
+    within_tensor: tuple[str, ...] = ("",)
     for entry in _wanted_entries(request):
         versions = [version for version in entry.versions if request.catalog.rank in version.ranks] or entry.versions
         contents = [version.content for version in versions]
-        if entry.path[: len(sparse)] == sparse:
+        if entry.path[: len(within_tensor)] == within_tensor:
             continue
-        if any(isinstance(content, Branch) and content.type.startswith("sparse_") for content in contents):
-            sparse = entry.path
-            skipped[entry.path[0], "sparse"].append(entry.name)
+        if whole := [content.type for content in contents if isinstance(content, Branch) and content.whole]:
+            within_tensor = entry.path
+            if whole[0].startswith("q") and request.is_model(entry.path[0]):
+                raise UsageError(f"{some([entry.name])} is {whole[0]}, which this format lacks; export a .pt")
+            skipped[entry.path[0], "sparse" if whole[0].startswith("sparse_") else whole[0]].append(entry.name)
         elif all(isinstance(content, Source) for content in contents):
             copies.append((entry.name, _copies(request.catalog, versions)))
         elif any(isinstance(content, Source) for content in contents):

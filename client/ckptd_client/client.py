@@ -33,6 +33,7 @@ from ckptd_client.restore import Restoration, Restored
 from ckptd_client.resume import resume
 from ckptd_client.save import Saver
 from ckptd_client.scores import Scores
+from ckptd_client.stages import SoloNames
 from ckptd_client.stopping import SignalWatch
 from ckptd_client.turns import Turns
 
@@ -110,6 +111,7 @@ class Client:
             undo.pop_all()
         self._header = Header(lineage=launch, best=best, world_size=ranks.size)
         self._saves_here = ranks.rank < parts
+        self._solo = SoloNames(ranks.post, ranks.rank) if parts < ranks.size else None
         self._scores = Scores(link.repository, run, launch, lambda id: _has_failed(link, id))
         self._turns = Turns()
         self._cleanup = contextlib.ExitStack()
@@ -133,6 +135,8 @@ class Client:
         then that failure is raised.
         """
         link = self._usable()
+        if self._solo:
+            self._solo.saving(state)
         if not self._saves_here:
             return link.elsewhere(step)
         with signals.held(), self._turns.taking("save"):
@@ -175,6 +179,9 @@ class Client:
             saves = max(ranks.gather(link.saves, "call restore"))
             if self._saves_here:
                 link.skip_to(saves)
+            if solo := self._solo:
+                ranks.together(lambda: solo.show("restore", state), "call restore")
+                ranks.together(lambda: solo.check("restore"), "call restore")
             restoration = Restoration(link.repository, ranks, (ranks.rank, ranks.size), state, options)
             restored = resume(link, ranks, restoration, named)
             if restored:
@@ -215,10 +222,16 @@ class Client:
         link = self._usable()
         link.wait_all()
         link.raise_failures()
+        if self._solo:
+            self._solo.check("save")
 
     def close(self) -> None:
         """Wait as `wait` does, and let go of the daemon."""
-        _close(self._link, clean=True)
+        try:
+            if self._solo:
+                self._solo.check("save")
+        finally:
+            _close(self._link, clean=True)
 
     def __enter__(self) -> Self:
         return self

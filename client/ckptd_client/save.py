@@ -147,7 +147,8 @@ class Saver:
         deferred = walked.deferrable
         if self._overlap == "all" and walked.optimizers and not any(map(is_replayable, walked.optimizers)):
             frozen = {index for index, leaf in enumerate(walked.leaves) if leaf.purpose == FROZEN}
-            deferred = deferred | {i for i in frozen | walked.stepped if _torch.version(walked.tensors[i]) is not None}
+            still = (index for index in frozen | walked.stepped if not walked.leaves[index].drifts)
+            deferred = deferred | {i for i in still if _torch.version(walked.tensors[i]) is not None}
             for optimizer in walked.optimizers:
                 if optimizer not in self._hooks:
                     hook = torch.compiler.disable(lambda *_: self.finish_copy())  # or a compiled step would trace it

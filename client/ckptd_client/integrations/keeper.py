@@ -19,6 +19,7 @@ from ckptd.snapshot import Snapshot
 from ckptd.stores import Location, open_store
 from ckptd_client.client import Client
 from ckptd_client.filler import Filler
+from ckptd_client.gradients import left_to_caller
 from ckptd_client.integrations.janitor import Janitor
 from ckptd_client.integrations.pointers import Checkpoint, Pointer
 from ckptd_client.loading import load
@@ -58,6 +59,7 @@ class Keeper:
 
     # Saving and deleting
 
+    @left_to_caller()
     def save(
         self, checkpoint: Checkpoint, state: Mapping[str, Any], *, step: int, epoch: int, metrics: Mapping[str, Any]
     ) -> None:
