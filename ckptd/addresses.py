@@ -12,7 +12,7 @@ from ckptd.errors import DaemonError, UsageError
 from ckptd.format.shard import digest
 from ckptd.version import __version__
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 PRIVATE_FILE = re.compile(r"(?P<socket>[0-9a-f]{12}-[0-9a-f]{12}\.sock)(\.(slots|lock|start|log|log\.1))?")
 

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
+from ckptd import health
 from ckptd.errors import DamageError, SaveError, StoreError, name_ranks, printable
 from ckptd.format import keys, limits
 from ckptd.format.boxes import Box, tiles
@@ -139,13 +140,15 @@ class Ledger:
             saved = "; ".join(f"{name_ranks(ranks)} saved step {step}" for step, ranks in list(steps.items())[:8])
             raise SaveError(f"the ranks disagree: {saved}. Every rank must call save at the same steps")
         unbroken_since = self._unbroken_since if count == self._last_count + 1 else count
+        nan, tolerated = health.judge(self.repository, self.run, id, header.parent, parts)
         commit = Commit(
             id=id,
             step=parts[0].step,
             created=datetime.now(UTC),
             parts=[digest(data) for data in documents],
             bytes=sum(part.stored_bytes for part in parts) + sum(map(len, documents)),
-            nan=list(dict.fromkeys(name for part in parts for name in part.nan))[:100],
+            nan=nan,
+            tolerated_nan=tolerated,
             drifted=self._drifted(parts) if len(parts) > 1 else [],
             unbroken_since=unbroken_since,
             **msgspec.structs.asdict(header),

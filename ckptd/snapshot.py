@@ -53,7 +53,7 @@ class Snapshot:
 
     @property
     def healthy(self) -> bool:
-        """False if a trainable parameter holds a NaN."""
+        """False if the weights or the optimizer state hold a NaN."""
         return not self.commit.nan
 
     @property

@@ -172,8 +172,22 @@ with Client("late", address={runs.address!r}) as client:
     client.save({{"model": model, "optimizer": optimizer}}, step=1)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert "before ckptd_client was imported" in done.stderr
+    assert "before Client was imported" in done.stderr
     assert stored_gradients(runs, "late") == []
+
+
+def test_reading_and_the_integrations_leave_torch_as_it_is():
+    script = """
+import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+step = torch.amp.GradScaler.step
+import ckptd_client.integrations.keeper
+from ckptd_client import Loader, load
+assert not hooks and torch.amp.GradScaler.step is step
+from ckptd_client import Client
+assert hooks
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_torch_that_counts_no_writes_says_that_it_cannot_tell(runs, monkeypatch):

@@ -1,8 +1,12 @@
-"""Random histories of saves in and out of order, restores, tags, prunes, deletions and crashes, against a model."""
+"""Random histories of saves that overlap or are cut short, restores, tags, prunes, deletions and crashes, against a model."""
 
 import contextlib
+import functools
 import itertools
+import signal
+import threading
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +16,7 @@ from hypothesis.stateful import run_state_machine_as_test as run_machine
 
 import ckptd_client.client
 from ckptd import DamageError, SaveError, StoreError
+from ckptd.format.keys import snapshot_id
 from ckptd.retention import Policy
 from ckptd_client import Client
 from support.by_hand import DELETIONS, ByHand
@@ -78,6 +83,42 @@ class History(RuleBasedStateMachine):
     def save(self, saves):
         for step, health, loss in saves:
             self.save_by(self.job, step, health < 3, loss)
+
+    @rule(step=st.integers(0, 5), how=st.sampled_from(["handler saves", "thread saves", "Ctrl-C", "Ctrl-C twice"]))
+    def disturb_a_save(self, step, how):
+        """From within its walk, which is when a second save once overtook the first."""
+
+        def save(state, step):
+            client.save(state, step=step, metrics={"loss": 2})
+
+        def disturb():
+            if how == "thread saves":
+                thread.start()
+            for _ in range({"thread saves": 0, "Ctrl-C twice": 2}.get(how, 1)):
+                signal.raise_signal(signal.SIGINT)
+            return {}
+
+        job, client = self.job, self.job.client
+        if any(each.launch > job.number for each in self.saved):
+            return
+        second = functools.partial(save, state_at(step + 1), step + 1)
+        thread, first = threading.Thread(target=second), client._link.saves + 1
+        handler = (lambda *_: second()) if how == "handler saves" else signal.default_int_handler
+        previous = signal.signal(signal.SIGINT, handler)
+        try:
+            with pytest.raises(KeyboardInterrupt) if how.startswith("Ctrl-C") else contextlib.nullcontext():
+                save(state_at(step) | {"disturbing": SimpleNamespace(state_dict=disturb)}, step)
+        finally:
+            signal.signal(signal.SIGINT, previous)
+        if how == "thread saves":
+            thread.join()
+        client.wait()
+        for offset in range({"Ctrl-C": 1, "Ctrl-C twice": 0}.get(how, 2)):
+            id = snapshot_id(client._link.launch, first + offset)
+            self.saved.append(Saved(id, step + offset, True, 2, job.number, job.lineage))
+            if job.keep_last:
+                self.retain(job.lineage, job.keep_last)
+        self.seen.add(how)
 
     @rule()
     def restore(self):
@@ -225,4 +266,13 @@ def test_the_store_follows_the_model(store, serve):
         suppress_health_check=list(HealthCheck),
     )
     run_machine(lambda: History(store, seen, models), settings=options)
-    assert seen == {"pruned", "fell back", "zombie refused", "lost in mid-save", "overtaken", "run removed"}
+    disturbances = {"handler saves", "thread saves", "Ctrl-C", "Ctrl-C twice"}
+    assert seen == {
+        "pruned",
+        "fell back",
+        "zombie refused",
+        "lost in mid-save",
+        "overtaken",
+        "run removed",
+        *disturbances,
+    }

@@ -44,7 +44,9 @@ def test_the_jobs_of_all_ranks_copy_every_byte_once_and_stay_inside_their_slots(
     deferred = {index for index in range(len(leaves)) if chance.random() < 0.5}
     sources = [[] for _ in leaves]
     for rank in range(ranks):
-        plan = Plan(leaves, rank, chance.choice([SHARD, SHARD, SHARD // 2, 1 << 20]), (), compress=False)
+        plan = Plan(
+            leaves, [None] * len(leaves), rank, chance.choice([SHARD, SHARD, SHARD // 2, 1 << 20]), (), compress=False
+        )
         schedule = Schedule(plan, deferred)
         for shard, now, later in zip(plan.shards, schedule.now, schedule.later, strict=True):
             assert all(move.leaf not in deferred for job in now for move in job.moves)

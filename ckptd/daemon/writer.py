@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ckptd.daemon.nan_search import NanSearch
 from ckptd.daemon.pool import Arena, Slot
 from ckptd.daemon.resources import Resources, explain
 from ckptd.errors import UsageError
 from ckptd.format import compression, keys
-from ckptd.format.dtypes import DTYPES, has_nan
-from ckptd.format.metadata import Part, Table, parse, seal
+from ckptd.format.dtypes import DTYPES
+from ckptd.format.metadata import Part, parse, seal
 from ckptd.format.shard import HEADER, Array, digest
 from ckptd.v1 import daemon_pb2 as pb
 
@@ -44,7 +45,6 @@ class PartWriter:
         self._slots: list[Slot] = []
         self._unfilled: set[int] = set()
         self._shards: Sequence[pb.Shard] = ()
-        self._nan: set[str] = set()
         self._finishing = self._discard = self._client_done = False
 
     @property
@@ -77,6 +77,7 @@ class PartWriter:
             if not self.part or self.part.rank != self._rank or not set(self.part.arrays) <= set(DTYPES):
                 self.part = None
                 raise UsageError("the part does not belong to this rank, or has an unknown dtype")
+            self._nan = NanSearch(self.part)
             self._shards, self.header = list(request.contents.shards), request.contents.header
             for array in self.part.arrays.values():
                 array.digests = [""] * array.chunks
@@ -179,30 +180,14 @@ class PartWriter:
         for start in range(0, len(data), array.chunk_bytes):
             stop = start + array.chunk_bytes
             digests.append(digest(data[start:stop]))
-            low, high = max(start, shard.trainable_start), min(stop, shard.trainable_stop)
-            if low < high and len(self._nan) < 100 and has_nan(data[low:high], shard.dtype):
-                self._name_nan(shard, data, low, high)
+            low, high = max(start, shard.checked_start), min(stop, shard.checked_stop)
+            if low < high:
+                self._nan.look(shard.dtype, shard.index * array.shard_bytes + low, data[low:high])
         return digests
-
-    def _name_nan(self, shard: pb.Shard, data: memoryview, low: int, high: int) -> None:
-        """Find the parameters that the NaN between two offsets of a shard belongs to."""
-        assert self.part
-        base, size = shard.index * self.part.arrays[shard.dtype].shard_bytes, DTYPES[shard.dtype].size
-        for name, tensor in self._table.tensors.items():
-            for piece in tensor.pieces + tensor.own if tensor.dtype == shard.dtype else ():
-                start = piece.offset * size - base
-                start, stop = max(start, low), min(start + tensor.box(piece).size * size, high)
-                if start < stop and has_nan(data[start:stop], shard.dtype):
-                    self._nan.add(name)
-
-    @functools.cached_property
-    def _table(self) -> Table:
-        assert self.part
-        return parse(self.part.table, Table, "the part's table")
 
     def _publish(self) -> None:
         assert self.part
-        self.part.nan = sorted(self._nan)
+        self.part.nan, self.part.watched_nan = (sorted(self._nan.found[each]) for each in ("vital", "watched"))
         document = seal(self.part, group=True)
         self._resources.store.publish(f"{self._folder}/zarr.json", document)
         self.document, self.reusable = document, {}

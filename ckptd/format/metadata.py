@@ -28,6 +28,8 @@ Rank = Annotated[int, Meta(ge=0, lt=limits.RANKS)]
 Run = tuple[Rank, Rank, Annotated[int, Meta(ge=1)]]
 """Evenly spaced ranks: the first, the last and the step."""
 Metrics = dict[str, Annotated[int, Meta(ge=-(2**53), le=2**53)] | float | Literal["NaN", "Infinity", "-Infinity"]]
+Health = Literal["vital", "watched"] | None
+"""A NaN makes its snapshot unhealthy if the tensor is vital, or is watched and has once been without."""
 Kind = Literal["module", "optimizer", "scaler", "stateful", "value"]
 
 
@@ -57,6 +59,7 @@ class Tensor(Struct, omit_defaults=True, gc=False):
     base: str = ""
     """A contiguous tensor of the same item that it was a view of, from the element `base_offset` on."""
     base_offset: Count = 0
+    health: Health = None
 
     def box(self, piece: Piece) -> Box:
         return Box.whole(self.shape) if piece.start is None or piece.shape is None else Box(piece.start, piece.shape)
@@ -119,7 +122,8 @@ class Part(Struct):
     fingerprints: bytes = b""
     """Eight bytes for each name in the table's `sampled`."""
     nan: list[str] = []
-    """Trainable parameters that hold a NaN."""
+    watched_nan: list[str] = []
+    """The vital and the watched tensors that hold a NaN."""
 
     @property
     def stored_bytes(self) -> int:
@@ -142,6 +146,7 @@ class Commit(Struct, kw_only=True):
     parts: Annotated[list[Digest], Meta(min_length=1, max_length=limits.RANKS)]
     bytes: Count
     nan: list[str] = []
+    tolerated_nan: list[str] = []
     drifted: list[str] = []
     unbroken_since: Count = 0
     """Every save of the launch from this count to this snapshot's was committed."""

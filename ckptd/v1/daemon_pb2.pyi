@@ -126,16 +126,16 @@ class Contents(_message.Message):
     def __init__(self, part: _Optional[bytes] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., header: _Optional[bytes] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("dtype", "index", "trainable_start", "trainable_stop")
+    __slots__ = ("dtype", "index", "checked_start", "checked_stop")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
-    TRAINABLE_START_FIELD_NUMBER: _ClassVar[int]
-    TRAINABLE_STOP_FIELD_NUMBER: _ClassVar[int]
+    CHECKED_START_FIELD_NUMBER: _ClassVar[int]
+    CHECKED_STOP_FIELD_NUMBER: _ClassVar[int]
     dtype: str
     index: int
-    trainable_start: int
-    trainable_stop: int
-    def __init__(self, dtype: _Optional[str] = ..., index: _Optional[int] = ..., trainable_start: _Optional[int] = ..., trainable_stop: _Optional[int] = ...) -> None: ...
+    checked_start: int
+    checked_stop: int
+    def __init__(self, dtype: _Optional[str] = ..., index: _Optional[int] = ..., checked_start: _Optional[int] = ..., checked_stop: _Optional[int] = ...) -> None: ...
 
 class Closing(_message.Message):
     __slots__ = ("fingerprints",)

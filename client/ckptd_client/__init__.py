@@ -29,7 +29,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Only a Client needs gRPC and Linux. Reading needs neither.
     if name == "Client":
+        from ckptd_client import gradients
         from ckptd_client.client import Client
 
+        gradients.watch_steps()  # now, since a program may train before it opens one
         return Client
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,7 @@
 """Encoding a rank's values, and gathering the tensors in them."""
 
 import operator
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -67,6 +67,7 @@ class Collector(Encoder):
         """These two apply to the plain tensors that are met next."""
         self.parameter_names: dict[int, tuple[str, int]] = {}
         """The first path and the leaf of each module's parameter, by `id`."""
+        self.state_dicts: set[str] = set()
         self._placements, self._solo = placements, solo
         self._sections = {} if sections is None else sections
         self._names: set[str] = set()
@@ -84,6 +85,8 @@ class Collector(Encoder):
             and not (value.requires_grad or value.__dict__ or value.is_nested)
         ):
             return ["tensor", self.leaves[self._add(value, value, path, self.purpose, self.placement)].name]
+        if type(value) is OrderedDict and hasattr(value, "_metadata"):
+            self.state_dicts.add(path)
         return super().encode(value, path, depth)
 
     def other(self, value: Any, path: str, depth: int) -> Node:

@@ -1,6 +1,6 @@
 """Which gradients no optimizer step has used yet.
 
-Nothing in a tensor tells, so from this module's import on, every step marks the gradients that it has used.
+Nothing in a tensor tells, so from `watch_steps` on, every step marks the gradients that it has used.
 """
 
 import contextlib
@@ -120,5 +120,7 @@ def _marking_skipped(step: Any) -> Any:
     return marking
 
 
-register_optimizer_step_post_hook(_mark_used)
-torch.amp.GradScaler.step = _marking_skipped(torch.amp.GradScaler.step)  # type: ignore[method-assign]
+@functools.cache
+def watch_steps() -> None:
+    register_optimizer_step_post_hook(_mark_used)
+    torch.amp.GradScaler.step = _marking_skipped(torch.amp.GradScaler.step)  # type: ignore[method-assign]

@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
-from ckptd.format.metadata import Piece, Table, Tensor
+from ckptd.format.metadata import Health, Piece, Table, Tensor
 from ckptd.format.shard import HEADER, Array
 from ckptd.v1 import daemon_pb2 as pb
 from ckptd_client.collector import BUFFER, TRAINABLE, Leaf
@@ -30,7 +30,14 @@ class Move(NamedTuple):
 
 class Plan:
     def __init__(
-        self, leaves: list[Leaf], rank: int, largest_shard: int, drifted: Collection[str], *, compress: bool
+        self,
+        leaves: list[Leaf],
+        health: Sequence[Health],
+        rank: int,
+        largest_shard: int,
+        drifted: Collection[str],
+        *,
+        compress: bool,
     ) -> None:
         self.leaves, self.largest_shard, self.drifted = leaves, largest_shard, drifted
         self.sampled = [i for i, leaf in enumerate(leaves) if leaf.placement and len(leaf.placement.replicas) > 1]
@@ -40,7 +47,7 @@ class Plan:
         tensors: dict[str, Tensor] = {}
         runs: defaultdict[str, list[Move]] = defaultdict(list)
         lengths: defaultdict[str, int] = defaultdict(int)
-        trainable: dict[str, tuple[int, int]] = {}
+        checked: dict[str, tuple[int, int]] = {}
 
         def pack(index: int, begin: int, end: int) -> tuple[Piece, ...]:
             leaf = leaves[index]
@@ -50,8 +57,8 @@ class Plan:
             offset, pieces = lengths[dtype], []
             runs[dtype].append(Move(index, begin * size, (end - begin) * size, offset * size))
             lengths[dtype] += end - begin
-            if leaf.purpose == TRAINABLE:
-                trainable[dtype] = trainable.get(dtype, (offset * size,))[0], lengths[dtype] * size
+            if health[index]:
+                checked[dtype] = checked.get(dtype, (offset * size,))[0], lengths[dtype] * size
             if end - begin == math.prod(leaf.shape):
                 return (Piece(offset),)
             for box in _local_box(leaf).cut(begin, end):
@@ -76,6 +83,7 @@ class Plan:
                 strides=strides,
                 base=base[0],
                 base_offset=base[1],
+                health=health[index],
             )
         labels = {leaves[i].name: str(leaves[i].placement.replicas[0]) for i in self.sampled}  # type: ignore[union-attr]
         self.table = msgspec.json.encode(Table.of(groups, tensors, labels))
@@ -84,7 +92,7 @@ class Plan:
             for dtype, n in lengths.items()
         }
         shards = [
-            (pb.Shard(dtype=dtype, index=index, **_overlap(trainable.get(dtype, (0, 0)), array, index)), moves)
+            (pb.Shard(dtype=dtype, index=index, **_overlap(checked.get(dtype, (0, 0)), array, index)), moves)
             for dtype, array in self.arrays.items()
             for index, moves in enumerate(_by_shard(runs[dtype], array))
         ]
@@ -143,6 +151,6 @@ def _by_shard(runs: list[Move], array: Array) -> list[list[Move]]:
     return shards
 
 
-def _overlap(trainable: tuple[int, int], array: Array, shard: int) -> dict[str, int]:
-    start, stop = (min(max(edge - shard * array.shard_bytes, 0), array.shard_bytes) for edge in trainable)
-    return {"trainable_start": start, "trainable_stop": stop}
+def _overlap(checked: tuple[int, int], array: Array, shard: int) -> dict[str, int]:
+    start, stop = (min(max(edge - shard * array.shard_bytes, 0), array.shard_bytes) for edge in checked)
+    return {"checked_start": start, "checked_stop": stop}

@@ -21,6 +21,7 @@ from ckptd_client import _torch, devices
 from ckptd_client.capture import Capture, Doomed, Stopping
 from ckptd_client.collector import FROZEN, OPTIMIZER, TRAINABLE, Leaf
 from ckptd_client.garbage import collection_paused
+from ckptd_client.health import health_of
 from ckptd_client.link import Link
 from ckptd_client.optimizers import is_replayable
 from ckptd_client.pending import PendingSave
@@ -49,7 +50,7 @@ class Saver:
             walked.rng = b"null"
         while True:
             attachment = save._attachment = self._link.connected(beginning=True)
-            plan = self._plan_for(walked.leaves)
+            plan = self._plan_for(walked)
             contents = pb.Contents(
                 part=self._describe(walked, plan, save.step), shards=plan.shards, header=msgspec.json.encode(header)
             )
@@ -117,13 +118,16 @@ class Saver:
 
     def _expect(self, state: Mapping[str, Any]) -> Footprint:
         walked = self._walker.walk(state)
-        plan = self._plan_for(walked.leaves + _expected_state(walked))
+        walked.leaves += _expected_state(walked)
+        plan = self._plan_for(walked)
         return Footprint([array.nbytes for array in plan.arrays.values()], walked.devices)
 
-    def _plan_for(self, leaves: list[Leaf]) -> Plan:
+    def _plan_for(self, walked: Walked) -> Plan:
+        leaves = walked.leaves
         plan, largest, drifted = self._plan, self._link.attachment.largest_shard, self._link.drifted
         if not plan or (plan.leaves, plan.largest_shard, plan.drifted) != (leaves, largest, drifted):
-            plan = self._plan = Plan(leaves, self._link.rank, largest, drifted, compress=self._compress)
+            health = health_of(leaves, walked.tensors, walked.state_dicts)
+            plan = self._plan = Plan(leaves, health, self._link.rank, largest, drifted, compress=self._compress)
         return plan
 
     def _schedule_for(self, plan: Plan, walked: Walked) -> Schedule:

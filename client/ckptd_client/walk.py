@@ -31,6 +31,8 @@ log = logging.getLogger("ckptd")
 class Walked:
     leaves: list[Leaf]
     tensors: list[torch.Tensor]
+    state_dicts: set[str]
+    """The paths of the values that a module's `state_dict` has made."""
     items: dict[str, Item] = field(default_factory=dict)
     rng: bytes = b"null"
     devices: set[torch.device] = field(default_factory=set)
@@ -68,7 +70,7 @@ class Walker:
     def walk(self, state: Mapping[str, Any]) -> Walked:
         items = live_items(state)
         collector = Collector(self._placements, solo=self._solo, sections=self._sections)
-        walked = Walked(collector.leaves, collector.tensors)
+        walked = Walked(collector.leaves, collector.tensors, collector.state_dicts)
         foreign = any(
             item.kind == "stateful" and not type(item.value).__module__.startswith("torch.") for item in items
         )

@@ -39,6 +39,8 @@ class OptimizerWalk:
         """The leaves of the parameters of those in `hooked`, and of the others."""
         self._held: set[int] = set()
         self._lacking: dict[str, str] = {}
+        if gradients.wanted.get():
+            gradients.watch_steps()
 
     def encode(self, item: LiveItem) -> Node:
         collector, optimizer, declared = self._collector, item.value, self._collector.placement
@@ -174,7 +176,7 @@ class OptimizerWalk:
             elif gradient is not None:
                 unreduced[keys[parameter][0]] = gradient
         if waiting and gradients.may_predate_marks(item.value):
-            reason = "a step before ckptd_client was imported may have used them"
+            reason = "a step before Client was imported may have used them"
         if waiting and modules and not synced and (self._solo or not self._orphaned.isdisjoint(modules)):
             reason = "other ranks have their own, which DDP has not averaged yet"
         found: dict[str, Any] = {keys[id(each)][0]: each.grad for each in waiting or ()}
