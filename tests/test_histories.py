@@ -1,4 +1,4 @@
-"""Random histories of saves that overlap or are cut short, restores, tags, prunes, deletions and crashes, against a model."""
+"""Random histories against a model: saves that overlap or are cut short, restores, tags, prunes, deletions, crashes."""
 
 import contextlib
 import functools
@@ -24,6 +24,7 @@ from support.cli import ckptd
 from support.memory import new_launch, write_part
 from support.steps import assert_at, repository_of, state_at, whole_steps
 
+DISTURBANCES = ["handler saves", "thread saves", "Ctrl-C", "Ctrl-C twice"]
 picks = st.integers(0, 100)
 numbers = itertools.count(1)
 
@@ -84,7 +85,11 @@ class History(RuleBasedStateMachine):
         for step, health, loss in saves:
             self.save_by(self.job, step, health < 3, loss)
 
-    @rule(step=st.integers(0, 5), how=st.sampled_from(["handler saves", "thread saves", "Ctrl-C", "Ctrl-C twice"]))
+    @rule(step=st.integers(0, 5), ways=st.permutations(DISTURBANCES))
+    def disturb_saves(self, step, ways):
+        for how in ways:
+            self.disturb_a_save(step, how)
+
     def disturb_a_save(self, step, how):
         """From within its walk, which is when a second save once overtook the first."""
 
@@ -266,7 +271,6 @@ def test_the_store_follows_the_model(store, serve):
         suppress_health_check=list(HealthCheck),
     )
     run_machine(lambda: History(store, seen, models), settings=options)
-    disturbances = {"handler saves", "thread saves", "Ctrl-C", "Ctrl-C twice"}
     assert seen == {
         "pruned",
         "fell back",
@@ -274,5 +278,5 @@ def test_the_store_follows_the_model(store, serve):
         "lost in mid-save",
         "overtaken",
         "run removed",
-        *disturbances,
+        *DISTURBANCES,
     }
