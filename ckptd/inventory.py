@@ -34,7 +34,7 @@ def loss(repository: "Repository", run: str, id: str, expected: Sizes) -> str | 
     if keys.fence_key(run, id) in stored:
         return f"{repository.where(f'{run}/{id}')} is being deleted"
     for key, size in expected.items():
-        if key not in stored or (stored[key] != size and not _has_size(repository.store, key, size)):
+        if stored.get(key) != size and not _has_size(repository.store, key, size):
             return f"{repository.where(key)} has been {'cut short or changed' if key in stored else 'deleted'}"
     return None
 
@@ -58,5 +58,5 @@ def is_complete(repository: "Repository", snapshot: Snapshot) -> bool:
 
 
 def _has_size(store: Store, key: str, size: int) -> bool:
-    """NFS may list the size that a file had while another node was writing it. Opening it brings that up to date."""
+    """A cached listing may lack a file that another node wrote, or give an earlier size. Reading it settles that."""
     return store.read_into(key, size - 1, memoryview(bytearray(2))) == 1

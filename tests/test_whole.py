@@ -159,6 +159,18 @@ def test_a_shard_that_goes_before_the_commit_is_written_fails_the_save():
             break
 
 
+def test_an_object_that_a_stale_listing_lacks_fails_no_save():
+    class Stale(MemoryStore):
+        def walk(self, folder):
+            return {key: size for key, size in super().walk(folder).items() if not key.endswith("c.0")}
+
+    ledger = new_launch(repository := Repository(Stale()))
+    for step in (1, 2):
+        commit(ledger, step, step)
+    assert [each.step for each in repository.prune("run", Policy(keep_last=1))] == [1]
+    assert not repository.found_damaged("run")
+
+
 def test_debris_goes_from_a_full_disk():
     class Full(MemoryStore):
         def publish(self, key, data):
