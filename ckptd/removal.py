@@ -48,6 +48,7 @@ def prune(
     dry_run: bool,
     reader: HistoryReader,
     warn: Callable[[str], object],
+    removed: Callable[[Snapshot], object],
 ) -> list[Snapshot]:
     complete: dict[str, bool] = {}
 
@@ -80,7 +81,12 @@ def prune(
     # A commit whose save failed, or is just ending, can be seen before it is durable.
     for id in way_back:
         repository.secure(run, id)
-    return [snapshot for snapshot in doomed if _remove_untagged(repository, run, snapshot.id)]
+    gone = []
+    for snapshot in doomed:
+        if _remove_untagged(repository, run, snapshot.id):
+            gone.append(snapshot)
+            removed(snapshot)
+    return gone
 
 
 def sweep(repository: "Repository", run: str, dry_run: bool) -> list[str]:

@@ -247,9 +247,10 @@ class Repository:
         dry_run: bool = False,
         reader: HistoryReader | None = None,
         warn: Callable[[str], object] = log.warning,
+        removed: Callable[[Snapshot], object] = lambda _: None,
     ) -> list[Snapshot]:
         """Apply `policy`, and return what it removes. Whoever prunes a run repeatedly keeps a `reader` for it."""
-        return removal.prune(self, run, policy, lineage, dry_run, reader or HistoryReader(self, run), warn)
+        return removal.prune(self, run, policy, lineage, dry_run, reader or HistoryReader(self, run), warn, removed)
 
     def sweep(self, run: str, *, dry_run: bool = False) -> list[str]:
         """Delete the debris of saves that can no longer be committed, because a later one has been."""

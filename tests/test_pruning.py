@@ -5,10 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from ckptd.daemon.launch import Launch
+from ckptd.daemon.resources import Resources
+from ckptd.format import keys
 from ckptd.repository import Repository
 from ckptd.retention import Policy
 from ckptd_client import Client
 from ckptd_client.integrations.janitor import Janitor
+from support.jobs import eventually
 from support.memory import MemoryStore, commit, new_launch
 from support.steps import repository_of, state_at
 
@@ -25,6 +29,23 @@ def test_a_save_makes_as_many_requests_in_a_long_run_as_in_a_short_one(s3_url, s
             requests[step] = Counter(request.operation for request in s3_proxy.requests())
     assert (requests[16], requests[17]) == (requests[6], requests[7])
     assert [each.step for each in repository_of(s3_url).history("run").snapshots] == [1, *range(2, 17, 2), 17]
+
+
+def test_a_long_prune_counts_as_progress_for_the_saves_behind_it():
+    class Watched(MemoryStore):
+        def delete(self, doomed):
+            seen.extend(launch.progress for key in doomed if key in commits)
+            super().delete(doomed)
+
+    resources, seen = Resources(Watched(), 1 << 20), []
+    ledger = new_launch(resources.repository)
+    commits = [keys.commit_key("run", commit(ledger, step, step).id) for step in range(1, 6)]
+    with resources.lock:
+        launch = Launch(resources, "run", ledger.launch, 1, 60, lambda: None)
+        launch.policy, launch._lineage = Policy(keep_last=1), "line"
+        launch._tidy_soon()
+    eventually(lambda: launch.finished)
+    assert len(set(seen)) == 4
 
 
 def flip(path):

@@ -20,6 +20,7 @@ from ckptd.format import keys
 from ckptd.format.metadata import Commit, Metrics
 from ckptd.history import HistoryReader
 from ckptd.retention import Policy
+from ckptd.snapshot import Snapshot
 from ckptd.v1 import daemon_pb2 as pb
 
 _ORPHAN_PATIENCE = 20.0
@@ -285,13 +286,17 @@ class Launch:
     def _tidy(self) -> None:
         repository = self._resources.repository
         if self.policy.deletes:
-            for snapshot in repository.prune(
-                self.run, self.policy, self._lineage, reader=self._history, warn=self._warn
-            ):
-                log_event("pruned", logging.DEBUG, run=self.run, id=snapshot.id, step=snapshot.step)
+            repository.prune(
+                self.run, self.policy, self._lineage, reader=self._history, warn=self._warn, removed=self._pruned
+            )
         if not self._swept:
             repository.sweep(self.run)
             self._swept = True
+
+    def _pruned(self, snapshot: Snapshot) -> None:
+        log_event("pruned", logging.DEBUG, run=self.run, id=snapshot.id, step=snapshot.step)
+        with self._changed:
+            self._steps += 1  # or a long prune would pass for a stall, and fail the saves that wait behind it
 
     def _warn(self, text: str) -> None:
         if text != self._warned:
