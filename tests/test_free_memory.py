@@ -39,6 +39,15 @@ SLOT = 4 * MIB + HEADER
             40,
         ),
         (
+            "0::/job",
+            {
+                "job/memory.max": 100 * MIB,
+                "job/memory.current": 100 * MIB,
+                "job/memory.stat": f"active_file 0\ninactive_file {MIB}\nshmem {MIB}\nslab_reclaimable {60 * MIB}",
+            },
+            61,
+        ),
+        (
             "4:memory:/job",
             {
                 "memory/job/memory.limit_in_bytes": 100 * MIB,

@@ -42,6 +42,7 @@ def free_memory(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT, machine: P
         with contextlib.suppress(OSError, KeyError):
             counts = _fields(folder / "memory.stat")
             cached = counts[f"{prefix}active_file"] + counts[f"{prefix}inactive_file"]
+            cached += counts.get("slab_reclaimable", 0)  # their names and inodes, which only version 2 tells apart
         with contextlib.suppress(OSError):
             free.append(limit - int((folder / usage).read_text()) + cached)
     return max(min(free), 0)
