@@ -13,7 +13,7 @@ from botocore.credentials import SSOProvider
 
 from ckptd.connection import control
 from ckptd.errors import StoreError
-from ckptd.stores import open_store, s3_link
+from ckptd.stores import object_settings, open_store, s3_link
 from ckptd_client import Client, load
 from support.proxy import Proxy
 from support.s3 import KMS_KEY, Bucket, run_server
@@ -334,6 +334,14 @@ def test_clients_share_a_daemon_only_if_their_settings_mean_the_same(s3_url, con
         assert daemons_with("encrypted") == 2
         monkeypatch.chdir("other")
         assert daemons_with("another-file") == 3
+
+
+def test_the_order_of_a_setting_s_keys_does_not_set_a_client_apart_from_a_daemon(configure):
+    def asking(**metadata):
+        configure(s3_additional_kwargs={"Metadata": metadata})
+        return object_settings("s3://bucket")
+
+    assert asking(team="ml", cost="7") == asking(cost="7", team="ml") != asking(cost="8", team="ml")
 
 
 def test_a_served_daemon_without_the_encryption_that_a_client_asks_for_gets_none_of_its_data(s3_url, configure, serve):

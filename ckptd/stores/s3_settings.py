@@ -59,7 +59,8 @@ def _parse(name: str, value: Any) -> Any:
 def object_settings() -> set[str]:
     """What is asked of each object that is written, such as its encryption, in a form that gives no key away."""
     asked = fsspec_options().get("s3_additional_kwargs", {})
-    return {f"{name}={hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]}" for name, value in asked.items()}
+    spelled = {name: json.dumps(value, sort_keys=True).encode() for name, value in asked.items()}
+    return {f"{name}={hashlib.sha256(value).hexdigest()[:16]}" for name, value in spelled.items()}
 
 
 def daemon_environment() -> dict[str, str]:
