@@ -24,7 +24,7 @@ def test_a_snapshot_can_be_named_in_every_way(store):
 
 
 @pytest.mark.parametrize("restart", [False, True])
-def test_after_a_rollback_a_step_alone_is_refused_until_only_one_snapshot_lacks_the_score(store, restart):
+def test_after_a_rollback_a_step_alone_is_refused_until_only_the_newest_lacks_the_score(store, restart):
     client = Client("run", store=store)
     client.save(state_at(1), step=1)
     abandoned = client.save(state_at(2), step=2).wait()
@@ -41,6 +41,17 @@ def test_after_a_rollback_a_step_alone_is_refused_until_only_one_snapshot_lacks_
     assert scores(store) == [(1, None), (2, 5), (2, 6)]
     with Client("run", store=store) as evaluator, pytest.raises(UsageError, match="more than once"):
         evaluator.report(2, {"other": 1})
+
+
+def test_a_second_score_for_a_step_does_not_land_on_an_abandoned_snapshot(store):
+    with Client("run", store=store) as client:
+        client.save(state_at(1), step=1)
+        client.save(state_at(2), step=2)
+        client.restore(state_at(0), 1)
+        client.save(state_at(2), step=2, metrics={"score": 5})
+        with pytest.raises(UsageError, match="more than once"):
+            client.report(2, {"score": 6})
+    assert scores(store) == [(1, None), (2, None), (2, 5)]
 
 
 def test_a_failed_save_and_another_lineage_are_no_rivals(store):

@@ -35,7 +35,7 @@ class Scores:
         self._scored[id] = tuple({*self._scored.get(id, ()), *metrics})
 
     def snapshot_of(self, step: int, metrics: Collection[str], lineage: str) -> str | None:
-        """The step's one snapshot, or the one of several that still lacks these metrics. None if it has gone."""
+        """The step's one snapshot, or the newest of several if it alone lacks these metrics. None if it has gone."""
         if own := self._ids.get(step):
             ids = [id for id in own if not self._has_failed(id)] or own[-1:]
             rivals = [] if self._resumed_at is None else self._elsewhere(fresh=False)
@@ -44,7 +44,9 @@ class Scores:
             ids, rivals = [], self._elsewhere(fresh=True)
         scored = {each.id: {*each.metrics, *self._scored.get(each.id, ())} for each in rivals if each.step == step}
         scored |= {id: set(self._scored[id]) for id in ids}
-        wanting = [id for id, names in scored.items() if not names.issuperset(metrics)] or list(scored)
+        wanting = sorted(scored, key=keys.order)
+        if [id for id in wanting if not scored[id].issuperset(metrics)] == wanting[-1:]:
+            del wanting[:-1]
         if len(wanting) > 1:
             raise UsageError(
                 f"step {step} has been saved more than once, as {some(f'{self._run}@{id}' for id in wanting)}. "
