@@ -17,6 +17,7 @@ import ckptd_client
 from ckptd import UsageError
 from ckptd_client import Client, load
 from ckptd_client.capture import Capture
+from ckptd_client.stopping import SignalWatch
 from support.jobs import run_alone
 from support.states import assert_same, frozen_copy, trained
 from support.steps import debris_in, steps_in
@@ -207,3 +208,19 @@ def terminate_children(rank, store):
 
 def test_a_child_that_is_terminated_as_it_starts_ends(store):
     run_alone(terminate_children, store)
+
+
+def watch_in_a_child(rank):
+    def watch_for_a_while():
+        SignalWatch().close()
+        signal.raise_signal(signal.SIGTERM)
+
+    with contextlib.closing(SignalWatch()):
+        child = multiprocessing.Process(target=watch_for_a_while)
+        child.start()
+        child.join()
+    return child.exitcode
+
+
+def test_a_child_whose_own_watch_has_closed_can_be_terminated():
+    assert run_alone(watch_in_a_child) == -signal.SIGTERM

@@ -61,6 +61,7 @@ def _after_fork() -> None:
 
 def _in_child() -> None:
     """A forked worker must still end when its parent terminates it."""
+    _watches.clear()
     _put_back()
     _after_fork()
 
