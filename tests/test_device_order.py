@@ -19,7 +19,7 @@ from ckptd.slots import Mapping, new_arena, place_arena
 from ckptd_client import Client, Loader, capture, copier, load, load_into, schedule
 from support.daemons import stop_daemons
 from support.gpu import install
-from support.jobs import eventually, run_ranks
+from support.jobs import eventually, run_alone, run_ranks
 from support.states import assert_same, frozen_copy, make_model, train, trained
 
 
@@ -241,17 +241,8 @@ class Generator:
     def set_state(self, state):
         (self.seed, self.offset), self.reseeded = state.view(torch.int64).tolist(), True
 
-    def set_offset(self, offset):
-        self.offset = offset
 
-    def get_offset(self):
-        return self.offset
-
-    def initial_seed(self):
-        return self.seed
-
-
-def test_a_save_never_reseeds_a_gpus_generator_unless_the_state_did(store, monkeypatch):
+def test_a_save_sets_a_gpus_generator_only_if_the_state_has_changed_it(store, monkeypatch):
     def state_dict():
         generators[1].offset += 4
         generators[2].seed = 8
@@ -263,7 +254,7 @@ def test_a_save_never_reseeds_a_gpus_generator_unless_the_state_did(store, monke
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     with Client("run", store=store) as client:
         client.save({"drawing": SimpleNamespace(state_dict=state_dict)}, step=1)
-    assert [(each.seed, each.offset, each.reseeded) for each in generators] == [(7, 0, False)] * 2 + [(7, 0, True)]
+    assert [(each.seed, each.offset, each.reseeded) for each in generators] == [(7, 0, False)] + [(7, 0, True)] * 2
 
 
 def under_another_default_device(rank, store):
@@ -288,3 +279,11 @@ def under_another_default_device(rank, store):
 
 def test_nothing_is_made_on_the_default_device(store):
     run_ranks(under_another_default_device, 2, store)
+
+
+def modes_in_a_worker(rank):
+    return list(Loader(torch.arange(2), 2, num_workers=1, collate_fn=torch.overrides.has_torch_function))
+
+
+def test_a_loaders_workers_call_torch_directly_when_the_default_device_is_the_cpu():
+    assert run_alone(modes_in_a_worker) == [False]

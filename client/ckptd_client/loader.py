@@ -154,7 +154,8 @@ class Loader:
             shielded_from_birth(context.get_start_method()) if self._loader.num_workers else contextlib.nullcontext()
         )
         # DataLoader draws its seed on the default device, which must be its generator's. Workers cannot use a GPU.
-        with shield, torch.device("cpu"):
+        # A forked worker never leaves the block, so there it would send each of torch's calls through Python.
+        with shield, contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
             return iter(self._loader)
 
 

@@ -51,18 +51,14 @@ def undisturbed() -> Iterator[None]:
     """Undo whatever the users' own `state_dict` and `load_state_dict` methods draw."""
     gpus = rank_gpus((), alone=True)
     streams = get_streams(gpus)
-    places = [(each.initial_seed(), each.get_offset()) for each in (torch.cuda.default_generators[i] for i in gpus)]
     try:
         yield
     finally:
         set_streams(streams, ())
-        # Setting a GPU's state, even to what it is, makes cuDNN seed its RNN dropout anew. Moving its offset does not.
-        for index, state, (seed, offset) in zip(gpus, streams["cuda"], places, strict=True):
-            generator = torch.cuda.default_generators[index]
-            if generator.initial_seed() != seed:
+        for index, state in zip(gpus, streams["cuda"], strict=True):
+            # Setting a GPU's state or offset, even to what it is, makes cuDNN seed its RNN dropout anew.
+            if state_bytes(generator := torch.cuda.default_generators[index]) != state:
                 set_state_bytes(generator, state)
-            elif generator.get_offset() != offset:
-                generator.set_offset(offset)
 
 
 def state_bytes(generator: torch.Generator) -> bytes:
