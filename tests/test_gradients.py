@@ -115,6 +115,26 @@ def test_a_compiled_step_marks_its_gradients(runs):
     assert stored_gradients(runs, runs.save(state)) == []
 
 
+def test_a_step_still_compiles_into_a_full_graph(runs):
+    class Descent(torch.optim.Optimizer):  # torch's own break the graph themselves
+        @torch.no_grad()
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                each.add_(each.grad, alpha=-0.1)
+
+    def build():
+        return {"model": (model := make_model()), "optimizer": Descent(model.parameters(), {})}
+
+    runs.carry(build(), state := build())  # a restore adds a hook too
+    step = torch.compile(lambda: state["optimizer"].step(), fullgraph=True, backend=lambda graph, _: graph)
+    backward(state)
+    step()
+    assert "may not be exact" in runs.carry(state, live := build())
+    assert gradients(live) == [None] * 6
+    state["optimizer"].zero_grad()
+    assert not runs.carry(state, build())
+
+
 def test_a_rollback_drops_the_gradients_of_the_abandoned_step(runs):
     run = runs.save(state := trained())
     state["optimizer"].zero_grad()

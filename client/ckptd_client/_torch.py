@@ -96,6 +96,22 @@ def uncompiled(function: F) -> F:
     return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)  # type: ignore[no-any-return]
 
 
+def run_while_tracing(function: F) -> F:
+    """As `torch.compiler.assume_constant_result`, which imports the compiler too."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@run_while_tracing
+def in_full_graph() -> bool:
+    """Whether the compiler is tracing the caller with `fullgraph=True`, where a call of `uncompiled` is an error."""
+    try:
+        tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+        return bool(tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+    except (AttributeError, KeyError):
+        return False
+
+
 def replicated_beside(example: Any, shape: tuple[int, ...]) -> torch.Tensor:
     """A pattern for `empty_like`. It is on the meta device, since `from_local` copies from any other to the mesh's."""
     from torch.distributed.tensor import DTensor

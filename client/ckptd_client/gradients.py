@@ -28,6 +28,8 @@ class _Steps:
         self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         """Those that have taken a step or been restored."""
         self.last = 0
+        self.unseen: set[type] = set()
+        """The classes of those whose step has been compiled into a full graph, which can leave no marks."""
 
 
 _steps = _Steps()
@@ -74,6 +76,10 @@ def may_predate_marks(optimizer: Optimizer) -> bool:
     return any(isinstance(state, dict) and state and state.get("step", 1) for state in states)
 
 
+def steps_unseen(optimizer: Optimizer) -> bool:
+    return type(optimizer) in _steps.unseen
+
+
 def known_optimizers() -> list[Optimizer]:
     return list(_steps.optimizers.values())
 
@@ -87,8 +93,20 @@ def _is_zero(parameter: torch.Tensor) -> bool:
     return not (_torch.sparse_components(local)[-1] if local.layout is not torch.strided else local).any()
 
 
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_dynamo_compiling() and _torch.in_full_graph():
+        _note_unseen(type(optimizer))
+    else:
+        _mark_used(optimizer)
+
+
+@_torch.run_while_tracing
+def _note_unseen(kind: type) -> None:
+    _steps.unseen.add(kind)
+
+
 @_torch.uncompiled
-def _mark_used(optimizer: Optimizer, *_: object) -> None:
+def _mark_used(optimizer: Optimizer) -> None:
     if _steps.last != id(optimizer):
         _pass_over_leftovers(_steps.optimizers.get(_steps.last))
     _steps.count, _steps.last, _steps.optimizers[id(optimizer)] = _steps.count + 1, id(optimizer), optimizer
@@ -114,7 +132,7 @@ def _marking_skipped(step: Any) -> Any:
         before = _steps.count
         result = step(scaler, optimizer, *args, **kwargs)
         if _steps.count == before:
-            _mark_used(optimizer)
+            _after_step(optimizer)
         return result
 
     return marking
@@ -122,5 +140,5 @@ def _marking_skipped(step: Any) -> Any:
 
 @functools.cache
 def watch_steps() -> None:
-    register_optimizer_step_post_hook(_mark_used)
+    register_optimizer_step_post_hook(_after_step)
     torch.amp.GradScaler.step = _marking_skipped(torch.amp.GradScaler.step)  # type: ignore[method-assign]

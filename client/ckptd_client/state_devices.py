@@ -32,7 +32,8 @@ def follow_parameters(optimizer: Optimizer) -> None:
     move = torch.compiler.disable(_move_state)
 
     def before_step(optimizer: Optimizer, *_: object) -> None:
-        if restored_on:  # a hook cannot remove itself
+        # A hook cannot remove itself.
+        if restored_on and not (torch.compiler.is_dynamo_compiling() and _torch.in_full_graph()):
             move(optimizer, restored_on)
 
     if optimizer in _hooks:

@@ -177,6 +177,8 @@ class OptimizerWalk:
                 unreduced[keys[parameter][0]] = gradient
         if waiting and gradients.may_predate_marks(item.value):
             reason = "a step before Client was imported may have used them"
+        if waiting and gradients.steps_unseen(item.value):
+            reason = "a step that is compiled with fullgraph=True may have used them"
         if waiting and modules and not synced and (self._solo or not self._orphaned.isdisjoint(modules)):
             reason = "other ranks have their own, which DDP has not averaged yet"
         found: dict[str, Any] = {keys[id(each)][0]: each.grad for each in waiting or ()}
