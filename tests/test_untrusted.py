@@ -139,6 +139,12 @@ FORGERIES = {
     "a view past its base": lambda commit, part: part["table"]["tensors"].update(
         view=tensor(part) | {"pieces": [], "base": "own", "base_offset": 1}
     ),
+    "a vast view of one element": lambda commit, part: (
+        part["table"]["tensors"].update(
+            view=tensor(part) | {"pieces": [], "base": "own", "shape": [1 << 40], "strides": [0]}
+        ),
+        value(["tensor", "view"])(commit, part),
+    ),
     "a special attribute": value(["tensor", "own", False, {"__class__": 1}]),
     "a layout that is a function": value(["torch.layout", "load"]),
     "a vast quantized tensor": value(["quantized", ["list", *[["tensor", "own"]] * 3], "qint8", [1 << 40], 0]),

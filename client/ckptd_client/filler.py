@@ -120,17 +120,16 @@ class Filler(Decoder):
         if (tensor := self._new.get(key)) is not None:
             return tensor
         stored = source.tensor
+        if like is None and not self.catalog.is_one_piece(source):  # or metadata could ask for more than is stored
+            self.catalog.locate(source, Box.whole(stored.shape))
         if like is not None:
             tensor = torch.empty_like(like, dtype=dtype, device=device)
         elif stored.base and (tensor := self._view(source, device, dtype)) is not None:
             return self._new.setdefault(key, tensor)
+        elif stored.strides:
+            tensor = strided_empty(stored.shape, stored.strides, dtype, device)
         else:
-            if not self.catalog.is_one_piece(source):  # or metadata could ask for more memory than there are bytes
-                self.catalog.locate(source, Box.whole(source.tensor.shape))
-            if stored.strides:
-                tensor = strided_empty(stored.shape, stored.strides, dtype, device)
-            else:
-                tensor = torch.empty(size=stored.shape, dtype=dtype, device=device)
+            tensor = torch.empty(size=stored.shape, dtype=dtype, device=device)
         self._new[key] = tensor
         if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_meta:
             local = tensor
