@@ -175,6 +175,9 @@ def data_marks():
     assert mark(rows[:3].numpy()) != mark(rows[3:].numpy())
     assert mark(Files("job-1", "ab")) == mark(Files("job-2", "ab")) != mark(Files("job-1", "ac"))
     assert mark(rows, sampler=SubsetRandomSampler([0, 1])) != mark(rows, sampler=SubsetRandomSampler([0, 2]))
+    for one, other in [([[0], [1, 2]], [[0, 1], [2]]), (["a", "b"], ["a", "c"])]:  # buckets, and keys
+        assert mark(rows, sampler=SubsetRandomSampler(one)) != mark(rows, sampler=SubsetRandomSampler(other))
+    assert mark(type("Endless", (torch.utils.data.Dataset,), {"__len__": None})(), sampler=[0])
     model, trainer = Net(), make_trainer([CkptdCallback("run", store="store")], max_steps=3)
     model.train_dataloader = lambda: DataLoader(Stream(), batch_size=2)
     trainer.fit(model, ckpt_path="last")
@@ -231,6 +234,32 @@ def test_slurms_signal_is_answered_at_the_end_of_the_batch(store, world_size, wa
     resumed, said = call(fit, world_size, store, seed=99, resume="hpc", **options)
     assert_continues(resumed, straight, left)
     assert "not exact" not in said
+
+
+def validate_uneven_streams(store):
+    from support.lightning_jobs import CkptdCallback, Net, Slurm, make_trainer
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter([(torch.ones(8),)] * (1 + 2 * trainer.global_rank))
+
+    class Streaming(Net):
+        def val_dataloader(self):
+            return torch.utils.data.DataLoader(Stream())
+
+        def validation_step(self, batch, index):
+            validated.append(index)
+
+    validated = []
+    options = {"max_epochs": 1, "limit_val_batches": 5, "num_sanity_val_steps": 0}
+    trainer = make_trainer([CkptdCallback("run", store=store)], plugins=[Slurm()], **options)
+    trainer.fit(Streaming())
+    return validated
+
+
+def test_under_slurm_the_ranks_may_validate_streams_of_unequal_length(store):
+    assert call(validate_uneven_streams, 2, store)[0] == [[0], [0, 1, 2]]
+    assert steps(store) == [4]
 
 
 def spawned_twice(store):

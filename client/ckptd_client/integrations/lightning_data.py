@@ -58,15 +58,22 @@ def replayable_batches(trainer: Trainer) -> list[int] | None:
     """Each loader's length, if the RNG streams and the epoch alone decide their order. Going through the same epoch
     again then leads to the same position. A stream, or a sampler of the user's, may keep a position by itself."""
     loaders = flattened(trainer.train_dataloader)
-    plain = all(
-        isinstance(each, DataLoader)
-        and not hasattr(each, "state_dict")
-        and not isinstance(each.dataset, IterableDataset)
-        and type(each.batch_sampler) in (BatchSampler, type(None))
-        and type(own_sampler(each)).__module__.startswith("torch.")
-        for each in loaders
-    )
+    plain = all(_is_stock(each) and not hasattr(each, "state_dict") for each in loaders)
     return [len(each) for each in loaders] if plain and loaders else None
+
+
+def has_true_length(data: Any) -> bool:
+    """A stream, or a sampler of the user's, may end sooner than its length or `limit_val_batches` says."""
+    return all(isinstance(each, Loader) or _is_stock(each) for each in flattened(data))
+
+
+def _is_stock(loader: Any) -> bool:
+    return (
+        isinstance(loader, DataLoader)
+        and not isinstance(loader.dataset, IterableDataset)
+        and type(loader.batch_sampler) in (BatchSampler, type(None))
+        and type(own_sampler(loader)).__module__.startswith("torch.")
+    )
 
 
 def _loaders(trainer: Trainer) -> list[Loader]:

@@ -6,6 +6,7 @@ the same model with the same hyperparameters on the same data.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import enum
 import numbers
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
@@ -126,7 +128,7 @@ def _loader(loader: Any) -> Any:
 
 def _dataset(data: Any, depth: int = 0) -> Any:
     """What tells one fold from another. No sample is fetched: that may open files, or take long."""
-    if isinstance(data, IterableDataset) or not hasattr(data, "__len__") or depth > 8:
+    if isinstance(data, IterableDataset) or sized_len(data) is None or depth > 8:
         return type(data).__qualname__
     if isinstance(data, Subset):
         return [_dataset(data.dataset, depth + 1), _table(data.indices, whole=True)]
@@ -150,9 +152,9 @@ def _table(rows: Any, *, whole: bool = False) -> str | None:
     if not isinstance(rows, list | tuple | range | torch.Tensor | np.ndarray) or getattr(rows, "ndim", 1) == 0:
         return None
     if whole:
-        return xxhash.xxh3_64_hexdigest(
-            torch.as_tensor(np.array(rows) if isinstance(rows, np.ndarray) else rows).cpu().long().numpy().tobytes()
-        )
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # such as keys, or a list for each bucket
+            numbered = torch.as_tensor(np.array(rows) if isinstance(rows, np.ndarray) else rows)
+            return xxhash.xxh3_64_hexdigest(numbered.cpu().long().numpy().tobytes())
     return _digest([_row(rows[index]) for index in range(0, len(rows), -(-len(rows) // _SAMPLES) or 1)])
 
 

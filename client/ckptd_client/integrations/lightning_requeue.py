@@ -2,7 +2,6 @@
 likely in the middle of a batch, from where no resume is exact. Here the handler waits for the batch's end."""
 
 import contextlib
-import math
 import signal
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from ckptd_client.integrations.hooks import wrapped
+from ckptd_client.integrations.lightning_data import has_true_length
 from ckptd_client.integrations.lightning_progress import Progress
 
 RELIED_ON = ("_signal_connector._slurm_sigusr_handler_fn", "_accelerator_connector.cluster_environment")
@@ -40,8 +40,8 @@ class Requeue:
         trainer, self._in_step = self._trainer, False
         if self._active and not trainer.sanity_checking:
             batches = sum(trainer.fit_loop.epoch_loop.val_loop.max_batches)
-            same = trainer.strategy.broadcast(batches) == batches and math.isfinite(batches)
-            self._in_step = trainer.strategy.reduce_boolean_decision(same)
+            same = trainer.strategy.broadcast(batches) == batches and has_true_length(trainer.val_dataloaders)
+            self._in_step = trainer.world_size == 1 or trainer.strategy.reduce_boolean_decision(same)
 
     def after_validation_batch(self) -> None:
         if self._in_step:
