@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from hypothesis.stateful import run_state_machine_as_test as run_machine
 
 import ckptd_client.client
-from ckptd import DamageError, SaveError, StoreError
+from ckptd import DamageError, NotFoundError, SaveError, StoreError
 from ckptd.format.keys import snapshot_id
 from ckptd.retention import Policy
 from ckptd_client import Client
@@ -46,6 +46,7 @@ class Launch:
     number: int
     lineage: int
     keep_last: int | None
+    fresh: bool = True
 
 
 class History(RuleBasedStateMachine):
@@ -134,15 +135,18 @@ class History(RuleBasedStateMachine):
         elif healthy:
             self.restore_to(None, healthy[-1])
             self.seen.update(["fell back"] if healthy[-1] is not self.saved[-1] else [])
-        else:
+        elif self.job.fresh:
             assert self.job.client.restore(state_at(-1)) is None
+        else:
+            with pytest.raises(NotFoundError, match="every snapshot of run"):
+                self.job.client.restore(state_at(-1))
 
     def restore_to(self, ref, expected):
         state = state_at(-1)
         assert self.job.client.restore(state, ref).snapshot.id == expected.id
         if expected.healthy:
             assert_at(state, expected.step)
-        self.job.lineage = expected.lineage
+        self.job.lineage, self.job.fresh = expected.lineage, False
 
     @precondition(lambda self: self.saved)
     @rule(pick=picks)
@@ -227,6 +231,7 @@ class History(RuleBasedStateMachine):
     @precondition(lambda self: self.saved)
     @rule(pick=picks)
     def remove(self, pick):
+        self.job.fresh &= all(each.launch != self.job.number for each in self.saved)
         self.repository.remove(self.run, self.saved.pop(pick % len(self.saved)).id)
 
     @precondition(lambda self: len(self.saved) > 3)

@@ -134,6 +134,11 @@ def test_last_with_the_default_dirpath_takes_no_other_fit_for_its_own(store):
         "the hyperparameter activation": {"net": {"fold": [0, 1, 2, 4], "activation": torch.nn.Tanh}},
         "the model": {"net": {"fold": [0, 1, 2, 4], "activation": torch.nn.Tanh}, "manual": True},
         "the folder for logs": {"net": {"fold": [0, 1, 2, 3]}, "csv": {"save_dir": "logs", "version": "seed-1"}},
+        "the seed": {
+            "net": {"fold": [0, 1, 2, 3]},
+            "csv": {"save_dir": "logs", "version": "seed-1"},
+            "seed_everything": 3,
+        },
     }
     firsts = []
     for difference, options in fits.items():

@@ -163,7 +163,7 @@ def test_late_metrics_and_tags_count(store, caplog):
         client.wait()
         assert steps_in(store) == [1, 5]
         assert any("late metrics were dropped" in message for message in caplog.messages)
-        with pytest.raises(NotFoundError, match="before the step has been saved"):
+        with pytest.raises(NotFoundError, match="step 6, which has not been saved"):
             client.report(6, {"accuracy": 1.0})
     assert len(repository.store.children("run/.metrics")) == 3
 

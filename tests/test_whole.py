@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptd import DamageError, SaveError, StoreError
+from ckptd import DamageError, NotFoundError, SaveError, StoreError
 from ckptd.commit import Ledger
 from ckptd.format import keys
 from ckptd.repository import Repository
@@ -250,3 +250,13 @@ def test_a_run_that_is_removed_under_its_job_is_no_fresh_start(store):
     assert repository_of(store).store.walk("run") == {}
     with Client("run", store=store) as client:
         assert client.restore(state_at(0)) is None
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_a_job_whose_snapshots_are_removed_one_by_one_does_not_start_afresh(store, restores):
+    saved(store, [1] * restores)
+    with Client("run", store=store) as client:
+        client.restore(state_at(0)) or client.save(state_at(1), step=1).wait()
+        ckptd("rm", "run@1", "--yes", store=store)
+        with pytest.raises(NotFoundError, match="every snapshot of run 'run' has been deleted"):
+            client.restore(state_at(0))

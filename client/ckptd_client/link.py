@@ -30,7 +30,8 @@ from ckptd_client.pending import PendingSave
 
 log = logging.getLogger("ckptd")
 
-_MARKER_PATIENCE = 2.0
+_MARKER_PATIENCE = 65.0
+"""Seconds for which a mount may go on saying that a new file is missing."""
 _FIRST_CONNECT_PATIENCE = 5.0
 _SIGNAL_DELAY = 0.05
 
@@ -57,6 +58,8 @@ class Link:
         self.launch = ""
         self.saves = 0
         self.closed = False
+        self.has_snapshot = False
+        """The job has committed or restored one, so it is past its fresh start."""
         self.drifted: frozenset[str] = frozenset()
         self._changed = threading.Condition()
         self._wakes = self._notices = self._reports = 0
@@ -346,7 +349,7 @@ class Link:
                     log.error("%s", save._failure())
             else:
                 save._outcome = snapshot = Snapshot(self.run, outcome)
-                save._staged = True
+                save._staged = self.has_snapshot = True
                 news = bool(outcome.nan) or not self.drifted.issuperset(outcome.drifted)
                 for note in snapshot.notes if news else ():
                     log.warning("step %d of run %r: %s", save.step, self.run, note)

@@ -54,8 +54,16 @@ def resume(link: Link, ranks: Ranks, restoration: Restoration, ref: Ref | None) 
         announce(restored, "resumed", ranks.rank)
         return restored
 
+    def check_fresh() -> None:
+        if link.has_snapshot:
+            raise NotFoundError(f"every snapshot of run {link.run!r} has been deleted since this job saved or restored")
+
     named = (lambda: link.repository.resolve(ref)) if ref else None
-    return fall_back(link, ranks, Search(link.repository, link.run, hopeless, named), restore)
+    if restored := fall_back(link, ranks, Search(link.repository, link.run, hopeless, named), restore):
+        link.has_snapshot = True
+    else:
+        ranks.together(check_fresh, "call restore")
+    return restored
 
 
 def fall_back(link: Link, ranks: Ranks, search: Search, use: Callable[[Snapshot, list[str]], T]) -> T | None:

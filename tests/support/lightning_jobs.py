@@ -157,6 +157,8 @@ def make_trainer(callbacks, **options):
 def fit(store, *, seed=0, run="run", resume=None, kill=None, hold=None, ema=False, net=(), saving=(), **options):
     """Without a `store`, it is plain Lightning."""
     seed_all(seed + (dist.get_rank() if dist.is_initialized() else 0))
+    if announced := options.pop("seed_everything", None):
+        pl.seed_everything(announced)
     model = (Manual if options.pop("manual", False) else Net)(**dict(net))
     callbacks = [ModelCheckpoint(**{"dirpath": "files", "save_last": True} | dict(saving))]
     callbacks += [CkptdCallback(run, store=store)] if store else []

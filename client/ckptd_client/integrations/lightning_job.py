@@ -2,7 +2,7 @@
 
 A `dirpath` that the user has set says so. The default one does not: its version is new at each start, and the same
 for unrelated fits on new nodes. Then it is the same job if it logs to the same place but for that version, and trains
-the same model with the same hyperparameters on the same data.
+the same model with the same seed and hyperparameters on the same data.
 """
 
 import argparse
@@ -60,7 +60,8 @@ class Job:
             return
         module, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
         shapes = [(n, None if torch.nn.parameter.is_lazy(p) else p.shape) for n, p in module.named_parameters()]
-        facts = {"the folder for logs": _place(trainer), "the model": [type(module), shapes]}
+        facts: dict[str, Any] = {"the folder for logs": _place(trainer), "the model": [type(module), shapes]}
+        facts["the seed"] = os.environ.get("PL_GLOBAL_SEED")  # which `seed_everything` sets
         for owner, whose in [(module, "the"), (datamodule, "the data's")]:
             facts |= {f"{whose} hyperparameter {name}": value for name, value in getattr(owner, "hparams", {}).items()}
         self.marks = {name: _digest(_plain(value)) for name, value in facts.items()}
