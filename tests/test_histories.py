@@ -141,6 +141,11 @@ class History(RuleBasedStateMachine):
             with pytest.raises(NotFoundError, match="every snapshot of run"):
                 self.job.client.restore(state_at(-1))
 
+    @rule()
+    def diverge_and_restore(self):
+        self.save([(1, 0, 1), (2, 3, 0)])
+        self.restore()
+
     def restore_to(self, ref, expected):
         state = state_at(-1)
         assert self.job.client.restore(state, ref).snapshot.id == expected.id

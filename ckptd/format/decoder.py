@@ -107,8 +107,7 @@ class Decoder:
             return self.in_place(legacy, live if same else None, lambda: live.set_state(state))
         bits.state = state
         same = type(getattr(live, "bit_generator", None)) is type(bits)
-        # With the seed sequence too, so that `spawn` goes on as it would have.
-        update = functools.partial(live.bit_generator.__setstate__, bits.__getstate__()) if same else tuple
+        update = functools.partial(copy_bit_generator, live.bit_generator, bits) if same else tuple
         return self.in_place(np.random.Generator(bits), live if same else None, update)
 
     def _instance(self, tag: str, inner: Any, name: str, live: Any) -> Any:
@@ -142,6 +141,13 @@ class Decoder:
         note = f"{printable(name)} is not loaded here as it was saved, so it comes back as {kind.__name__}"
         if note not in self.notes:
             self.notes.append(note)
+
+
+def copy_bit_generator(target: Any, source: Any) -> None:
+    """With the seed sequence, so that `spawn` goes on as it would have. Before NumPy 2, only `__init__` sets that."""
+    lock = target.lock
+    target.__init__(source.seed_seq)
+    target.lock, target.state = lock, source.state
 
 
 def check_numpy_state(state: dict[str, Any]) -> None:

@@ -81,7 +81,7 @@ class Ref(NamedTuple):
             if selector.run != run:
                 raise UsageError(f"{selector!r:.200} is not a snapshot of run {run!r}")
             selector = selector.id
-        if isinstance(selector, SupportsIndex) and not isinstance(selector, bool):
+        if isinstance(selector, SupportsIndex) and not type(selector).__name__.startswith("bool"):  # NumPy's too
             with contextlib.suppress(TypeError):  # an array of floats, say
                 return cls(run, operator.index(selector))
         if isinstance(selector, str) and re.fullmatch(r"[0-9]{1,18}", selector):

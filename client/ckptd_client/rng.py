@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from ckptd.format.decoder import check_numpy_state
+from ckptd.format.decoder import check_numpy_state, copy_bit_generator
 from ckptd.format.values import pack_random, unpack_random
 
 
@@ -84,7 +84,7 @@ def reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.__setstate__(type(generator.bit_generator)(seed).__getstate__())  # type: ignore[attr-defined]
+        copy_bit_generator(generator.bit_generator, type(generator.bit_generator)(seed))
     elif isinstance(generator, np.random.RandomState):
         bits = getattr(np.random, dict(generator.get_state(legacy=False))["bit_generator"])
         generator.set_state(np.random.RandomState(bits(seed)).get_state(legacy=False))

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import ckptd_client
+from ckptd_client import Client
 from support.daemons import Served
 
 
@@ -19,7 +20,7 @@ class Runs:
     address: str
 
     def client(self, run=None, **options):
-        return ckptd_client.Client(run or f"run-{uuid.uuid4().hex}", address=self.address, **options)
+        return Client(run or f"run-{uuid.uuid4().hex}", address=self.address, **options)
 
     def save(self, state, run=None, **options):
         """Returns the run's name."""
