@@ -145,9 +145,8 @@ class Decoder:
 
 def copy_bit_generator(target: Any, source: Any) -> None:
     """With the seed sequence, so that `spawn` goes on as it would have. Before NumPy 2, only `__init__` sets that."""
-    lock = target.lock
     target.__init__(source.seed_seq)
-    target.lock, target.state = lock, source.state
+    target.state = source.state
 
 
 def check_numpy_state(state: dict[str, Any]) -> None:
