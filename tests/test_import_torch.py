@@ -277,7 +277,6 @@ def test_a_flipped_bit_is_found_or_harmless(file):
 def test_other_files_are_told_apart(file, tmp_path):
     arrays, script = io.BytesIO(), io.BytesIO()
     np.savez(arrays, a=np.ones(2))
-    torch.jit.save(torch.jit.trace(nn.Linear(1, 1), torch.ones(1)), script)
     cases = {
         "is empty": b"",
         "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n",
@@ -285,11 +284,13 @@ def test_other_files_are_told_apart(file, tmp_path):
         "compressed": gzip.compress(file({"a": 1}).read_bytes()),
         "plain pickle": pickle.dumps({"a": 1}),
         "a.npy": arrays.getvalue(),
-        "TorchScript": script.getvalue(),
         "begins with zeros": bytes(4096),
         "no weight_map": b'{"architectures": ["GPT2"]}',
         "begins with b'Entry not found'": b"Entry not found",
     }
+    if hasattr(torch.jit, "save"):  # torch 2.16 has dropped it
+        torch.jit.save(torch.jit.trace(nn.Linear(1, 1), torch.ones(1)), script)
+        cases["TorchScript"] = script.getvalue()
     for cause, data in cases.items():
         (tmp_path / "model.pt").write_bytes(data)
         with pytest.raises(CkptdError, match=cause):
