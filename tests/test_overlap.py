@@ -14,6 +14,8 @@ from ckptd import SaveError
 from ckptd_client import Client, _torch, load
 from ckptd_client.capture import Capture
 from ckptd_client.copier import Copier
+from ckptd_client.garbage import collection_paused
+from ckptd_client.gate import Gate
 from ckptd_client.save import Saver
 from support.states import assert_same, frozen_copy, make_model, train, trained
 
@@ -131,6 +133,18 @@ def test_an_optimizer_behind_the_gate_copies_and_pickles_as_ever(store, release)
             twin = duplicate(optimizer)
             assert type(twin.state) is type(optimizer.state) is kind
             assert_same(twin.state_dict(), expected)
+        release.set()
+
+
+@needs_the_gate
+def test_a_restore_leaves_nothing_behind_that_keeps_a_save_from_deferring(store, release):
+    release.set()
+    with Client("run", store=store) as client, collection_paused():
+        client.save(trained(width=1024), step=1)
+        client.restore(state := trained(1, width=1024, steps=0))
+        release.clear()
+        client.save(state, step=2)
+        assert type(state["optimizer"].state) is Gate
         release.set()
 
 

@@ -139,6 +139,8 @@ class Restoration:
 
     def _apply(self, match: Match) -> None:
         changes = [("a generator", update) for update in match.filler.updates] + match.changes
+        # They refer to the match. As a cycle, it would hold on to the tensors and keep the next save from deferring.
+        match.changes.clear()
         with contextlib.nullcontext() if self._options.rng else rng.undisturbed():
             for name, change in changes:
                 try:

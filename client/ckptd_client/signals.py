@@ -16,6 +16,8 @@ from typing import Any
 from ckptd.memory import libc
 
 _ALL = list(signal.Signals)
+_Action = ctypes.c_char * 256
+"""Room for a `struct sigaction`."""
 _holds: list["_Hold"] = []
 
 
@@ -80,7 +82,7 @@ def let_through() -> None:
 
 def _replace(number: int, handler: Any) -> None:
     """Change only Python's handler, and not the flags or any handler that a C library has put in front of it."""
-    action = ctypes.create_string_buffer(256)
+    action = _Action()
     libc().sigaction(number, None, action)
     signal.signal(number, handler)
     libc().sigaction(number, action, None)

@@ -29,12 +29,11 @@ def stays_on_host(optimizer: Optimizer, group: dict[str, Any], path: str) -> boo
 def follow_parameters(optimizer: Optimizer) -> None:
     """If the model is moved between a restore and the next step, have that step move the restored state too."""
     restored_on = {id(each): each.device for each in parameters_of(optimizer)}
-    move = torch.compiler.disable(_move_state)
 
     def before_step(optimizer: Optimizer, *_: object) -> None:
         # A hook cannot remove itself.
         if restored_on and not (torch.compiler.is_dynamo_compiling() and _torch.in_full_graph()):
-            move(optimizer, restored_on)
+            _move_state(optimizer, restored_on)
 
     if optimizer in _hooks:
         _hooks.pop(optimizer).remove()
@@ -42,6 +41,7 @@ def follow_parameters(optimizer: Optimizer) -> None:
         _hooks[optimizer] = optimizer.register_step_pre_hook(before_step)
 
 
+@_torch.uncompiled
 def _move_state(optimizer: Optimizer, restored_on: dict[int, torch.device]) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
