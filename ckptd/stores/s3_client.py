@@ -11,6 +11,7 @@ from typing import Any
 from aiobotocore.credentials import AioCredentials
 from aiobotocore.session import AioSession
 from botocore.exceptions import CredentialRetrievalError, NoCredentialsError
+from botocore.loaders import create_loader
 from s3fs import S3FileSystem
 
 from ckptd.stores.s3_retry import is_outage
@@ -26,6 +27,9 @@ _CONFIG = {
     "request_checksum_calculation": "when_required",
     "response_checksum_validation": "when_required",
 }
+
+_loader = functools.cache(create_loader)
+"""Or each client would parse the megabytes that describe S3 anew, and leave the heap larger."""
 
 
 class Credentials(AioCredentials):  # type: ignore[misc]
@@ -70,6 +74,7 @@ class Maker:
         self._files = files = S3FileSystem(**options | own)
         new_session = functools.partial(AioSession, **files.kwargs)  # such as `profile`
         files.session = session = new_session()
+        session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
 
         self.credentials: Credentials | None = None
         """None where the options themselves say who is asking."""
