@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from ckptd import UnsupportedError
+from ckptd.memory import libc
 from ckptd.stores import open_store
 from ckptd_client import Client
 from soak.site import Site
@@ -56,6 +57,7 @@ def train(_: int, store: str, count: int, seed: float) -> list[dict[str, dict[st
             if step * _ROUNDS % count < _ROUNDS:
                 client.wait()
                 gc.collect()
+                libc().malloc_trim(0)  # what the allocator keeps of freed tensors is no leak
                 daemon = daemon_of(store)
                 objects = [key for key in open_store(store).walk("run") if "/.launches/" not in key]
                 samples.append(
