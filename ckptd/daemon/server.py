@@ -12,7 +12,6 @@ import socket
 import struct
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from google.protobuf.message import DecodeError
 from ckptd import addresses
 from ckptd.addresses import PROTOCOL, Address
 from ckptd.daemon import claim
+from ckptd.daemon.calls import CallThreads
 from ckptd.daemon.health import Health
 from ckptd.daemon.resources import Resources, log_event, structure_log
 from ckptd.daemon.service import Service
@@ -153,7 +153,7 @@ class _Server:
     def _listen(self, group: int | None, stack: contextlib.ExitStack) -> None:
         settings, address = self._settings, self._settings.address
         options = [("grpc.max_receive_message_length", 2 * limits.METADATA_BYTES)]
-        server = grpc.server(ThreadPoolExecutor(512, "ckptd-call"), options=options)
+        server = grpc.server(CallThreads(), options=options)
         daemon_pb2_grpc.add_DaemonServicer_to_server(self._service, server)
         self._health.add_to(server)
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
