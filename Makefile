@@ -27,7 +27,7 @@ lint: $(VENV)/has-lint $(VENV)/has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	out=$$(mktemp -d) && PYTHON=$(PYTHON) protos/generate $$out && diff -r -x __init__.py -x __pycache__ $$out/ckptd/v1 ckptd/v1
+	out=$$(mktemp -d) && PYTHON=$(PYTHON) protos/generate $$out && diff --to-file ckptd/ipc $$out/ckptd/ipc/*
 
 bench: $(VENV)/has-bench $(VENV)/has-test
 	$(BIN)/python -m benchmarks $(ROWS)
@@ -38,7 +38,7 @@ test-cuda: $(VENV)/has-test
 	$(BIN)/python -m benchmarks gpu
 
 test-engines: $(VENV)/has-test $(VENV)/has-engines
-	$(BIN)/pytest tests/test_engines.py $(ARGS)
+	$(BIN)/pytest tests/client/state/adapters/test_deepspeed.py $(ARGS)
 
 test-matrix: $(LEGS:%=.tools/matrix/%/ready) minio
 	@failed=; for leg in $(LEGS); do \

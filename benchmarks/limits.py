@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ckptd.memory import aligned_buffer
+from ckptd.system.memory import aligned_buffer
 
 _THREADS = 4
 _FILE_BYTES = 64 << 20

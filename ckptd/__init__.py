@@ -1,4 +1,7 @@
-"""The parts of ckptd that need no torch: the format, the stores, the daemon and the CLI."""
+"""The parts of ckptd that need no torch: the format, the stores, the daemon and the CLI.
+
+Only the two ways in at the top, `cli` and `export`, load the client, and only to convert torch's files.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -17,7 +20,7 @@ from ckptd.errors import (
 from ckptd.version import __version__
 
 if TYPE_CHECKING:
-    from ckptd.view import open_zarr
+    from ckptd.tools.view import open_zarr
 
 __all__ = [
     "CkptdError",
@@ -38,6 +41,6 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name != "open_zarr":
         raise AttributeError(f"module 'ckptd' has no attribute {name!r}")
-    from ckptd.view import open_zarr  # zarr is slow to import, and nothing else here needs it
+    from ckptd.tools.view import open_zarr  # zarr is slow to import, and nothing else here needs it
 
     return open_zarr

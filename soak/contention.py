@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ckptd.addresses import Address
 from ckptd.connection import control
+from ckptd.ipc.addresses import Address
 from ckptd_client import Client
 from soak.journal import Journal, comes_true
 from soak.site import Site

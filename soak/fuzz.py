@@ -29,16 +29,16 @@ import torch.distributed as dist
 from torch import nn
 
 from ckptd import CkptdError
-from ckptd.addresses import Address
-from ckptd.catalog import Catalog
 from ckptd.format import keys
 from ckptd.format.keys import Ref
 from ckptd.format.metadata import seal
 from ckptd.format.shard import digest
+from ckptd.ipc.addresses import Address
+from ckptd.reading.catalog import Catalog
 from ckptd.repository import Repository
-from ckptd.retention import Policy
+from ckptd.repository.retention import Policy
 from ckptd.stores import open_store
-from ckptd.units import parse_duration, parse_size
+from ckptd.system.units import parse_duration, parse_size
 from ckptd_client import Client, Replicated, load, load_into
 from soak.mutation import mutate_document, mutate_text
 from soak.site import Site

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 
 from ckptd import UnsupportedError
-from ckptd.memory import libc
 from ckptd.stores import open_store
+from ckptd.system.memory import libc
 from ckptd_client import Client
 from soak.site import Site
 from soak.trainee import DEFERRED, Trainee

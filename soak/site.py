@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ckptd.addresses import Address
 from ckptd.daemon.server import Settings, serve
+from ckptd.ipc.addresses import Address
 from support.daemons import listener_pid
 from support.jobs import Job, eventually
 from support.s3 import Bucket, run_server

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
-from ckptd_client.ranks import my_place
+from ckptd_client.job.ranks import my_place
 
 DEFERRED = 730
 """A width at which the optimizer's state is large enough to be copied in the background."""

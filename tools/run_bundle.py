@@ -122,7 +122,7 @@ def check(options, scratch, say):
         return False
 
     # The other files import packages that are not here.
-    files = sorted(path for path in BUNDLE.glob("tests/test_*.py") if "mark.cuda" in path.read_text())
+    files = sorted(path for path in BUNDLE.glob("tests/**/test_*.py") if "mark.cuda" in path.read_text())
     tests = ["-m", "pytest", "-m", "cuda", "-v", "-ra", "-p", "pytest_timeout", "-p", "no:cacheprovider", *files]
     tests += ["--junit-xml", results / "tests.xml", "--basetemp", scratch / "tests", "-k", options.k]
     tested = run(tests, environment, results / "tests.log", start + TESTS_SHARE * options.seconds)

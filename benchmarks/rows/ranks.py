@@ -15,7 +15,7 @@ from benchmarks.measure import BLOCKED, DURABLE, Digests, Settings, describe, na
 from benchmarks.ours import Ckptd, stop_all, stored
 from benchmarks.processes import launch
 from benchmarks.table import Table
-from ckptd_client import copier
+from ckptd_client.save import copier
 
 _FSDP = [Ckptd, peers.Dcp, peers.DcpAsync, peers.DcpStager, peers.DcpProcess]
 

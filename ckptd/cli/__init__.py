@@ -1,4 +1,7 @@
-"""The `ckptd` command: arguments and output only. Each command imports what it needs when it runs."""
+"""The `ckptd` command: arguments and output only.
+
+It may import anything, and each command does so only when it runs.
+"""
 
 from ckptd.cli.app import main
 

@@ -33,13 +33,13 @@ from ckptd.cli.output import (
 )
 from ckptd.cli.show import content_json
 from ckptd.errors import DamageError, NotFoundError, some
-from ckptd.units import format_size
+from ckptd.system.units import format_size
 
 if TYPE_CHECKING:
-    from ckptd.diff import Change
     from ckptd.repository import Repository
-    from ckptd.snapshot import Snapshot
-    from ckptd.verify import Damage
+    from ckptd.repository.snapshot import Snapshot
+    from ckptd.tools.diff import Change
+    from ckptd.tools.verify import Damage
 
 
 def verify(
@@ -66,7 +66,7 @@ def verify(
     Example:
       ckptd verify gpt2@latest
     """
-    from ckptd import verify as checks
+    from ckptd.tools import verify as checks
 
     repository = open_repository(store)
     snapshots, unreadable = _gather(repository, refs or repository.runs())
@@ -152,8 +152,8 @@ def diff(
     Example:
       ckptd diff gpt2@800 @900 --path model
     """
-    from ckptd.catalog import Catalog
-    from ckptd.diff import compare
+    from ckptd.reading.catalog import Catalog
+    from ckptd.tools.diff import compare
 
     here = open_repository(store)
     there = here if other_store is None else open_repository(other_store)
@@ -195,7 +195,7 @@ def _change_json(change: "Change") -> dict[str, object]:
 
 
 def _change_row(change: "Change") -> list[str]:
-    from ckptd.contents import contrast, describe
+    from ckptd.reading.contents import contrast, describe
 
     name, ranks, old, new, distance = change
     if old and new:

@@ -12,10 +12,10 @@ from ckptd.cli import status_report
 from ckptd.cli.options import Json, Quiet, Store
 from ckptd.cli.output import complain, print_json, say
 from ckptd.errors import DaemonError, UsageError
-from ckptd.units import parse_duration
+from ckptd.system.units import parse_duration
 
 if TYPE_CHECKING:
-    from ckptd.addresses import Address
+    from ckptd.ipc.addresses import Address
 
 Where = Annotated[
     str | None,
@@ -74,9 +74,9 @@ def serve(
     Example:
       ckptd serve --store /data/checkpoints --budget 16GiB --metrics 9464
     """
-    from ckptd.addresses import Address, default_address
     from ckptd.daemon import server
-    from ckptd.daemon.budget import choose_budget
+    from ckptd.daemon.memory.budget import choose_budget
+    from ckptd.ipc.addresses import Address, default_address
     from ckptd.stores import store_url
 
     url = store_url(store)
@@ -144,8 +144,8 @@ def stop(
 
 def _find(store: str | None, address: str | None) -> "tuple[list[Address], str]":
     """The running daemons that were asked for, and what to say if there are none."""
-    from ckptd.addresses import Address
     from ckptd.connection import control
+    from ckptd.ipc.addresses import Address
     from ckptd.stores import store_url
 
     if address is None and store is None:

@@ -21,10 +21,10 @@ from ckptd.cli.output import (
     styled,
 )
 from ckptd.errors import NotFoundError, some
-from ckptd.units import format_size
+from ckptd.system.units import format_size
 
 if TYPE_CHECKING:
-    from ckptd.history import History
+    from ckptd.repository.history import History
 
 _METRIC_COLUMNS = 4
 _BARS = "▁▂▃▄▅▆▇█"
@@ -48,7 +48,7 @@ def ls(
     Example:
       ckptd ls gpt2 --metric loss
     """
-    from ckptd.history import History
+    from ckptd.repository.history import History
 
     repository = open_repository(store)
     if run is None:
@@ -86,7 +86,7 @@ def _list_runs(histories: "dict[str, History]", as_json: bool) -> None:
 
 
 def _list_snapshots(history: "History", wanted: list[str], whole: bool) -> None:
-    from ckptd.retention import ranked, recorded_best
+    from ckptd.repository.retention import ranked, recorded_best
 
     snapshots = history.snapshots
     rule, metrics = recorded_best(snapshots), [snapshot.metrics for snapshot in snapshots]

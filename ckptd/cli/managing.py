@@ -19,10 +19,10 @@ from ckptd.cli.options import (
 )
 from ckptd.cli.output import complain, counted, print_json, say, table
 from ckptd.errors import CkptdError, NotFoundError, UsageError, printable, some
-from ckptd.units import format_size
+from ckptd.system.units import format_size
 
 if TYPE_CHECKING:
-    from ckptd.snapshot import Snapshot
+    from ckptd.repository.snapshot import Snapshot
 
 Doomed = dict[str, Any]
 """A snapshot to delete, as JSON. One that is damaged or uncommitted has no step or size."""
@@ -116,7 +116,7 @@ def rm(
       ckptd rm gpt2@100 gpt2@200
     """
     from ckptd.format.keys import Ref
-    from ckptd.removal import remove_launches
+    from ckptd.repository.removal import remove_launches
 
     if wrong := [ref for ref in refs if ("@" in ref) == everything]:
         run = Ref.parse(wrong[0]).run
@@ -175,7 +175,7 @@ def prune(
     Example:
       ckptd prune gpt2 --keep-last 3 --keep-every 1000 --dry-run
     """
-    from ckptd.retention import Policy, ranked, recorded_best
+    from ckptd.repository.retention import Policy, ranked, recorded_best
 
     policy = Policy(keep_last, keep_best, keep_every, best)
     if not policy.deletes and not debris:

@@ -8,10 +8,10 @@ import typer
 from ckptd.cli.options import DryRun, Json, OneRef, Quiet, Store, find_history, find_snapshot, open_repository
 from ckptd.cli.output import complain, counted, print_json, progress_bar, say, snapshot_json
 from ckptd.errors import DamageError, NotFoundError, UsageError, some
-from ckptd.units import format_size, parse_size
+from ckptd.system.units import format_size, parse_size
 
 if TYPE_CHECKING:
-    from ckptd.copy import Copied
+    from ckptd.tools.copy import Copied
 
 
 def cp(
@@ -40,9 +40,9 @@ def cp(
     Example:
       ckptd cp gpt2@best --to s3://bucket/archive
     """
-    from ckptd.copy import Copier
     from ckptd.repository import Repository
     from ckptd.stores import open_store
+    from ckptd.tools.copy import Copier
 
     if run is not None and "/" in run:
         raise UsageError(f"{run!r} is not a run name; for another store, try: ckptd cp {ref} --to {run}")

@@ -10,9 +10,9 @@ import typer
 from ckptd.errors import CkptdError, NotFoundError, UsageError
 
 if TYPE_CHECKING:
-    from ckptd.history import History
     from ckptd.repository import Repository
-    from ckptd.snapshot import Snapshot
+    from ckptd.repository.history import History
+    from ckptd.repository.snapshot import Snapshot
 
 
 def complete_ref(context: typer.Context, incomplete: str) -> list[str]:

@@ -17,7 +17,7 @@ import typer
 from ckptd.errors import printable
 
 if TYPE_CHECKING:
-    from ckptd.snapshot import Snapshot
+    from ckptd.repository.snapshot import Snapshot
 
 _WIDEST = 80
 

@@ -8,23 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ckptd.cli.options import Json, OneRef, Paths, Store, find_snapshot, open_repository
-from ckptd.cli.output import (
-    age,
-    counted,
-    number,
-    print_json,
-    print_table,
-    rank_list,
-    say,
-    snapshot_json,
-    styled,
-)
+from ckptd.cli.output import age, counted, number, print_json, print_table, rank_list, say, snapshot_json, styled
 from ckptd.errors import NotFoundError
-from ckptd.units import format_size
+from ckptd.system.units import format_size
 
 if TYPE_CHECKING:
-    from ckptd.catalog import Catalog, Source
-    from ckptd.contents import Branch, Entry, Path, Value
+    from ckptd.reading.catalog import Catalog, Source
+    from ckptd.reading.contents import Branch, Entry, Path, Value
 
 _MEMBERS = 12
 _VERSIONS = 4
@@ -46,8 +36,8 @@ def show(
     Example:
       ckptd show gpt2@best --path 'model/h.0.*'
     """
-    from ckptd.catalog import Catalog
-    from ckptd.contents import entries, selects
+    from ckptd.reading.catalog import Catalog
+    from ckptd.reading.contents import entries, selects
 
     repository = open_repository(store)
     catalog = Catalog(repository, find_snapshot(repository, ref))
@@ -66,7 +56,7 @@ def show(
 
 
 def content_json(content: "Source | Value | Branch") -> dict[str, object]:
-    from ckptd.contents import Branch, Value, bytes_of
+    from ckptd.reading.contents import Branch, Value, bytes_of
 
     if isinstance(content, Branch):
         return {"kind": "container", "type": content.type}
@@ -110,8 +100,8 @@ def _print_heading(catalog: "Catalog") -> None:
 
 class _Tree:
     def __init__(self, catalog: "Catalog", found: "list[Entry]", *, short: bool, wide: bool) -> None:
-        from ckptd.catalog import Source
-        from ckptd.contents import bytes_of, small_tensors
+        from ckptd.reading.catalog import Source
+        from ckptd.reading.contents import bytes_of, small_tensors
 
         self._catalog, self._short, self._room = catalog, short, _JSON_TEXT if wide else 72
         self._entries = {entry.path: entry for entry in found}
@@ -146,8 +136,8 @@ class _Tree:
             yield [styled(f"{indent}└─ {len(members) - len(shown):,} more (--all)", dim=True), "", "", ""]
 
     def _describe(self, path: "Path") -> Iterator[list[str]]:
-        from ckptd.catalog import Source
-        from ckptd.contents import Branch, bytes_of, describe
+        from ckptd.reading.catalog import Source
+        from ckptd.reading.contents import Branch, bytes_of, describe
 
         entry = self._entries.get(path)
         if entry is None:  # it only leads to what was selected

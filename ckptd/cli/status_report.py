@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptd.cli.output import complain, duration, print_json, rank_list, styled, table
 from ckptd.errors import DaemonError, some
-from ckptd.units import format_size
+from ckptd.system.units import format_size
 
 Daemon = dict[str, Any]
 

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 from ckptd.connection.channel import Channel
 from ckptd.connection.greeting import Greeting
 from ckptd.errors import DaemonError
-from ckptd.slots import Mapping, place_arena
-from ckptd.units import format_size
-from ckptd.v1 import daemon_pb2 as pb
+from ckptd.ipc import daemon_pb2 as pb
+from ckptd.ipc.slots import Mapping, place_arena
+from ckptd.system.units import format_size
 
 
 class Pinner(Protocol):

@@ -9,9 +9,9 @@ from typing import Any
 from ckptd.connection.attachment import Attachment
 from ckptd.connection.greeting import greet
 from ckptd.errors import DaemonError
-from ckptd.spans import Span
-from ckptd.threads import copy_threads
-from ckptd.v1 import daemon_pb2 as pb
+from ckptd.ipc import daemon_pb2 as pb
+from ckptd.reading.spans import Span
+from ckptd.system.threads import copy_threads
 
 
 class DaemonCache:

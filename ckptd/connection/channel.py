@@ -9,9 +9,9 @@ from typing import Any
 
 import grpc
 
-from ckptd.addresses import Address
 from ckptd.errors import DaemonError, rebuild
-from ckptd.v1.daemon_pb2_grpc import DaemonStub
+from ckptd.ipc.addresses import Address
+from ckptd.ipc.daemon_pb2_grpc import DaemonStub
 
 _FIRST_ATTEMPT = 5.0
 

@@ -5,11 +5,11 @@ import os
 import socket
 import time
 
-from ckptd import addresses
-from ckptd.addresses import Address
 from ckptd.connection.channel import Channel
 from ckptd.errors import DaemonError
-from ckptd.v1 import daemon_pb2 as pb
+from ckptd.ipc import addresses
+from ckptd.ipc import daemon_pb2 as pb
+from ckptd.ipc.addresses import Address
 
 _ANSWER_PATIENCE = 10.0
 

@@ -9,12 +9,12 @@ import sys
 import time
 from pathlib import Path
 
-from ckptd import addresses
-from ckptd.addresses import Address
 from ckptd.connection.greeting import Greeting, greet
 from ckptd.errors import DaemonError, StoreError, printable, rebuild, some
+from ckptd.ipc import addresses
+from ckptd.ipc import daemon_pb2 as pb
+from ckptd.ipc.addresses import Address
 from ckptd.stores import object_settings
-from ckptd.v1 import daemon_pb2 as pb
 
 _START_PATIENCE = 60.0
 """A client's timeout may be set shorter than Python takes to start on a busy machine."""
@@ -76,7 +76,7 @@ def _environment(store: str) -> dict[str, str]:
     """With which a daemon finds the same modules, sockets and store as this process."""
     environment = dict(os.environ)
     if store.startswith("s3://"):
-        from ckptd.stores.s3_settings import daemon_environment  # fsspec is slow to import
+        from ckptd.stores.s3.settings import daemon_environment  # fsspec is slow to import
 
         environment = daemon_environment()
     return environment | {

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from ckptd.addresses import PROTOCOL, Address
 from ckptd.errors import DaemonError
-from ckptd.v1 import daemon_pb2 as pb
+from ckptd.ipc import daemon_pb2 as pb
+from ckptd.ipc.addresses import PROTOCOL, Address
 from ckptd.version import __version__
 
 

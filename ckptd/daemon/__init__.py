@@ -1,1 +1,4 @@
-"""The daemon: it owns the slots, writes them to the store, and commits. It never imports torch."""
+"""The daemon: it owns the slots, writes them to the store, and commits.
+
+It may import `ipc`, `reading` and below.
+"""

@@ -16,12 +16,12 @@ def main(store: str, socket_path: str) -> None:
     if os.fork():
         os._exit(0)
 
-    from ckptd.addresses import Address
-    from ckptd.daemon.budget import choose_budget
     from ckptd.daemon.claim import remove_leftovers
+    from ckptd.daemon.memory.budget import choose_budget
     from ckptd.daemon.server import Settings, serve
     from ckptd.errors import CkptdError
-    from ckptd.units import parse_duration
+    from ckptd.ipc.addresses import Address
+    from ckptd.system.units import parse_duration
 
     def answer(error: list[str] | None) -> None:
         with contextlib.suppress(BrokenPipeError):  # that client has died, and other ranks may still want a daemon

@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ckptd import addresses
-from ckptd.addresses import Address
 from ckptd.errors import DaemonError, UsageError
+from ckptd.ipc import addresses
+from ckptd.ipc.addresses import Address
 
 KEPT_LOGS = 20
 """Of private daemons that have gone."""

@@ -5,14 +5,14 @@ import threading
 import time
 from collections.abc import Iterable
 
-from ckptd.daemon.pool import Arena, Slot
+from ckptd.daemon.memory.pool import Arena, Slot
 from ckptd.daemon.resources import Resources
 from ckptd.daemon.session import Session
 from ckptd.errors import CkptdError, UsageError
 from ckptd.format import keys
 from ckptd.format.shard import HEADER, SHARD
-from ckptd.spans import Span
-from ckptd.v1 import daemon_pb2 as pb
+from ckptd.ipc import daemon_pb2 as pb
+from ckptd.reading.spans import Span
 
 _ROOM_PATIENCE = 5.0
 """Seconds that a rank waits for slower ones to make room, before it reads for itself."""

@@ -9,19 +9,19 @@ from collections.abc import Callable
 
 import msgspec
 
-from ckptd import removal
-from ckptd.commit import Ledger, overtaken_by
-from ckptd.daemon.committer import Committer, Save
 from ckptd.daemon.resources import Resources, explain, log_event
+from ckptd.daemon.saving.committer import Committer, Save
+from ckptd.daemon.saving.writer import PartWriter
 from ckptd.daemon.session import Session
-from ckptd.daemon.writer import PartWriter
 from ckptd.errors import SaveError
 from ckptd.format import keys
 from ckptd.format.metadata import Commit, Metrics
-from ckptd.history import HistoryReader
-from ckptd.retention import Policy
-from ckptd.snapshot import Snapshot
-from ckptd.v1 import daemon_pb2 as pb
+from ckptd.ipc import daemon_pb2 as pb
+from ckptd.repository import removal
+from ckptd.repository.commit import Ledger, overtaken_by
+from ckptd.repository.history import HistoryReader
+from ckptd.repository.retention import Policy
+from ckptd.repository.snapshot import Snapshot
 
 _ORPHAN_PATIENCE = 20.0
 """Seconds that a restarted job waits for the other nodes of the launch that it replaces."""

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ckptd.errors import DaemonError
-from ckptd.v1 import daemon_pb2 as pb
+from ckptd.ipc import daemon_pb2 as pb
 
 _COUNTERS = {
     "commits": "Saves that were committed.",

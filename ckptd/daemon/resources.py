@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from ckptd.daemon.pool import Pool
+from ckptd.daemon.memory.pool import Pool
 from ckptd.errors import CkptdError
 from ckptd.repository import Repository
 from ckptd.stores import Store

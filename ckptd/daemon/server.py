@@ -18,8 +18,6 @@ from pathlib import Path
 import grpc
 from google.protobuf.message import DecodeError
 
-from ckptd import addresses
-from ckptd.addresses import PROTOCOL, Address
 from ckptd.daemon import claim
 from ckptd.daemon.calls import CallThreads
 from ckptd.daemon.health import Health
@@ -28,9 +26,10 @@ from ckptd.daemon.service import Service
 from ckptd.daemon.session import Session
 from ckptd.errors import CkptdError, DaemonError
 from ckptd.format import limits
+from ckptd.ipc import addresses, daemon_pb2_grpc
+from ckptd.ipc import daemon_pb2 as pb
+from ckptd.ipc.addresses import PROTOCOL, Address
 from ckptd.stores import object_settings, open_store
-from ckptd.v1 import daemon_pb2 as pb
-from ckptd.v1 import daemon_pb2_grpc
 from ckptd.version import __version__
 
 DRAIN = 60.0

@@ -15,17 +15,17 @@ import grpc
 
 from ckptd.daemon.fetcher import Fetcher
 from ckptd.daemon.launch import Launch
-from ckptd.daemon.pool import slot_size
+from ckptd.daemon.memory.pool import slot_size
 from ckptd.daemon.resources import Resources
+from ckptd.daemon.saving.writer import PartWriter
 from ckptd.daemon.session import Session
-from ckptd.daemon.writer import PartWriter
 from ckptd.errors import CkptdError, DaemonError, StoreError, UsageError, printable
 from ckptd.format import keys, limits
 from ckptd.format.metadata import Metrics, parse
 from ckptd.format.shard import HEADER
-from ckptd.retention import Policy
-from ckptd.v1 import daemon_pb2 as pb
-from ckptd.v1.daemon_pb2_grpc import DaemonServicer
+from ckptd.ipc import daemon_pb2 as pb
+from ckptd.ipc.daemon_pb2_grpc import DaemonServicer
+from ckptd.repository.retention import Policy
 from ckptd.version import __version__
 
 Request = TypeVar("Request")

@@ -8,9 +8,9 @@ import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from ckptd.daemon.pool import Arena
-from ckptd.daemon.writer import PartWriter
-from ckptd.v1 import daemon_pb2 as pb
+from ckptd.daemon.memory.pool import Arena
+from ckptd.daemon.saving.writer import PartWriter
+from ckptd.ipc import daemon_pb2 as pb
 
 
 @dataclass(eq=False)

@@ -1,1 +1,4 @@
-"""The stored format, which docs/format.md specifies."""
+"""Every key, document and byte layout, as docs/format.md specifies them.
+
+It does no I/O, and may import `system`.
+"""

@@ -1,4 +1,7 @@
-"""Where snapshots are kept."""
+"""Places that keep objects under keys. They know nothing of snapshots.
+
+It may import `system`.
+"""
 
 import os
 import re
@@ -39,7 +42,7 @@ def open_store(location: Location, timeout: float = 60.0, *, abandon: bool = Tru
     """
     url = store_url(location, timeout)
     if url.startswith("s3://"):
-        from ckptd.stores.s3 import S3Store  # s3fs takes half a second to import
+        from ckptd.stores.s3.store import S3Store  # s3fs takes half a second to import
 
         return S3Store(url, timeout)
     return LocalStore(url, timeout if abandon else None)
@@ -49,6 +52,6 @@ def object_settings(url: str) -> set[str]:
     """What this process's settings ask of the objects of a store."""
     if not url.startswith("s3://"):
         return set()
-    from ckptd.stores import s3_settings  # fsspec is slow to import
+    from ckptd.stores.s3 import settings  # fsspec is slow to import
 
-    return s3_settings.object_settings()
+    return settings.object_settings()

@@ -1,14 +1,17 @@
-"""Save and restore PyTorch training state through ckptd."""
+"""Save and restore PyTorch training state through ckptd.
+
+All that knows torch is here. Of `ckptd`, it imports neither the daemon nor the CLI.
+"""
 
 from typing import TYPE_CHECKING, Any
 
-from ckptd.snapshot import Snapshot
-from ckptd_client.items import Replicated
-from ckptd_client.loader import Loader
-from ckptd_client.loading import load, load_into
-from ckptd_client.pending import PendingSave
-from ckptd_client.restore import Restored
-from ckptd_client.workers import shield_worker
+from ckptd.repository.snapshot import Snapshot
+from ckptd_client.data.loader import Loader
+from ckptd_client.data.workers import shield_worker
+from ckptd_client.job.pending import PendingSave
+from ckptd_client.load import load, load_into
+from ckptd_client.restore.restoration import Restored
+from ckptd_client.state.items import Replicated
 
 if TYPE_CHECKING:
     from ckptd_client.client import Client
@@ -29,8 +32,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Only a Client needs gRPC and Linux. Reading needs neither.
     if name == "Client":
-        from ckptd_client import gradients
         from ckptd_client.client import Client
+        from ckptd_client.state import gradients
 
         gradients.watch_steps()  # now, since a program may train before it opens one
         return Client

@@ -14,28 +14,28 @@ from typing import Any, Literal, Self, SupportsIndex
 
 import msgspec
 
-from ckptd.addresses import Address
-from ckptd.commit import Header
 from ckptd.errors import CkptdError, UsageError
 from ckptd.format import keys
 from ckptd.format.keys import Ref
 from ckptd.format.metadata import store_metrics
-from ckptd.retention import Policy
-from ckptd.snapshot import Snapshot
+from ckptd.ipc.addresses import Address
+from ckptd.repository.commit import Header
+from ckptd.repository.retention import Policy
+from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Location, store_url
-from ckptd_client import signals
-from ckptd_client.alignment import Alignment
-from ckptd_client.link import Link
-from ckptd_client.matching import Options
-from ckptd_client.pending import PendingSave
-from ckptd_client.ranks import Ranks
-from ckptd_client.restore import Restoration, Restored
-from ckptd_client.resume import resume
-from ckptd_client.save import Saver
-from ckptd_client.scores import Scores
-from ckptd_client.stages import SoloNames
-from ckptd_client.stopping import SignalWatch
-from ckptd_client.turns import Turns
+from ckptd_client.job.alignment import Alignment
+from ckptd_client.job.link import Link
+from ckptd_client.job.pending import PendingSave
+from ckptd_client.job.preemption import SignalWatch
+from ckptd_client.job.ranks import Ranks
+from ckptd_client.job.scores import Scores
+from ckptd_client.job.turns import Turns
+from ckptd_client.restore.choose import resume
+from ckptd_client.restore.match.findings import Options
+from ckptd_client.restore.restoration import Restoration, Restored
+from ckptd_client.runtime import signals
+from ckptd_client.save.saver import Saver
+from ckptd_client.save.solo import SoloNames
 
 log = logging.getLogger("ckptd")
 

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import msgspec
 
-from ckptd.commit import Header
 from ckptd.connection import finder
 from ckptd.connection.attachment import Attachment
 from ckptd.format import keys
 from ckptd.format.metadata import parse_part
 from ckptd.format.shard import HEADER
-from ckptd.retention import Policy
-from ckptd.v1 import daemon_pb2 as pb
-from ckptd.verify import shards_of
+from ckptd.ipc import daemon_pb2 as pb
+from ckptd.repository.commit import Header
+from ckptd.repository.retention import Policy
+from ckptd.tools.verify import shards_of
 from support.cli import ckptd
 from support.jobs import eventually
 from support.steps import repository_of

@@ -11,8 +11,8 @@ import pickle
 import threading
 from pathlib import Path
 
-from ckptd.addresses import Address
 from ckptd.daemon.server import Settings, serve
+from ckptd.ipc.addresses import Address
 from ckptd.stores import local
 from support.jobs import Job, eventually
 

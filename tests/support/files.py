@@ -2,8 +2,8 @@
 
 import os
 
-from ckptd_client.importing.origin import Origin
-from ckptd_client.importing.sources import read_source
+from ckptd_client.convert.files.origin import Origin
+from ckptd_client.convert.files.sources import read_source
 
 
 def read(path, *exclude):

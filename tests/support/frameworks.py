@@ -30,7 +30,7 @@ _server.set_forkserver_preload(
         "transformers.models.auto.tokenization_auto",
         "transformers.generation.utils",
         "peft",
-        "ckptd.stores.s3",
+        "ckptd.stores.s3.store",
     ]
 )
 

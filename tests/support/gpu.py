@@ -11,8 +11,8 @@ from collections import deque
 import pytest
 import torch
 
-from ckptd_client import devices
-from ckptd_client.device import Device
+from ckptd_client.runtime import devices
+from ckptd_client.runtime.device import Device
 
 
 class Stream:

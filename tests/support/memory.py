@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 import msgspec
 import numpy as np
 
-from ckptd.commit import Header, Ledger
 from ckptd.format import keys
 from ckptd.format.metadata import Item, Part, Piece, Table, Tensor, seal
 from ckptd.format.shard import Array, digest
+from ckptd.repository.commit import Header, Ledger
 from ckptd.stores import Store
 
 PAGE_KEYS = 1000

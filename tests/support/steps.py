@@ -6,11 +6,11 @@ import os
 import torch
 from torch import nn
 
-from ckptd.catalog import Catalog
-from ckptd.reader import Reading
+from ckptd.reading.catalog import Catalog
+from ckptd.reading.reader import Reading
 from ckptd.repository import Repository
 from ckptd.stores import open_store
-from ckptd.verify import verify
+from ckptd.tools.verify import verify
 from support.states import assert_same, frozen_copy
 
 

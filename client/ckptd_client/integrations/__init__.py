@@ -1,1 +1,4 @@
-"""ckptd inside training frameworks. Each framework's module imports that framework, and nothing else here does."""
+"""ckptd inside training frameworks: a folder or file for each, which alone imports that framework.
+
+It may import `convert`, the public calls and below.
+"""

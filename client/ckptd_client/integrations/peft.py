@@ -9,8 +9,9 @@ from peft import get_peft_model_state_dict
 from torch import nn
 
 from ckptd.errors import some
-from ckptd_client import _torch, rng
-from ckptd_client.naming import name_module
+from ckptd_client.runtime import _torch
+from ckptd_client.state import rng
+from ckptd_client.state.naming import name_module
 
 __all__ = ["Adapter"]
 

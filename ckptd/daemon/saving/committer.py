@@ -1,0 +1,118 @@
+"""Seeing one save through to its outcome. Rank 0's daemon commits it, and the others watch for that."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ckptd.daemon.saving.writer import PartWriter
+from ckptd.errors import SaveError, name_ranks
+from ckptd.format.metadata import Commit, parse
+from ckptd.repository.commit import Header, Ledger
+
+_SLOWEST_POLL = 1.0
+_PAUSE_PER_RANK = 0.0005
+"""The least time between polls grows with the job, so that all its nodes together do not flood the store."""
+_FAILURE_POLL = 0.1
+
+
+@dataclass(eq=False)
+class Save:
+    count: int
+    began: float = field(default_factory=time.monotonic)
+    writers: dict[int, PartWriter] = field(default_factory=dict)
+    """The parts on this node, by rank."""
+    documents: dict[int, bytes] = field(default_factory=dict)
+    """The parts that are known to be durable, on any node."""
+    remote_objects: int = 0
+    failed_elsewhere: bool = False
+    looked: float = 0.0
+    """When its committer last came back from the store."""
+
+    @property
+    def step(self) -> int | None:
+        return next((writer.part.step for writer in self.writers.values() if writer.part), None)
+
+    def is_durable(self, rank: int) -> bool:
+        return rank in self.documents or (rank in self.writers and bool(self.writers[rank].document))
+
+    @property
+    def progress(self) -> int:
+        return sum(writer.progress for writer in self.writers.values()) + len(self.documents) + self.remote_objects
+
+
+@dataclass
+class Committer:
+    ledger: Ledger
+    parts: int
+    changed: threading.Condition
+    expected_here: Callable[[int], set[int]]
+    """The ranks that have yet to begin a save on this node. It raises `SaveError` if one of them never will."""
+    patience: Callable[[bool], float]
+    """Seconds without progress after which to give up, given whether only other nodes are awaited."""
+
+    def resolve(self, save: Save) -> Commit:
+        """Wait for a save's commit, and make it if rank 0's part is here."""
+        seen, moved = -1, time.monotonic()
+        polled = counted = examined = moved
+        quickest = self.parts * _PAUSE_PER_RANK
+        while True:
+            with self.changed:
+                awaited_here = self._awaited_here(save)
+                elsewhere = [r for r in range(self.parts) if r not in save.documents and r not in awaited_here]
+                now = save.looked = time.monotonic()
+                if save.progress != seen:
+                    seen, moved = save.progress, now
+                patience = self.patience(not awaited_here)
+                # Polls thin out as the wait grows, so they add a tenth to it at most.
+                pause = _SLOWEST_POLL if awaited_here else min(max((now - moved) / 10, quickest), _SLOWEST_POLL)
+                pause = min(pause, patience / 4)
+                if (awaited_here or elsewhere) and now < polled + pause:
+                    self.changed.wait(polled + pause - now)
+                    continue
+            polled = now
+            if look_closely := now >= examined + min(_FAILURE_POLL, patience / 4):
+                examined = now
+            if 0 in save.writers:
+                save.documents |= self.ledger.collect(save.count, elsewhere)
+                if len(save.documents) == self.parts:
+                    header: Header = parse(save.writers[0].header, Header, "the save's header")
+                    return self.ledger.commit(save.count, header, [save.documents[r] for r in range(self.parts)])
+            elif not awaited_here and (commit := self._committed_elsewhere(save, look_closely)):
+                return commit
+            if elsewhere and look_closely and (reason := self.ledger.failure(save.count)):
+                save.failed_elsewhere = True
+                raise SaveError(reason)
+            if elsewhere and now > max(moved, counted) + patience / 2:
+                counted, save.remote_objects = now, self.ledger.count_objects(save.count)
+            if now > moved + patience and save.progress == seen:
+                raise SaveError(self._stalled(save, awaited_here, elsewhere, patience))
+
+    def _awaited_here(self, save: Save) -> set[int]:
+        for rank, writer in save.writers.items():
+            if writer.failure:
+                raise SaveError(writer.failure)
+            if writer.document:
+                save.documents[rank] = writer.document
+        return self.expected_here(save.count) | (save.writers.keys() - save.documents.keys())
+
+    def _committed_elsewhere(self, save: Save, look_closely: bool) -> Commit | None:
+        ledger = self.ledger
+        commit = ledger.find(save.count)
+        if commit or not look_closely or ledger.has_part(save.count, min(save.documents)):
+            return commit
+        return ledger.superseded(save.count, save.step or 0)
+
+    def _stalled(self, save: Save, here: set[int], elsewhere: list[int], patience: float) -> str:
+        waited = f"nothing happened for {patience:g} s"
+        if stuck := [rank for rank in here if rank in save.writers and save.writers[rank].jobs]:
+            where = self.ledger.repository.where(self.ledger.run)
+            return f"{waited}: the writes of {name_ranks(stuck)} to {where} did not finish"
+        if not here:
+            elsewhere = self.ledger.without_part(save.count, elsewhere)
+        if not here and not elsewhere:
+            return f"{waited}: every part is there, but rank 0's daemon did not commit"
+        return (
+            f"{waited}: no part came from {name_ranks(here or elsewhere)}{'' if here else ', or its node is down'}. "
+            "Every rank must call save; to save on rank 0 alone, open the Client with solo=True"
+        )

@@ -1,0 +1,39 @@
+"""Naming the tensors that the NaN in a part belong to."""
+
+import bisect
+import functools
+from collections import defaultdict
+
+from ckptd.format.dtypes import DTYPES, has_nan
+from ckptd.format.metadata import Part, Table, parse
+from ckptd.repository.health import NAMED, TOLERATED
+
+
+class NanSearch:
+    def __init__(self, part: Part) -> None:
+        self._part = part
+        self.found: dict[str, set[str]] = {"vital": set(), "watched": set()}
+
+    def look(self, dtype: str, offset: int, data: memoryview) -> None:
+        """`data` begins `offset` bytes into the part's array."""
+        if len(self.found["vital"]) >= NAMED or len(self.found["watched"]) > TOLERATED or not has_nan(data, dtype):
+            return
+        pieces = self._pieces[dtype]
+        first = bisect.bisect_right(pieces, offset, key=lambda piece: piece[1])
+        last = bisect.bisect_left(pieces, offset + len(data), key=lambda piece: piece[0])
+        for start, stop, name, health in pieces[first:last]:
+            if has_nan(data[max(start - offset, 0) : stop - offset], dtype):
+                self.found[health].add(name)
+
+    @functools.cached_property
+    def _pieces(self) -> defaultdict[str, list[tuple[int, int, str, str]]]:
+        """By dtype and in order: where each piece that counts starts and stops, and its tensor's name and health."""
+        pieces = defaultdict[str, list[tuple[int, int, str, str]]](list)
+        for name, tensor in parse(self._part.table, Table, "the part's table").tensors.items():
+            size = DTYPES[tensor.dtype].size
+            if health := tensor.health:
+                pieces[tensor.dtype] += [
+                    (piece.offset * size, (piece.offset + tensor.box(piece).size) * size, name, health)
+                    for piece in tensor.pieces + tensor.own
+                ]
+        return defaultdict(list, {dtype: sorted(each) for dtype, each in pieces.items()})

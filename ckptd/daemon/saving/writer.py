@@ -1,0 +1,208 @@
+"""One rank's part of one save, on its way from slots to the store."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ckptd.daemon.memory.pool import Arena, Slot
+from ckptd.daemon.resources import Resources, explain
+from ckptd.daemon.saving.nan_search import NanSearch
+from ckptd.errors import UsageError
+from ckptd.format import compression, keys
+from ckptd.format.dtypes import DTYPES
+from ckptd.format.metadata import Part, parse, seal
+from ckptd.format.shard import HEADER, Array, digest
+from ckptd.ipc import daemon_pb2 as pb
+
+
+class Written(NamedTuple):
+    key: str
+    stamp: str
+    content: tuple[int, list[str]]
+    """How many chunks the shard has room for, and their digests."""
+    lengths: list[int]
+    """The chunks' stored lengths, if they are compressed."""
+
+
+class PartWriter:
+    """The public methods are called with the lock held, except `reserve`."""
+
+    def __init__(self, resources: Resources, folder: str, rank: int, changed: Callable[[], None]) -> None:
+        self._resources, self._folder, self._rank, self._changed = resources, folder, rank, changed
+        self.part: Part | None = None
+        self.header = b""
+        self.staged = False
+        self.document: bytes | None = None
+        """The part's metadata, once all of the part is durable."""
+        self.failure: str | None = None
+        self.durable_bytes = 0
+        self.written: dict[tuple[str, int], Written] = {}
+        self.reusable: dict[tuple[str, int], Written] = {}
+        """What an earlier save wrote."""
+        self.jobs = 0
+        self._queued = 0
+        self._steps = 0
+        self._slots: list[Slot] = []
+        self._unfilled: set[int] = set()
+        self._shards: Sequence[pb.Shard] = ()
+        self._finishing = self._discard = self._client_done = False
+
+    @property
+    def progress(self) -> int:
+        """Changes when the part moves on, or the writes ahead of it in the queue do."""
+        return self._steps + (self._resources.jobs_finished if self._queued else 0)
+
+    @property
+    def holds_slots(self) -> bool:
+        return bool(self._unfilled)
+
+    def reserve(self, arena: Arena, first: int, sizes: Sequence[int]) -> list[Slot]:
+        if first > len(self._slots) or not all(
+            HEADER < s <= HEADER + self._resources.pool.largest_shard for s in sizes
+        ):
+            raise UsageError("the slots that were asked for do not fit this daemon")
+        if first == len(self._slots) and sizes and not self.failure:
+            taken = self._resources.pool.take(arena, sizes)
+            with self._resources.lock:
+                self._unfilled.update(range(len(self._slots), len(self._slots) + len(taken)))
+                self._slots += taken
+                self._steps += len(taken)
+                if self._client_done:
+                    self.let_go()
+        return self._slots[first:]
+
+    def stage(self, request: pb.StageRequest) -> None:
+        if request.HasField("contents") and not self.part and not self.failure:
+            self.part = parse(request.contents.part, Part, "the part")
+            if not self.part or self.part.rank != self._rank or not set(self.part.arrays) <= set(DTYPES):
+                self.part = None
+                raise UsageError("the part does not belong to this rank, or has an unknown dtype")
+            self._nan = NanSearch(self.part)
+            self._shards, self.header = list(request.contents.shards), request.contents.header
+            for array in self.part.arrays.values():
+                array.digests = [""] * array.chunks
+                array.lengths = None if array.lengths is None else [array.chunk_bytes] * array.chunks
+        for number in request.filled:
+            if number in self._unfilled:
+                self._unfilled.remove(number)
+                self._submit(functools.partial(self._write_shard, number), self._slots[number])
+        if request.HasField("closing") and self.part and not self.staged:
+            if self._unfilled or len(self._slots) != sum(array.shards for array in self.part.arrays.values()):
+                raise UsageError("the part was closed before all its shards were filled")
+            self.part.fingerprints, self.staged = request.closing.fingerprints, True
+            for dtype in self.part.arrays:
+                self._submit(functools.partial(self._write_array, dtype))
+        self._advance()
+
+    def let_go(self) -> None:
+        """The client has stopped writing, so the slots that it did not fill are safe to reuse."""
+        self._client_done = True
+        while self._unfilled:
+            self._resources.pool.give_back(self._slots[self._unfilled.pop()])
+
+    def fail(self, reason: str) -> None:
+        """Write no more, and remove what was written, unless it is a whole part: another node may be committing it."""
+        if not self.failure:
+            self.failure, self._discard = reason, bool(self.part) and not self._finishing
+        self._advance()
+
+    def _advance(self) -> None:
+        self._steps += 1
+        if not self.jobs and self._discard:
+            self._discard = False
+            self._submit(self._clear, always=True)
+        elif not self.jobs and self.staged and not self._finishing and not self.failure:
+            self._finishing = True
+            self._submit(self._publish)
+        self._changed()
+
+    def _submit(self, job: Callable[[], None], slot: Slot | None = None, *, always: bool = False) -> None:
+        def run() -> None:
+            failure = None
+            with self._resources.lock:
+                self._queued -= 1
+            try:
+                if always or not self.failure:
+                    job()
+            except Exception as error:
+                failure = f"rank {self._rank}: {explain(error)}"
+            with self._resources.lock:
+                self.jobs -= 1
+                self._resources.jobs_finished += 1
+                if slot:
+                    self._resources.pool.give_back(slot)
+                if failure and not always:
+                    self.fail(failure)
+                else:
+                    self._advance()
+
+        self.jobs += 1
+        self._queued += 1
+        self._resources.writers.submit(run)
+
+    def _write_array(self, dtype: str) -> None:
+        assert self.part
+        self._resources.store.write(keys.array_key(self._folder, dtype), self.part.arrays[dtype].zarr_json(dtype))
+
+    def _write_shard(self, number: int) -> None:
+        assert self.part
+        shard, slot, store = self._shards[number], self._slots[number], self._resources.store
+        array = self.part.arrays[shard.dtype]
+        chunks, whole = array.chunks_of(shard.index), slot.view[: array.slot_bytes(shard.index)]
+        digests = array.digests[chunks.start : chunks.stop] = self._inspect(shard, array, whole[HEADER:])
+        self._resources.pool.remember(slot, digests, array.chunk_bytes)
+
+        key, content = keys.shard_key(self._folder, shard.dtype, shard.index), (array.shard_chunks, digests)
+        earlier = self.reusable.get((shard.dtype, shard.index))
+        reused = store.reuse(earlier.key, earlier.stamp, key) if earlier and earlier.content == content else None
+        if earlier and reused:
+            stamp = reused
+            if array.lengths:
+                array.lengths[chunks.start : chunks.stop] = earlier.lengths
+        elif array.lengths:
+            with self._resources.compressing:
+                stamp = store.write(key, _compressed(shard, array, whole))
+        else:
+            whole[:HEADER] = array.header(shard.index)
+            stamp = store.write(key, whole)
+        lengths = (array.lengths or [])[chunks.start : chunks.stop]
+        with self._resources.lock:
+            self.written[shard.dtype, shard.index] = Written(key, stamp, content, lengths)
+            self.durable_bytes += array.object_bytes(shard.index)
+            self._resources.totals.reused_bytes += array.object_bytes(shard.index) if reused else 0
+            self._resources.totals.written_bytes += 0 if reused else array.object_bytes(shard.index)
+
+    def _inspect(self, shard: pb.Shard, array: Array, data: memoryview) -> list[str]:
+        """Pad a shard's last chunk, note any NaN, and return the digests."""
+        used = min(len(data), array.nbytes - shard.index * array.shard_bytes)
+        data[used:] = bytes(len(data) - used)
+        digests = []
+        for start in range(0, len(data), array.chunk_bytes):
+            stop = start + array.chunk_bytes
+            digests.append(digest(data[start:stop]))
+            low, high = max(start, shard.checked_start), min(stop, shard.checked_stop)
+            if low < high:
+                self._nan.look(shard.dtype, shard.index * array.shard_bytes + low, data[low:high])
+        return digests
+
+    def _publish(self) -> None:
+        assert self.part
+        self.part.nan, self.part.watched_nan = (sorted(self._nan.found[each]) for each in ("vital", "watched"))
+        document = seal(self.part, group=True)
+        self._resources.store.publish(f"{self._folder}/zarr.json", document)
+        self.document, self.reusable = document, {}
+
+    def _clear(self) -> None:
+        self._resources.repository.clear(self._folder)
+
+
+def _compressed(shard: pb.Shard, array: Array, slot: memoryview) -> memoryview:
+    """A shard's object. The chunks' lengths are recorded in `array`."""
+    assert array.lengths
+    stored, step = bytearray(HEADER), array.chunk_bytes
+    for index, chunk in enumerate(array.chunks_of(shard.index)):
+        data = compression.compress(slot[HEADER + index * step :][:step], DTYPES[shard.dtype].size)
+        array.lengths[chunk] = len(data)
+        stored += data
+    stored[:HEADER] = array.header(shard.index)
+    return memoryview(stored)

@@ -1,0 +1,103 @@
+"""Writing a snapshot in a form that other tools read without ckptd."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptd.errors import UsageError, printable
+from ckptd.reading.catalog import Catalog
+from ckptd.stores import Location
+from ckptd.tools.export.output import Output
+from ckptd.tools.export.pt_file import write_pt
+from ckptd.tools.export.request import Progress, Request
+from ckptd.tools.export.safetensors_files import write_safetensors
+from ckptd.tools.export.zarr_group import write_zarr
+
+__all__ = ["SHARD_BYTES", "Exported", "export"]
+
+SHARD_BYTES = 5_000_000_000
+
+_FORMATS = {".pt": "pt", ".pth": "pt", ".bin": "pt", ".ckpt": "pt", ".safetensors": "safetensors", ".zarr": "zarr"}
+_DTYPES = {
+    alias: names[0]
+    for names in map(
+        str.split, ["bfloat16 bf16", "float16 fp16 f16 half", "float32 fp32 f32", "float64 fp64 f64 double"]
+    )
+    for alias in names
+}
+
+
+@dataclass(frozen=True)
+class Exported:
+    paths: list[Path]
+    bytes: int
+    left_out: list[str]
+    """What the snapshot holds and the export does not, each with the reason."""
+    notes: list[str]
+    """Whatever was renamed or converted."""
+
+
+def export(
+    ref: str,
+    target: str | os.PathLike[str],
+    *,
+    store: Location = None,
+    format: str | None = None,
+    items: str | Iterable[str] = (),
+    dtype: str | None = None,
+    rank: int | None = None,
+    max_shard_bytes: int | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Exported:
+    """Write a snapshot to `target`, which appears only once it is whole and durable.
+
+    Args:
+        target: A local path. A folder stands for the `model.safetensors` in it.
+        format: `"pt"`, `"safetensors"` or `"zarr"`. By default the target's suffix says which.
+        items: Items, or parts of them like `"ema/module"`. By default the model for safetensors, and otherwise all.
+        dtype: Cast the floating-point tensors to this, except an optimizer's.
+        rank: Whose to take, where the ranks saved different values.
+        max_shard_bytes: More safetensors than this are split over several files, with an index. By default 5 GB.
+        force: Replace an existing file, or an earlier Zarr export.
+        progress: Told of the bytes done so far, and of their total.
+    """
+    path, format = _destination(os.fspath(target), format)
+    cast = None if dtype is None else _DTYPES.get(str(dtype).lower().removeprefix("torch."))
+    if dtype is not None and cast is None:
+        raise UsageError(f"cannot cast to {dtype!r:.40}; choose bfloat16, float16, float32 or float64")
+    if max_shard_bytes is not None and format != "safetensors":
+        raise UsageError(f"only safetensors can be split into shards, and {path.name!r:.200} would be {format}")
+    if max_shard_bytes is not None and (type(max_shard_bytes) is not int or max_shard_bytes < 1):
+        raise UsageError(f"the size of a shard must be a number of bytes above 0, not {max_shard_bytes!r}")
+    request = Request(Catalog.open(ref, store, rank), [items] if isinstance(items, str) else items, cast, progress)
+    with Output(path, force=force) as output:
+        if format == "safetensors":
+            write_safetensors(request, output, max_shard_bytes or SHARD_BYTES)
+        else:
+            (write_pt if format == "pt" else write_zarr)(request, output)
+    request.finish()
+    return Exported(
+        output.paths, output.bytes, *(list(map(printable, each)) for each in (request.left_out, request.notes))
+    )
+
+
+def _destination(target: str, format: str | None) -> tuple[Path, str]:
+    if not target or target == "-" or "://" in target or target.startswith("s3:") or "\0" in target:
+        raise UsageError(f"{target!r:.200} is not a local path; to copy a snapshot to another store, use: ckptd cp")
+    path = Path(os.path.expanduser(target))
+    by_suffix, folder = _FORMATS.get(path.suffix.lower()), target.endswith(("/", os.sep)) or os.path.isdir(path)
+    chosen = (format or by_suffix or "safetensors" * folder).lower()
+    if chosen not in _FORMATS.values():
+        raise UsageError(
+            (f"{format!r:.40} is not a format" if format else f"{target!r:.200} does not show its format")
+            + "; end the name in .pt, .safetensors or .zarr, or pass --format pt, safetensors or zarr"
+        )
+    if chosen == "safetensors" and (folder or not path.suffix):
+        return path / "model.safetensors", chosen
+    if (chosen == "pt" and folder) or path.name in ("", ".."):
+        raise UsageError(
+            f"{target!r:.200} is a folder; name the {'file' if chosen == 'pt' else 'group'} to write in it"
+        )
+    return path, chosen

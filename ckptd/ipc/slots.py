@@ -1,0 +1,81 @@
+"""Making arenas and mapping slots, as both the daemon and its clients do."""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+
+from ckptd.system.memory import HUGE_PAGE, MADV_COLLAPSE, MADV_POPULATE_WRITE, advise, libc, prefer_node, view_of
+
+_libc = libc()
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+_MAP_FIXED = 0x10
+_ARENA_SPAN = 1 << 44
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK = 1, 2, 1033, 1, 2
+
+
+def new_arena() -> int:
+    """The descriptor of an empty memfd. It comes from libc, since conda's Python is built without `os.memfd_create`."""
+    descriptor = _checked(_libc.memfd_create(b"ckptd-slots", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_SEAL)  # shrinking would crash the daemon with SIGBUS
+    os.fchmod(descriptor, 0o400)
+    return descriptor
+
+
+def place_arena(descriptor: int, node: int | None) -> None:
+    """A policy on shared memory belongs to the file, even past its end, and so holds for the daemon's allocations."""
+    with contextlib.suppress(OSError):  # under a limit on the address space
+        address = _map(0, _ARENA_SPAN, 0, mmap.MAP_SHARED, descriptor, 0)
+        prefer_node(address, _ARENA_SPAN, node)
+        _libc.munmap(address, _ARENA_SPAN)
+
+
+class Mapping:
+    """A range of an arena in this process. Python's own mmap would keep a descriptor for each."""
+
+    def __init__(self, descriptor: int, offset: int, size: int, *, allocate: bool = False) -> None:
+        """With `allocate`, the range is new, and is backed with pages here."""
+        self.size = size
+        # Huge pages need an address that is aligned as the offset is.
+        self._reserved = _map(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        self.address = self._reserved + -self._reserved % HUGE_PAGE
+        self.view = view_of(self.address, size)
+        try:
+            _map(self.address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor, offset)
+            # A forked child must neither keep the memory alive nor be able to write to it.
+            advise(self.address, size, mmap.MADV_DONTFORK)
+            if allocate:
+                self._allocate(descriptor, offset)
+        except OSError:
+            self.close(free=allocate)
+            raise
+        advise(self.address, size, MADV_POPULATE_WRITE)
+
+    def close(self, *, free: bool = False) -> None:
+        """Unmap the range. With `free`, its pages also go back to the system."""
+        if free:
+            advise(self.address, self.size, mmap.MADV_REMOVE)
+        self.view.release()
+        _libc.munmap(self._reserved, self.size + HUGE_PAGE)
+
+    def _allocate(self, descriptor: int, offset: int) -> None:
+        # A client maps huge pages hundreds of times faster. Most systems give none for shared memory, but Linux 6.1
+        # and later collapse a range into them on request, once each has a small page in it.
+        for start in range(0, self.size, HUGE_PAGE):
+            os.posix_fallocate(descriptor, offset + start, 1)
+        advise(self.address, self.size, MADV_COLLAPSE)
+        os.posix_fallocate(descriptor, offset, self.size)
+
+
+def _map(*arguments: int) -> int:
+    return _checked(_libc.mmap(*arguments))
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result

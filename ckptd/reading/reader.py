@@ -1,0 +1,227 @@
+"""Reading boxes of stored tensors into buffers. Every chunk is verified, whether from the store or from a cache."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+import xxhash
+
+from ckptd.errors import MismatchError
+from ckptd.format import keys
+from ckptd.format.boxes import Box
+from ckptd.format.dtypes import DTYPES
+from ckptd.format.shard import CHUNK, SHARD, digest
+from ckptd.reading.catalog import Catalog, Located, Source
+from ckptd.reading.spans import Span
+from ckptd.reading.targets import Delivery, Elements, Put, Scatter
+from ckptd.stores import Store
+from ckptd.system.pages import FreshMemory
+from ckptd.system.threads import run_each
+
+
+class Cache(Protocol):
+    threads: int | None
+    """How many threads to read it with, if it expects to have all that is needed."""
+    shares: bool
+    """Whether `holding` fetches any spans for several readers."""
+
+    def holding(self, span: Span) -> contextlib.AbstractContextManager[object]:
+        """Bring a span into the cache for a while, if that is worth it."""
+
+    def read(self, digest: str, start: int, buffers: list[memoryview]) -> bool:
+        """Fill `buffers`, one after another, from an offset in what may be that chunk, or return False."""
+
+
+class Lender(Protocol):
+    def borrow(self) -> contextlib.AbstractContextManager[memoryview]:
+        """A buffer of `Reading.buffer_bytes`. What a `Put` is given from it stays there until it has been returned."""
+
+
+_Chunk = tuple[int, str, int]
+"""A part's rank, an array's dtype, and an index."""
+_Work = tuple[Span, list[_Chunk]]
+
+
+class Reading:
+    """A batch of reads, in which each chunk is fetched once."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._deliveries = defaultdict[_Chunk, Delivery](Delivery)
+        self._owners: list[Put] = []
+        self.buffer_bytes = catalog.buffers.size
+        self.fresh = FreshMemory()
+        """The targets that have just been allocated."""
+
+    def add(self, source: Source, box: Box | None, put: Put, address: int = 0) -> None:
+        """Ask for a box, or the whole tensor. `address`, if given, is that of row-major host memory for it, which
+        `put` keeps alive."""
+        self._owners.append(put)
+        tensor, dtype = source.tensor, source.tensor.dtype
+        size = DTYPES[dtype].size
+        if address and not box and self._catalog.is_one_piece(source):
+            self._add_moves(source.rank, dtype, tensor.pieces[0].offset * size, math.prod(tensor.shape) * size, address)
+            return
+        box = box or Box.whole(tensor.shape)
+        for located in self._catalog.locate(source, box) if 0 not in box.shape else ():
+            rank, offset, piece, wanted = located
+            (first, last), (begin, end) = wanted.span(piece), wanted.span(box)
+            if address and last - first == end - begin == wanted.size:
+                self._add_moves(rank, dtype, (offset + first) * size, (last - first) * size, address + begin * size)
+                continue
+            step = self._catalog.parts[rank].arrays[dtype].chunk_bytes // size
+            for chunk in range((offset + first) // step, (offset + last - 1) // step + 1):
+                start, stop = max(offset + first, chunk * step), min(offset + last, (chunk + 1) * step)
+                if boxes := _boxes_between(located, start, stop, chunk * step):
+                    self._deliveries[rank, dtype, chunk].scatters.append(Scatter(boxes, dtype, box, put))
+
+    def add_array(self, source: Source, box: Box | None = None) -> Elements:
+        """Ask for a box as a new array, which is filled by `run`."""
+        array = np.empty(box.shape if box else source.tensor.shape, DTYPES[source.tensor.dtype].zarr)
+        self.add(source, box, array.__setitem__, array.ctypes.data)
+        return array
+
+    def spans(self, nbytes: int = SHARD) -> list[_Work]:
+        """The chunks in groups of up to `nbytes`, aligned so that the ranks of a node ask for the same ranges."""
+
+        def group(numbered: tuple[int, _Chunk]) -> tuple[object, ...]:
+            position, (rank, dtype, chunk) = numbered
+            width = min(nbytes // CHUNK, self._catalog.parts[rank].arrays[dtype].shard_chunks)
+            shard, within = divmod(chunk, self._catalog.parts[rank].arrays[dtype].shard_chunks)
+            return rank, dtype, shard, within // width, chunk - position
+
+        snapshot, spans = self._catalog.snapshot, []
+        for _, members in itertools.groupby(enumerate(sorted(self._deliveries)), group):
+            chunks = [chunk for _, chunk in members]
+            rank, dtype, first = chunks[0]
+            array = self._catalog.parts[rank].arrays[dtype]
+            shard, offset = array.place(first)
+            key = keys.shard_key(keys.part_folder(snapshot.run, snapshot.id, rank), dtype, shard)
+            which = slice(first, first + len(chunks))
+            spans.append(
+                (Span(key, offset, array.chunk_bytes, array.digests[which], (array.lengths or [])[which]), chunks)
+            )
+        return spans
+
+    def run(
+        self, cache: Cache | None = None, progress: Callable[[int], object] = int, buffers: Lender | None = None
+    ) -> None:
+        """Do the reads, in parallel and through bounded buffers. `progress` is told of the bytes as they come."""
+        lender = buffers or self._catalog.buffers
+
+        def try_cache(work: _Work) -> None:
+            if cache and self._missed(*work, cache, lender):
+                spans.append(work)
+            else:
+                progress(len(work[1]) * work[0].chunk_bytes)
+
+        def read(work: _Work) -> None:
+            self._read_span(*work, store, cache, lender)
+            progress(len(work[1]) * work[0].chunk_bytes)
+
+        self.fresh.advise()
+        with self._catalog.repository.store.batch() as store:
+            spans = self.spans(store.share_size if cache and cache.shares else store.read_size)
+            if cache and cache.threads:
+                expected, spans = spans, []
+                run_each(try_cache, expected, cache.threads)
+            run_each(read, spans, store.readers)
+
+    def _add_moves(self, rank: int, dtype: str, start: int, nbytes: int, address: int) -> None:
+        step = self._catalog.parts[rank].arrays[dtype].chunk_bytes
+        chunk, offset = divmod(start, step)
+        while offset + nbytes > step:
+            self._deliveries[rank, dtype, chunk].moves.append((offset, step - offset, address))
+            chunk, offset, nbytes, address = chunk + 1, 0, nbytes - step + offset, address + step - offset
+        self._deliveries[rank, dtype, chunk].moves.append((offset, nbytes, address))
+
+    def _read_span(self, span: Span, chunks: list[_Chunk], store: Store, cache: Cache | None, lender: Lender) -> None:
+        step = span.chunk_bytes
+        missed = self._missed(span, chunks, cache, lender) if cache else list(range(len(chunks)))
+        while missed:
+            with lender.borrow() as buffer:
+                batch = [index for index in missed if index < missed[0] + len(buffer) // step]
+                missed, wanted = missed[len(batch) :], span.cut(batch[0], batch[-1] + 1)
+                if wanted.fetch(store, buffer) < len(wanted.digests):
+                    raise self._damage(span, f"is missing{', garbled' * bool(span.lengths)} or cut short")
+                for index in batch:
+                    data = buffer[(index - batch[0]) * step :][:step]
+                    if digest(data) != span.digests[index]:
+                        raise self._damage(span, "does not match its digest")
+                    self._prepared(chunks[index]).from_buffer(data)
+
+    def _missed(self, span: Span, chunks: list[_Chunk], cache: Cache, lender: Lender) -> list[int]:
+        """Read a span's chunks from the cache, and return the positions of those that it did not have."""
+        missed = []
+        with cache.holding(span):
+            for index, (chunk, expected) in enumerate(zip(chunks, span.digests, strict=True)):
+                with lender.borrow() as buffer:
+                    read = functools.partial(cache.read, expected)
+                    if not self._prepared(chunk).from_cache(read, expected, buffer[: span.chunk_bytes]):
+                        missed.append(index)
+        return missed
+
+    def _prepared(self, chunk: _Chunk) -> Delivery:
+        self._deliveries[chunk].prepare(self.fresh)
+        return self._deliveries[chunk]
+
+    def _damage(self, span: Span, fault: str) -> Exception:
+        return self._catalog.repository.damage(self._catalog.snapshot, span.key, fault)
+
+
+def _boxes_between(located: Located, start: int, stop: int, chunk_start: int) -> list[tuple[int, Box, Box]]:
+    """The wanted boxes among a piece's elements from `start` to `stop` of its array."""
+    boxes, position = [], start - chunk_start
+    for box in located.box.cut(start - located.offset, stop - located.offset):
+        if (wanted := box.meet(located.wanted)) is not None:
+            boxes.append((position, box, wanted))
+        position += box.size
+    return boxes
+
+
+def stream(
+    catalog: Catalog, sources: Iterable[Source], batch_bytes: int = 64 << 20
+) -> Iterator[tuple[int, Box, Elements]]:
+    """Whole tensors in row-major blocks, with `batch_bytes` of them in memory at a time.
+
+    Each block comes with the position of its tensor in `sources`. An empty tensor has no blocks.
+    """
+    reading, batch, room = Reading(catalog), [], batch_bytes
+    for position, source in enumerate(sources):
+        whole, size = Box.whole(source.tensor.shape), DTYPES[source.tensor.dtype].size
+        done, total = 0, whole.size
+        while done < total:
+            count = min(total - done, max(room // size, 1))
+            batch += [(position, box, reading.add_array(source, box)) for box in whole.cut(done, done + count)]
+            done, room = done + count, room - count * size
+            if room <= 0:
+                reading.run()
+                yield from batch
+                reading, batch, room = Reading(catalog), [], batch_bytes
+    reading.run()
+    yield from batch
+
+
+def content_digests(catalog: Catalog, sources: Sequence[Source]) -> list[str]:
+    """A digest of each tensor that does not depend on how it was cut up and stored."""
+    hashes = [xxhash.xxh3_128(f"{source.tensor.dtype}{source.tensor.shape}".encode()) for source in sources]
+    for position, _, block in stream(catalog, sources):
+        hashes[position].update(block.reshape(-1).view(np.uint8).data)
+    return [each.hexdigest() for each in hashes]
+
+
+def check_matches(
+    catalog: Catalog, digests_of: Callable[[Catalog, Sequence[Source]], list[str]] = content_digests
+) -> None:
+    """Raise unless the copies in `catalog.must_match` are equal."""
+    checks, catalog.must_match = catalog.must_match, []
+    sources = {(source.rank, source.name): source for _, copies in checks for source in copies}
+    found = dict(zip(sources, digests_of(catalog, list(sources.values())), strict=True))
+    for complaint, copies in checks:
+        if len({found[source.rank, source.name] for source in copies}) > 1:
+            raise MismatchError(complaint)

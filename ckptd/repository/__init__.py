@@ -1,0 +1,8 @@
+"""A store's runs and snapshots: launches, the commit protocol, tags, retention and sweeping.
+
+It may import `stores`, `format` and `system`.
+"""
+
+from ckptd.repository.runs import Repository
+
+__all__ = ["Repository"]

@@ -1,0 +1,49 @@
+"""Whether the NaN that a save's parts hold make it unhealthy."""
+
+import contextlib
+from collections.abc import Sequence
+
+from ckptd.errors import DamageError, NotFoundError
+from ckptd.format import keys
+from ckptd.format.metadata import Commit, Part, parse_part, parse_table
+from ckptd.repository.runs import Repository
+from ckptd.repository.snapshot import Snapshot
+
+NAMED = 100
+"""How many tensors an unhealthy snapshot names."""
+TOLERATED = 1000
+"""How many may have always held NaN."""
+
+
+def judge(
+    repository: Repository, run: str, id: str, parent: str | None, parts: Sequence[Part]
+) -> tuple[list[str], list[str]]:
+    """The tensors whose NaN make a snapshot unhealthy, and the watched ones that have never been seen without."""
+    vital = dict.fromkeys(name for part in parts for name in part.nan)
+    watched = {name: part.rank for part in reversed(parts) for name in part.watched_nan}
+    turned = _were_clean(repository, run, id, parent, watched) if 0 < len(watched) <= TOLERATED else set(watched)
+    return [*vital, *sorted(turned - vital.keys())][:NAMED], sorted(watched.keys() - turned)
+
+
+def _were_clean(repository: Repository, run: str, id: str, parent: str | None, ranks: dict[str, int]) -> set[str]:
+    """Those of the names, each with a rank that holds it, that the snapshot before had watched and not tolerated."""
+    clean: set[str] = set()
+    with contextlib.suppress(DamageError, NotFoundError):
+        if before := _previous(repository, run, id, parent):
+            doubtful = ranks.keys() - set(before.tolerated_nan)
+            for rank in {ranks[name] % len(before.parts) for name in doubtful}:
+                part = parse_part(repository.read_part(Snapshot(run, before), rank), rank, before.id)
+                tensors = parse_table(part, len(before.parts), before.id).tensors
+                clean |= {name for name in doubtful & tensors.keys() if tensors[name].health}
+    return clean
+
+
+def _previous(repository: Repository, run: str, id: str, parent: str | None) -> Commit | None:
+    """The launch's last commit, unless it has restored another snapshot since."""
+    for other in reversed(repository.ids(run)):
+        earlier = keys.launch_of(other) == keys.launch_of(id) and keys.order(other) < keys.order(id)
+        if earlier and (commit := repository.commit(run, other)):
+            if commit.parent == parent:
+                return commit
+            break
+    return repository.commit(run, parent) if parent else None

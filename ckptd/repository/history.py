@@ -1,0 +1,119 @@
+"""Reading a run's commits, with the tags, late metrics and marks of damage that lie beside them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ckptd.errors import DamageError
+from ckptd.format import limits
+from ckptd.format.metadata import Commit, Metrics, load_metrics, unseal
+from ckptd.repository.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from ckptd.repository.runs import Repository
+
+
+@dataclass
+class History:
+    snapshots: list[Snapshot] = field(default_factory=list)
+    """Oldest first."""
+    damaged: dict[str, str] = field(default_factory=dict)
+    """What is wrong, by id, where a commit or a late metric cannot be read."""
+    uncommitted: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Record:
+    commit: Commit
+    reports: dict[str, dict[str, float]] = field(default_factory=dict)
+    """The late metrics, by key."""
+
+
+class HistoryReader:
+    """A run's history, for one thread to read again and again.
+
+    Commits and late metrics are written once, so it remembers them. The listings are always new.
+    """
+
+    def __init__(self, repository: "Repository", run: str) -> None:
+        self._repository, self._run = repository, run
+        self._records: dict[str, _Record] = {}
+
+    def read(self, relied_on: Callable[[History], Iterable[Snapshot]] = lambda _: ()) -> History:
+        """A remembered snapshot may have been damaged since, or be half deleted, and its commit lacks `parts`.
+
+        So those that `relied_on` picks are read anew, and if one is lost, those that it picks then.
+        """
+        ids = self._repository.ids(self._run)
+        self._records = {id: self._records[id] for id in ids if id in self._records}
+        remembered, damaged = set(self._records), self._read_commits([id for id in ids if id not in self._records])
+        # After the commits, since a copy writes its late metrics before its commit.
+        tags, reports = self._repository.tags(self._run), self._repository.reports(self._run)
+        marked = self._repository.found_damaged(self._run)
+        while True:
+            history = self._assemble(ids, damaged, tags, reports, marked)
+            if not (again := remembered.intersection(snapshot.id for snapshot in relied_on(history))):
+                break
+            remembered -= again
+            damaged |= self._read_commits(sorted(again))
+        for record in self._records.values():
+            if record.commit.parts:  # they would take memory in proportion to snapshots times ranks
+                record.commit = msgspec.structs.replace(record.commit, parts=[], drifted=[])
+        return history
+
+    def of(self, commit: Commit) -> History:
+        """The history of just one snapshot."""
+        self._records = {commit.id: _Record(commit)}
+        tags, reports = self._repository.tags(self._run), self._repository.reports(self._run)
+        return self._assemble([commit.id], {}, tags, reports, self._repository.found_damaged(self._run))
+
+    def _read_commits(self, ids: list[str]) -> dict[str, str]:
+        """Returns what is wrong with the damaged ones. Neither they nor the uncommitted are remembered."""
+        damaged = {}
+
+        def read(id: str) -> None:
+            self._records.pop(id, None)
+            try:
+                if commit := self._repository.commit(self._run, id):
+                    self._records[id] = _Record(commit)
+            except DamageError as error:
+                damaged[id] = str(error)
+
+        self._repository.each(read, ids)
+        return {id: damaged[id] for id in ids if id in damaged}
+
+    def _assemble(
+        self,
+        ids: list[str],
+        damaged: dict[str, str],
+        tags: list[tuple[str, str]],
+        reports: list[tuple[str, str]],
+        marked: set[str],
+    ) -> History:
+        history, records, repository = History(damaged=dict(damaged)), self._records, self._repository
+
+        def read(report: tuple[str, str]) -> None:
+            id, key = report
+            try:
+                if (data := repository.store.read(key, limits.COMMIT_BYTES)) is not None:
+                    records[id].reports[key] = load_metrics(unseal(data, Metrics, repository.where(key)))
+            except DamageError as error:
+                history.damaged[id] = str(error)
+
+        reports = [(id, key) for id, key in reports if id in records]
+        repository.each(read, [(id, key) for id, key in reports if key not in records[id].reports])
+        named: dict[str, tuple[str, ...]] = defaultdict(tuple)
+        reported: dict[str, dict[str, float]] = defaultdict(dict)
+        for tag, id in tags:
+            named[id] += (tag,)
+        for id, key in reports:
+            reported[id] |= records[id].reports.get(key, {})
+        for id in ids:
+            if id in records:
+                history.snapshots.append(Snapshot(self._run, records[id].commit, named[id], reported[id], id in marked))
+            elif id not in damaged:
+                history.uncommitted.append(id)
+        return history

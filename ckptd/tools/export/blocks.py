@@ -1,0 +1,93 @@
+"""Streaming tensors into an output, a block at a time, so that memory does not grow with the snapshot."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptd.format.boxes import Box
+from ckptd.format.dtypes import DTYPES
+from ckptd.format.floats import WIDER, widen
+from ckptd.format.shard import PAGE
+from ckptd.reading.reader import Reading
+from ckptd.reading.targets import Elements
+from ckptd.stores.local import direct_if_possible
+from ckptd.system.memory import Buffers
+from ckptd.system.threads import run_each
+from ckptd.tools.export.request import Request
+from ckptd.tools.export.tensors import Chosen
+
+BLOCK = 64 << 20
+_AT_ONCE = 3
+"""Blocks in memory: while one is written, the others are read."""
+
+
+class Run(NamedTuple):
+    """A tensor's row-major elements from `begin` to `end`, and their offset in a block."""
+
+    tensor: Chosen
+    begin: int
+    end: int
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return (self.end - self.begin) * DTYPES[self.tensor.dtype].size
+
+
+class Block(NamedTuple):
+    runs: list[Run]
+    write: Callable[[memoryview], object]
+    """Takes `BLOCK` bytes of aligned memory. What lies outside the runs is left over from other blocks."""
+
+
+def stream_blocks(request: Request, blocks: Sequence[Block]) -> None:
+    buffers = Buffers(BLOCK)
+
+    def work(block: Block) -> None:
+        with buffers.borrow() as buffer:
+            _fill(request, block.runs, buffer)
+            block.write(buffer)
+        request.advance(sum(run.nbytes for run in block.runs))
+
+    request.begin(sum(run.nbytes for block in blocks for run in block.runs))
+    run_each(work, blocks, _AT_ONCE)
+
+
+def write_pages(path: Path, offset: int, buffer: memoryview, nbytes: int) -> None:
+    """Write `nbytes` and the rest of their last page, to bypass the page cache. The caller cuts the file."""
+
+    def write(flags: int) -> None:
+        rest = buffer[: nbytes + -nbytes % PAGE]
+        with open(path, "r+b", buffering=0, opener=lambda name, usual: os.open(name, usual | flags)) as file:
+            file.seek(offset)
+            while rest:
+                rest = rest[file.write(rest) :]
+
+    direct_if_possible(write)
+
+
+def _fill(request: Request, runs: list[Run], buffer: memoryview) -> None:
+    reading = Reading(request.catalog)
+    for tensor, begin, end, offset in runs:
+        for box in Box.whole(tensor.source.tensor.shape).cut(begin, end):
+            target = np.frombuffer(buffer, DTYPES[tensor.dtype].zarr, box.size, offset).reshape(box.shape)
+            offset += target.nbytes
+            if tensor.dtype == tensor.source.tensor.dtype:
+                reading.add(tensor.source, box, target.__setitem__, target.ctypes.data)
+            else:
+                reading.add(tensor.source, box, functools.partial(_convert, tensor, target))
+    reading.run()
+
+
+def _convert(tensor: Chosen, target: Elements, index: tuple[slice, ...], elements: Elements) -> None:
+    stored = tensor.source.tensor.dtype
+    if tensor.dtype == WIDER.get(stored):
+        target[index] = widen(elements, stored)
+    else:
+        from ckptd_client.convert.to_torch import cast_elements  # loads torch
+
+        target[index] = cast_elements(elements, stored, tensor.dtype, tensor.path)

@@ -1,0 +1,115 @@
+"""A plain Zarr v3 group, with one uncompressed array for each tensor under the name that `open_zarr` gives it."""
+
+import contextlib
+import functools
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ckptd.errors import UsageError, some
+from ckptd.format.boxes import Box
+from ckptd.format.dtypes import DTYPES
+from ckptd.format.floats import WIDER
+from ckptd.format.metadata import store_metrics
+from ckptd.format.shard import PAGE
+from ckptd.tools import hierarchy
+from ckptd.tools.export import blocks
+from ckptd.tools.export.blocks import Block, Run
+from ckptd.tools.export.output import Output
+from ckptd.tools.export.request import Request
+from ckptd.tools.export.tensors import Chosen, choose_tensors
+
+_MARK = "exported_by"
+_OWN_FILE = re.compile(r"zarr\.json|c(\.[0-9]+)*")
+
+_Chunk = tuple[Path, Run, int]
+"""A chunk's file, its elements, and its size with the padding that Zarr wants at an array's edge."""
+
+
+def write_zarr(request: Request, output: Output) -> None:
+    if request.dtype in WIDER:
+        raise UsageError(f"Zarr has no {request.dtype}; choose another --dtype, or export safetensors")
+    output.claim_folder(_is_export)
+    chosen = choose_tensors(request, lambda dtype: WIDER.get(dtype, dtype))
+    snapshot = request.catalog.snapshot
+    about = {"snapshot": str(snapshot), "step": snapshot.step, "epoch": snapshot.epoch}
+    attributes = {**about, "metrics": store_metrics(snapshot.metrics), _MARK: "ckptd"}
+    root = output.draft / output.target.name
+    arrays = dict(_create(hierarchy.arrange((tensor.path, tensor) for tensor in chosen), root, attributes))
+    blocks.stream_blocks(request, list(_blocks(arrays)))
+    _add_notes(request, {folder.relative_to(root).as_posix(): tensor for folder, tensor in arrays.items()})
+    output.publish_folder()
+
+
+def _is_export(folder: Path) -> bool:
+    """Whether a folder holds an earlier export and nothing else."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        files = (name for _, _, names in os.walk(folder) for name in names)
+        marked = (folder / "zarr.json").is_file() and json.loads((folder / "zarr.json").read_bytes())["attributes"][
+            _MARK
+        ]
+        return marked == "ckptd" and all(map(_OWN_FILE.fullmatch, files)) and _holds_only_ours(folder)
+    return False
+
+
+def _holds_only_ours(folder: Path) -> bool:
+    """Arrays that were added later are their user's. Each that an export writes has the attribute `dtype`."""
+    nodes = (json.loads(path.read_bytes()) for path in folder.rglob("zarr.json"))
+    return all(node["node_type"] == "group" or "dtype" in node["attributes"] for node in nodes)
+
+
+def _create(
+    node: hierarchy.Group[Chosen] | Chosen, folder: Path, attributes: dict[str, object]
+) -> Iterator[tuple[Path, Chosen]]:
+    """Make the folders and their metadata, and give each array's."""
+    folder.mkdir()  # fails if the file system takes two names for the same
+    if isinstance(node, Chosen):
+        metadata = hierarchy.array_metadata(node.source.tensor, DTYPES[node.dtype].zarr)
+        yield folder, node
+    else:
+        metadata = hierarchy.group_metadata(attributes)
+        for name, member in node.members.items():
+            yield from _create(member, folder / name, {})
+    (folder / "zarr.json").write_text(json.dumps(metadata, indent=2, allow_nan=False))
+
+
+def _blocks(arrays: dict[Path, Chosen]) -> Iterator[Block]:
+    chunks: list[_Chunk] = []
+    offset = 0
+    for folder, tensor in arrays.items():
+        stored = tensor.source.tensor
+        shape, whole = hierarchy.chunk_shape(stored), Box.whole(stored.shape)
+        nbytes = math.prod(shape) * DTYPES[tensor.dtype].size
+        for index in np.ndindex(hierarchy.grid(stored)):
+            box = Box(tuple(i * step for i, step in zip(index, shape, strict=True)), shape).meet(whole)
+            assert box
+            if offset + nbytes > blocks.BLOCK:
+                yield Block([run for _, run, _ in chunks], functools.partial(_write, chunks))
+                chunks, offset = [], 0
+            chunks.append((folder / hierarchy.chunk_name(index), Run(tensor, *box.span(whole), offset), nbytes))
+            offset += nbytes + -nbytes % PAGE
+    yield Block([run for _, run, _ in chunks], functools.partial(_write, chunks))
+
+
+def _write(chunks: list[_Chunk], buffer: memoryview) -> None:
+    for path, run, nbytes in chunks:
+        path.touch(exist_ok=False)
+        blocks.write_pages(path, 0, buffer[run.offset :], run.nbytes)
+        os.truncate(path, run.nbytes)
+        os.truncate(path, nbytes)  # with zeros
+
+
+def _add_notes(request: Request, arrays: dict[str, Chosen]) -> None:
+    if renamed := [f"{tensor.path} -> {name}" for name, tensor in arrays.items() if name != tensor.path]:
+        request.notes.append(f"renamed for Zarr: {some(renamed, 3)}")
+    dtypes = {request.dtype_for(tensor.path, tensor.source.tensor.dtype) for tensor in arrays.values()}
+    for dtype in sorted(dtypes):
+        if dtype in WIDER:
+            request.notes.append(f"Zarr has no {dtype}, so those arrays are {WIDER[dtype]}, with the same values")
+        elif DTYPES[dtype].zarr != dtype:
+            request.notes.append(f"Zarr has no {dtype}, so those arrays hold its bits as {DTYPES[dtype].zarr}")

@@ -1,0 +1,83 @@
+"""How tensors are named and cut up as plain Zarr arrays, in `open_zarr` and in an export."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+from urllib.parse import quote
+
+from ckptd.format.boxes import Shape
+from ckptd.format.dtypes import DTYPES
+from ckptd.format.metadata import Tensor
+from ckptd.format.shard import CHUNK, digest, fill_value
+from ckptd.reading.contents import unused
+
+T = TypeVar("T")
+
+_RESERVED = ("", ".", "..", "zarr.json", ".zgroup", ".zarray", ".zattrs", ".zmetadata")
+_LONGEST_NAME = 200
+"""Bytes. A file's name has 255."""
+
+
+@dataclass
+class Group(Generic[T]):
+    members: dict[str, "Group[T] | T"] = field(default_factory=dict)
+
+
+def arrange(arrays: Iterable[tuple[str, T]]) -> Group[T]:
+    """Put each array at its path, in which '/' parts the groups. A name that is taken gets a '~'."""
+    root = Group[T]()
+    for path, array in arrays:
+        *folders, name = map(zarr_name, path.split("/"))
+        group = root
+        for folder in folders:
+            while not isinstance(member := group.members.setdefault(folder, Group()), Group):
+                folder += "~"
+            group = member
+        group.members[unused(name, group.members)] = array
+    return root
+
+
+def zarr_name(name: str) -> str:
+    """A name that Zarr and a file system take as it is. What they would refuse, change or hide is percent-encoded."""
+    if name in _RESERVED:
+        return name.replace(".", "%2E") or "%"
+    name = re.sub(r"[\\\x00-\x1f\x7f]", lambda match: quote(match[0]), name)
+    if len(data := name.encode()) > _LONGEST_NAME:
+        return f"{data[: _LONGEST_NAME - 17].decode(errors='ignore')}~{digest(data)[:16]}"
+    return name
+
+
+def chunk_shape(tensor: Tensor) -> Shape:
+    """Whole rows where they fit, so that a chunk is one run of stored bytes."""
+    room, shape = CHUNK // DTYPES[tensor.dtype].size, []
+    for length in reversed(tensor.shape):
+        shape.append(max(min(length, room), 1))
+        room //= max(length, 1)
+    return tuple(reversed(shape))
+
+
+def grid(tensor: Tensor) -> Shape:
+    return tuple(-(-length // step) for length, step in zip(tensor.shape, chunk_shape(tensor), strict=True))
+
+
+def chunk_name(index: Iterable[int]) -> str:
+    return ".".join(["c", *map(str, index)])
+
+
+def group_metadata(attributes: dict[str, object]) -> dict[str, object]:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+
+
+def array_metadata(tensor: Tensor, data_type: str) -> dict[str, object]:
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": tensor.shape,
+        "data_type": data_type,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape(tensor)}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": fill_value(data_type),
+        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
+        "attributes": {"dtype": tensor.dtype},
+    }

@@ -1,0 +1,207 @@
+"""Checking stored objects against what their snapshot's commit says of them."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ckptd.errors import DamageError, NotFoundError
+from ckptd.format import keys
+from ckptd.format.boxes import Box
+from ckptd.format.dtypes import DTYPES
+from ckptd.format.metadata import Part, parse_part, parse_table
+from ckptd.format.shard import HEADER, PAGE, Array
+from ckptd.reading.catalog import Catalog, Source
+from ckptd.reading.contents import entries
+from ckptd.repository import Repository
+from ckptd.repository.snapshot import Snapshot
+from ckptd.stores import Store
+from ckptd.system.memory import Buffers
+from ckptd.system.threads import run_each
+
+Progress = Callable[[int], object]
+"""Is told of bytes as they are dealt with, from any thread."""
+
+_BATCH, _BATCH_BYTES = 32, 1 << 30
+"""Small snapshots are checked several at a time, to keep the readers busy."""
+
+
+class Damage(NamedTuple):
+    fault: str
+    """A sentence that names the object."""
+    key: str | None = None
+    tensors: Sequence[str] = ()
+
+
+@dataclass
+class Verdict:
+    snapshot: Snapshot
+    damage: list[Damage] = field(default_factory=list)
+    deleted: bool = False
+    """Retention or a user took the snapshot while it was being checked."""
+
+
+class Shard(NamedTuple):
+    part: Part
+    dtype: str
+    number: int
+
+    @property
+    def array(self) -> Array:
+        return self.part.arrays[self.dtype]
+
+    @property
+    def size(self) -> int:
+        return self.array.object_bytes(self.number)
+
+    def key(self, run: str, id: str) -> str:
+        return keys.shard_key(keys.part_folder(run, id, self.part.rank), self.dtype, self.number)
+
+
+class Flaw(NamedTuple):
+    fault: str
+    chunks: Collection[int] = ()
+    """Those that are lost."""
+
+
+def shards_of(part: Part) -> list[Shard]:
+    return [Shard(part, dtype, number) for dtype, array in part.arrays.items() for number in range(array.shards)]
+
+
+def array_documents(part: Part, run: str, id: str) -> dict[str, bytes]:
+    """The key and bytes of each array's zarr.json."""
+    folder = keys.part_folder(run, id, part.rank)
+    return {keys.array_key(folder, dtype): array.zarr_json(dtype) for dtype, array in part.arrays.items()}
+
+
+def check_shard(store: Store, key: str, shard: Shard, buffer: memoryview) -> Flaw | None:
+    """Check every byte of a shard. A buffer that is longer than the shard holds all of it afterwards."""
+    array, size, lost = shard.array, shard.size, list[int]()
+    start, held = 0, 0
+
+    def window(offset: int, length: int) -> memoryview:
+        nonlocal start, held
+        if offset + length > start + held:
+            start = offset - offset % PAGE
+            # A little more than there should be, to see that it ends there.
+            held = store.read_into(key, start, buffer[: _whole_pages(size + 1 - start)])
+        return buffer[offset - start : min(offset - start + length, held)]
+
+    sound_header = window(0, HEADER) == array.header(shard.number)
+    if not held:
+        return Flaw("is missing or empty", array.chunks_of(shard.number))
+    for chunk in array.chunks_of(shard.number):
+        stored = window(array.place(chunk)[1], array.stored_length(chunk))
+        if len(stored) < array.stored_length(chunk):
+            return Flaw("is cut short", [*lost, *range(chunk, array.chunks_of(shard.number).stop)])
+        if array.unpack(chunk, stored) is None:
+            lost.append(chunk)
+    if lost:
+        return Flaw("does not match its digest", lost)
+    if start + held > size or (held == len(buffer) and window(size, 1)):
+        return Flaw("is longer than it was written")
+    return None if sound_header else Flaw("has a damaged index")
+
+
+def check_shard_structure(store: Store, key: str, shard: Shard) -> Flaw | None:
+    header, chunks = memoryview(bytearray(HEADER)), shard.array.chunks_of(shard.number)
+    if not store.read_into(key, 0, header):
+        return Flaw("is missing or empty", chunks)
+    match store.read_into(key, shard.size - 1, memoryview(bytearray(2))):
+        case 0:
+            return Flaw("is cut short", chunks)
+        case 2:
+            return Flaw("is longer than it was written")
+    return None if header == shard.array.header(shard.number) else Flaw("has a damaged index")
+
+
+def damage_in(repository: Repository, snapshot: Snapshot, shard: Shard, flaw: Flaw) -> Damage:
+    """A flaw, with the tensors that have bytes in its lost chunks."""
+    key, step, size = shard.key(snapshot.run, snapshot.id), shard.array.chunk_bytes, DTYPES[shard.dtype].size
+    table = parse_table(shard.part, len(snapshot.commit.parts), repository.where(key))
+    names = [
+        name
+        for name, tensor in table.tensors.items()
+        if tensor.dtype == shard.dtype
+        and any(
+            piece.offset * size < (chunk + 1) * step and chunk * step < (piece.offset + tensor.box(piece).size) * size
+            for piece in tensor.pieces + tensor.own
+            for chunk in flaw.chunks
+        )
+    ]
+    return Damage(f"{repository.where(key)} {flaw.fault}", key, names)
+
+
+def verify(
+    repository: Repository, snapshots: Sequence[Snapshot], *, structure: bool = False, progress: Progress = int
+) -> Iterator[Verdict]:
+    """Check each snapshot: every byte of it, or with `structure` all but the bytes of its tensors."""
+    store = repository.store
+    buffers = Buffers(store.read_size + 2 * PAGE)
+
+    def check(work: tuple[Verdict, Shard]) -> None:
+        verdict, shard = work
+        key = shard.key(verdict.snapshot.run, verdict.snapshot.id)
+        with buffers.borrow() as buffer, store.batch() as opened, _noting_damage(verdict, key):
+            flaw = check_shard_structure(opened, key, shard) if structure else check_shard(opened, key, shard, buffer)
+            if flaw:
+                verdict.damage.append(damage_in(repository, verdict.snapshot, shard, flaw))
+        progress(shard.size)
+
+    batch = min(_BATCH, 1 + _BATCH_BYTES // max([1, *(snapshot.bytes for snapshot in snapshots)]))
+    for first in range(0, len(snapshots), batch):
+        verdicts = [Verdict(snapshot) for snapshot in snapshots[first : first + batch]]
+        parts = repository.each(lambda verdict: _check_metadata(repository, verdict), verdicts)
+        work = [(v, shard) for v, sound in zip(verdicts, parts, strict=True) for p in sound for shard in shards_of(p)]
+        progress(sum(verdict.snapshot.bytes for verdict in verdicts) - sum(shard.size for _, shard in work))
+        run_each(check, work, store.readers)
+        for verdict in verdicts:
+            if verdict.damage and not repository.is_committed(verdict.snapshot.run, verdict.snapshot.id):
+                verdict.damage, verdict.deleted = [], True
+            verdict.damage.sort(key=lambda damage: damage.key or "")
+            yield verdict
+
+
+def _check_metadata(repository: Repository, verdict: Verdict) -> list[Part]:
+    """Check all but the shards, and return the parts whose metadata is sound."""
+    snapshot = verdict.snapshot
+
+    def check_part(rank: int) -> tuple[bytes, Part] | None:
+        key = keys.part_key(snapshot.run, snapshot.id, rank)
+        with _noting_damage(verdict, key):
+            document = repository.read_part(snapshot, rank)
+            part = parse_part(document, rank, repository.where(key))
+            parse_table(part, len(snapshot.commit.parts), repository.where(key))
+            for key, expected in array_documents(part, snapshot.run, snapshot.id).items():
+                with _noting_damage(verdict, key):
+                    if (found := repository.store.read(key, len(expected) + 1)) != expected:
+                        fault = "is missing" if found is None else "is not what was written"
+                        raise DamageError(f"{repository.where(key)} {fault}")
+            return document, part
+        return None
+
+    sound = list(filter(None, repository.each(check_part, range(len(snapshot.commit.parts)))))
+    if len(sound) == len(snapshot.commit.parts):
+        with _noting_damage(verdict, None):
+            _check_whole(Catalog(repository, snapshot, documents=[document for document, _ in sound]))
+    return [part for _, part in sound]
+
+
+@contextlib.contextmanager
+def _noting_damage(verdict: Verdict, key: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (DamageError, NotFoundError) as error:
+        verdict.damage.append(Damage(str(error), key))
+
+
+def _check_whole(catalog: Catalog) -> None:
+    """Every tensor that the values refer to must be listed, and its pieces must cover it."""
+    for entry in entries(catalog):
+        for _, content in entry.versions:
+            if isinstance(content, Source) and 0 not in content.tensor.shape:
+                catalog.locate(content, Box.whole(content.tensor.shape))
+
+
+def _whole_pages(nbytes: int) -> int:
+    return -(-nbytes // PAGE) * PAGE

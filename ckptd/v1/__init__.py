@@ -1,1 +1,0 @@
-"""The stubs that protos/generate writes."""

@@ -1,0 +1,65 @@
+"""A Lightning checkpoint as a snapshot's items, and back. The weights and optimizers get items of their own, so that
+`ckptd export` and `load_into` find them as in any other run."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptd.errors import UnsupportedError
+from ckptd_client.save.walk.collector import Collector
+from ckptd_client.state.placement import Placements
+
+WITHOUT_OPTIMIZERS = ("model", "lightning")
+LEFT_OUT = "ckptd_left_out"
+OWN = "ckptd"
+"""The entry for what ckptd adds to a checkpoint."""
+
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+_CONTAINER_TYPES = ("hparams_type", "datamodule_hparams_type")
+
+
+def split(checkpoint: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
+    """The checkpoint is stored as the hooks left it, and not read from the live objects: one that averages weights
+    has put the average in `state_dict`, and the weights in training elsewhere."""
+    rest = {key: value for key, value in checkpoint.items() if key not in _CONTAINER_TYPES}
+    model = copy.copy(rest.pop("state_dict", {}))
+    # Only what is marked as trainable is checked for NaN.
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad and isinstance(saved := model.get(name), torch.Tensor) and saved.is_floating_point():
+            model[name] = saved.detach().requires_grad_()
+    optimizers = rest.get("optimizer_states", ())
+    if "optimizer_states" in rest:
+        rest["optimizer_states"] = [f"optimizer_{index}" if index else "optimizer" for index in range(len(optimizers))]
+    for key in _HYPERPARAMETERS:
+        if key in rest:
+            given = rest[key]
+            rest[key] = {name: value for name, value in given.items() if _is_storable(value)}
+            rest[f"{LEFT_OUT}_{key}"] = [str(name) for name in given if name not in rest[key]]
+    return {"model": model, **dict(zip(rest.get("optimizer_states", ()), optimizers, strict=True)), "lightning": rest}
+
+
+def left_out(state: Mapping[str, Any]) -> list[str]:
+    """The hyperparameters that only pickle could store. A resume needs none of them."""
+    return [name for key in _HYPERPARAMETERS for name in state["lightning"].get(f"{LEFT_OUT}_{key}", ())]
+
+
+def join(state: Mapping[str, Any]) -> dict[str, Any]:
+    checkpoint = dict(state["lightning"])
+    checkpoint[LEFT_OUT] = checkpoint.get(f"{LEFT_OUT}_hyper_parameters", [])
+    checkpoint["state_dict"] = model = state["model"]
+    model.update({name: value.detach() for name, value in model.items() if isinstance(value, torch.Tensor)})
+    names = checkpoint.pop("optimizer_states", None)
+    if names is not None and all(name in state for name in names):
+        checkpoint["optimizer_states"] = [state[name] for name in names]
+    return checkpoint
+
+
+def _is_storable(value: Any) -> bool:
+    try:
+        Collector(Placements(), solo=True).encode(value, "")
+    except UnsupportedError:
+        return False
+    return True

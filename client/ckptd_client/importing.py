@@ -1,0 +1,67 @@
+"""Turning other tools' checkpoints into snapshots. No code from a file is ever run."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptd.errors import printable
+from ckptd.format import keys
+from ckptd.repository.snapshot import Snapshot
+from ckptd.stores import Location, store_url
+from ckptd_client.convert import saving
+from ckptd_client.convert.counters import counters, take_records
+from ckptd_client.convert.files.origin import Origin
+from ckptd_client.convert.files.sources import read_source
+from ckptd_client.convert.layout import into_items
+from ckptd_client.convert.stand_ins import tie_optimizers
+
+__all__ = ["Imported", "import_checkpoint"]
+
+
+@dataclass(frozen=True)
+class Imported:
+    snapshot: Snapshot
+    notes: list[str]
+    """Whatever was renamed, assumed or left out."""
+
+
+def import_checkpoint(
+    path: str | os.PathLike[str],
+    run: str,
+    *,
+    store: Location = None,
+    item: str | None = None,
+    step: int | None = None,
+    epoch: int | None = None,
+    keep_names: bool = False,
+    exclude: str | Iterable[str] = (),
+    force: bool = False,
+    progress: saving.Progress | None = None,
+) -> Imported:
+    """Save a `torch.save` file, safetensors or a DCP folder as the latest snapshot of `run`.
+
+    Args:
+        item: Store the whole file as one item of this name. By default a bare state_dict becomes `model`, and any
+            other dict gives an item for each of its entries.
+        step: How many steps are complete, in place of what the file says.
+        epoch: The same for epochs.
+        keep_names: Rename no items, drop no wrapper names, and keep the step, epoch and loss as items too.
+        exclude: Globs for paths in the file that are left out, such as `"hyper_parameters"`.
+        force: Import even if a job has opened the run, or if its latest snapshot is further along. A job that is
+            still training in the run can then save no more.
+        progress: Told of the bytes stored so far, and of their total.
+    """
+    keys.check_run(run)
+    url = store_url(store)
+    if not force:
+        saving.check_no_job(run, url)
+    origin = Origin(Path(os.path.expanduser(path)), [exclude] if isinstance(exclude, str) else list(exclude))
+    saved = read_source(origin, str(path))
+    origin.note_exclusions()
+    step, epoch = counters(origin.trainer_state or saved, origin.notes, step, epoch)
+    state = into_items(saved, origin, item, keep_names)
+    metrics = {} if keep_names or item is not None else take_records(state, step, epoch, origin.notes)
+    tie_optimizers(state, origin.notes, keep_names)
+    snapshot = saving.save(state, origin, run, url, step, epoch, metrics, force=force, progress=progress)
+    return Imported(snapshot, [printable(note) for note in dict.fromkeys(origin.notes + snapshot.notes)])

@@ -1,0 +1,260 @@
+"""A client that keeps a framework's checkpoints: each is a pointer to a snapshot, and the framework says which go."""
+
+import contextlib
+import functools
+import logging
+import numbers
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from ckptd.errors import CkptdError, DamageError, NotFoundError, UsageError, printable, some
+from ckptd.format import keys, limits
+from ckptd.format.metadata import store_metrics
+from ckptd.reading.catalog import Catalog
+from ckptd.repository import Repository
+from ckptd.repository.snapshot import Snapshot
+from ckptd.stores import Location, open_store
+from ckptd_client.client import Client
+from ckptd_client.integrations.common.deleter import Janitor
+from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
+from ckptd_client.job.pending import PendingSave
+from ckptd_client.load import load
+from ckptd_client.restore.choose import Search, fall_back, reading
+from ckptd_client.restore.filler import Filler
+from ckptd_client.restore.match.findings import Options
+from ckptd_client.restore.restoration import Restoration, announce, blaming_malformed
+from ckptd_client.state.gradients import left_to_caller
+
+T = TypeVar("T")
+
+log = logging.getLogger("ckptd")
+
+ACCUMULATED = "accumulated"
+"""The item that only a checkpoint from within a step has."""
+
+
+class Keeper:
+    """Every rank opens it. Only rank 0 touches the framework's files."""
+
+    def __init__(self, run: str, store: Location, address: str | None, timeout: float, *, solo: bool) -> None:
+        self.client = client = Client(run, store=store, address=address, timeout=timeout, solo=solo)
+        self.repository, self.rank = client._link.repository, client._ranks.rank
+        self._janitor = Janitor(self.repository, run, lambda: self.lineage)
+        self._newest: PendingSave | None = None
+
+    @property
+    def lineage(self) -> str:
+        return self.client._header.lineage
+
+    @property
+    def next_id(self) -> str:
+        return keys.snapshot_id(self.client._link.launch, self.client._link.saves + 1)
+
+    def continue_lineage(self, lineage: str) -> None:
+        """For training that goes on from an earlier launch in memory, without a restore."""
+        self.client._header = msgspec.structs.replace(self.client._header, lineage=lineage)
+
+    # Saving and deleting
+
+    @left_to_caller()
+    def save(
+        self, checkpoint: Checkpoint, state: Mapping[str, Any], *, step: int, epoch: int, metrics: Mapping[str, Any]
+    ) -> None:
+        """Save `state`, and make `checkpoint` point to it. What was there stays until the snapshot has committed."""
+        client, metrics = self.client, dict(_numbers(metrics))
+        if self.rank:
+            client.save(state, step=step, epoch=epoch, metrics=metrics)
+            return
+        self._janitor.keep(checkpoint)
+        old = self._own_pointer(checkpoint)
+        replaces = [id for id in [old.id, *old.replaces] if id not in self._janitor.deleted] if old else []
+        pointer = msgspec.structs.replace(self._pointer(self.next_id, step, state), replaces=replaces)
+        # Anything but a pointer of this lineage is something that a resume could not fall back on.
+        may_precede = bool(old) or checkpoint.is_link() or not checkpoint.exists()
+        if may_precede:
+            checkpoint.write(pointer)
+        try:
+            self._newest = client.save(state, step=step, epoch=epoch, metrics=metrics)
+        except BaseException:
+            # The failure may be that of an earlier save, and then this one has been made all the same.
+            if self._has_committed(pointer):
+                _take_over(checkpoint, pointer, may_precede)
+            elif old:
+                checkpoint.write(old)
+            elif may_precede:
+                checkpoint.delete()
+            raise
+        if not may_precede:
+            self._newest.wait()
+        _take_over(checkpoint, pointer, may_precede)
+        if replaces:
+            self._janitor.remove(None, replaces, self._newest)
+
+    def _has_committed(self, pointer: Pointer) -> bool:
+        with contextlib.suppress(CkptdError):
+            self.client._link.wait_all()
+            return self.repository.is_committed(pointer.run, pointer.id)
+        return False
+
+    def remove(self, checkpoint: Checkpoint) -> None:
+        """Delete a checkpoint and its snapshot, once the newest save has committed."""
+        if not self._janitor.is_going(checkpoint):
+            pointer = self._own_pointer(checkpoint)
+            self._janitor.remove(checkpoint, [pointer.id, *pointer.replaces] if pointer else [], self._newest)
+
+    def adopt(self, checkpoint: Checkpoint, snapshot: Snapshot) -> None:
+        """Make a checkpoint for a snapshot that has lost its own."""
+        with contextlib.suppress(DamageError):
+            pointer = self._pointer(snapshot.id, snapshot.step, Catalog(self.repository, snapshot).items)
+            checkpoint.write(msgspec.structs.replace(pointer, lineage=snapshot.lineage))
+
+    def is_going(self, checkpoint: Checkpoint) -> bool:
+        return self._janitor.is_going(checkpoint)
+
+    def wait(self) -> None:
+        """Wait for every commit and every deletion."""
+        self.client.wait()
+        self._janitor.wait()
+
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what ended the training, which a failed save must not hide."""
+        with contextlib.closing(self._janitor):
+            self.client.__exit__(type(error) if error else None, error, None)
+
+    # Reading
+
+    def from_rank_0(self, work: Callable[[], T], kind: Any) -> T:
+        """Collective: the result of `work`, which is of type `kind`, or its error."""
+        ranks = self.client._ranks
+        data = ranks.together(lambda: b"" if ranks.rank else msgspec.json.encode(work()), "resume", slow=True)[0]
+        result: T = msgspec.json.decode(data, type=kind)
+        return result
+
+    def await_commit(self, pointer: Pointer) -> None:
+        """If this launch is still saving the pointer's snapshot, wait for that. Not collective."""
+        link = self.client._link
+        if self.rank == 0:
+            self.client.wait()
+        elif keys.launch_of(pointer.id) == link.launch:
+            deadline = time.monotonic() + link.timeout
+            while not self.repository.is_committed(pointer.run, pointer.id) and time.monotonic() < deadline:
+                time.sleep(0.05)
+
+    def resume(
+        self,
+        path: str,
+        pointer: Pointer | None,
+        use: Callable[[Snapshot], T],
+        *,
+        named: bool,
+        wanted: Callable[[Snapshot], bool] = bool,
+    ) -> T | None:
+        """Collective: call `use` with the snapshot to resume from, and with others while it meets damage.
+
+        That is the pointer's snapshot, and only that if the checkpoint was `named`. Without a pointer it is the
+        run's newest that is `wanted`, and the result is None if the run has none.
+        """
+        repository = self._repository_of(pointer)
+
+        def hopeless(notes: list[str]) -> CkptdError:
+            delete = f"delete {printable(path)} and " if path else ""
+            return NotFoundError(
+                f"nothing is left to resume from: {some(notes, 3)}. To start afresh, {delete}choose another run name"
+            )
+
+        def announced(snapshot: Snapshot, notes: list[str]) -> T:
+            for note in notes if self.rank == 0 else ():
+                log.warning("ckptd: %s", note)
+            return use(snapshot)
+
+        search = Search(repository, self.client.run, hopeless, wanted=wanted)
+        if pointer:
+            own = functools.partial(pointer.snapshot, repository, path)
+            like = functools.partial(_stands_in, repository, pointer)
+            search = Search(repository, pointer.run, hopeless, own if named else None, {pointer.id: own}, like)
+        return fall_back(self.client._link, self.client._ranks, search, announced)
+
+    def restore(self, state: MutableMapping[str, Any], snapshot: Snapshot, pointer: Pointer | None, rng: bool) -> None:
+        """Collective: fill `state` from a snapshot, which may be another run's, and say nothing of its other items."""
+        others = [name for name in self.items(snapshot, pointer) if name not in state]
+        with reading():
+            if pointer and pointer.run != self.client.run:
+                ranks, options = self.client._ranks, Options.of(others, True, rng)
+                restoration = Restoration(self._repository_of(pointer), ranks, (ranks.rank, ranks.size), state, options)
+                announce(restoration.attempt(snapshot, []), "loaded", ranks.rank)
+            else:
+                self.client.restore(state, snapshot.id, exclude=others, rng=rng)
+
+    def items(self, snapshot: Snapshot, pointer: Pointer | None) -> list[str]:
+        """Collective."""
+        if pointer and pointer.id == snapshot.id:
+            return pointer.items
+        with reading():
+            return self.from_rank_0(lambda: list(Catalog(self._repository_of(pointer), snapshot).items), list[str])
+
+    def text(self, snapshot: Snapshot, pointer: Pointer | None, item: str) -> str:
+        """Collective: an item that is a string."""
+        store = self._repository_of(pointer).store.url
+        with reading():
+            return str(self.from_rank_0(lambda: load(str(snapshot), store=store, items=item)[item], str))
+
+    def names(self, snapshot: Snapshot, pointer: Pointer | None, item: str) -> list[str]:
+        """Collective: the keys of an item that is a module or a dict."""
+        repository = self._repository_of(pointer)
+        with reading():
+            return self.from_rank_0(lambda: list(Catalog(repository, snapshot).item(item).entries()), list[str])
+
+    def entry(self, snapshot: Snapshot, item: str, key: str) -> Any:
+        """One entry of an item that is a dict, without reading the others. None if there is no such thing."""
+        catalog = Catalog(self.repository, snapshot)
+        if item not in catalog.items or not (held := catalog.item(item).entries().get(key)):
+            return None
+        filler = Filler(catalog, cpu_only=True)
+        with blaming_malformed(catalog):
+            value = filler.build(held)
+        filler.reading.run()
+        return value
+
+    def _repository_of(self, pointer: Pointer | None) -> Repository:
+        """This run is in the client's store, even if that has moved since the pointer was written."""
+        foreign = pointer and pointer.run != self.client.run
+        return Repository(open_store(pointer.store)) if pointer and foreign else self.repository
+
+    def _pointer(self, id: str, step: int, items: Iterable[str]) -> Pointer:
+        store, run = self.repository.store.url, self.client.run
+        return Pointer(store=store, run=run, id=id, step=step, lineage=self.lineage, items=list(items))
+
+    def _own_pointer(self, checkpoint: Checkpoint) -> Pointer | None:
+        """The checkpoint's pointer, if its snapshot is this launch's to delete. A link owns nothing."""
+        with contextlib.suppress(DamageError):
+            pointer = None if checkpoint.is_link() else checkpoint.read()
+            if pointer and (pointer.run, pointer.lineage) == (self.client.run, self.lineage):
+                return pointer
+        return None
+
+
+def _take_over(checkpoint: Checkpoint, pointer: Pointer, written: bool) -> None:
+    if not written:
+        if checkpoint.inside:
+            checkpoint.delete()
+        checkpoint.write(pointer)
+
+
+def _stands_in(repository: Repository, pointer: Pointer, snapshot: Snapshot) -> bool:
+    """Its launch may have gone on to save others. What a later launch saved may be a fork, with files of its own."""
+    return (
+        snapshot.lineage == pointer.lineage
+        and keys.order(snapshot.id)[:2] <= keys.order(pointer.id)[:2]
+        and Catalog(repository, snapshot).items.keys() >= set(pointer.items) - {ACCUMULATED}
+    )
+
+
+def _numbers(metrics: Mapping[str, Any]) -> Iterator[tuple[str, numbers.Real]]:
+    """Frameworks log all sorts of things. Those that a snapshot cannot have as metrics are no reason to lose it."""
+    for name, value in list(metrics.items())[: limits.METRICS]:
+        with contextlib.suppress(UsageError):
+            store_metrics({name: value})
+            yield name, value

@@ -1,0 +1,123 @@
+"""Deleting what a framework has let go of, in the background, and only once what replaces it has committed."""
+
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from ckptd.errors import CkptdError
+from ckptd.repository import Repository
+from ckptd.repository.history import History, HistoryReader
+from ckptd.repository.retention import Policy
+from ckptd.repository.snapshot import Snapshot
+from ckptd_client.integrations.common.pointers import Checkpoint
+from ckptd_client.job.pending import PendingSave
+
+log = logging.getLogger("ckptd")
+
+_POLL = 0.02
+
+
+@dataclass(eq=False)
+class _Removal:
+    checkpoint: Checkpoint | None
+    ids: list[str]
+
+
+class _Held(HistoryReader):
+    """The history as retention is to see it: a snapshot that the framework has not let go of is as good as tagged."""
+
+    going: Collection[str] = ()
+
+    def read(self, relied_on: Callable[[History], Iterable[Snapshot]] = lambda _: ()) -> History:
+        return self._marked(super().read(lambda history: relied_on(self._marked(history))))
+
+    def _marked(self, history: History) -> History:
+        snapshots = [
+            each if each.id in self.going else dataclasses.replace(each, tags=("held",)) for each in history.snapshots
+        ]
+        # The latest is spared, unless the framework itself has let go of it: the Trainer ends with the best alone.
+        if snapshots and snapshots[-1].id in self.going:
+            snapshots.sort(key=lambda each: each.id not in self.going)
+        return dataclasses.replace(history, snapshots=snapshots)
+
+
+class Janitor:
+    """The framework says what may go, and retention has the last word: it spares the tagged and the way back."""
+
+    def __init__(self, repository: Repository, run: str, lineage: Callable[[], str]) -> None:
+        self._repository, self._run, self._lineage = repository, run, lineage
+        self._history = _Held(repository, run)
+        self._lock = threading.Lock()
+        self._asked: list[_Removal] = []
+        self._due: list[_Removal] = []
+        self._worker = ThreadPoolExecutor(1, "ckptd-janitor")
+        self._last: Future[None] | None = None
+        self._closing = threading.Event()
+        self.deleted: set[str] = set()
+
+    def remove(self, checkpoint: Checkpoint | None, ids: list[str], successor: PendingSave | None) -> None:
+        """Delete a checkpoint and some snapshots once `successor` has committed, and never if it fails."""
+        removal = _Removal(checkpoint, ids)
+        with self._lock:
+            self._asked.append(removal)
+        self._last = self._worker.submit(self._work, removal, successor)
+
+    def keep(self, checkpoint: Checkpoint) -> None:
+        """Withdraw the removal of a checkpoint that is about to be written again."""
+        with self._lock:
+            self._asked = [removal for removal in self._asked if removal.checkpoint != checkpoint]
+
+    def is_going(self, checkpoint: Checkpoint) -> bool:
+        return any(removal.checkpoint == checkpoint for removal in self._asked)
+
+    def wait(self) -> None:
+        """Call it only when no save is in flight."""
+        if self._last:
+            self._last.result()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._worker.shutdown()
+
+    def _work(self, removal: _Removal, successor: PendingSave | None) -> None:
+        # `wait` would take a failure away from the trainer, which has to raise it.
+        while successor and not successor.done() and not self._closing.wait(_POLL):
+            pass
+        if successor and not isinstance(successor._outcome, Snapshot):
+            self._forget(removal)
+            return
+        self._due.append(removal)
+        try:
+            for due in list(self._due):
+                self._delete(due)
+        except (CkptdError, OSError) as error:
+            log.warning("ckptd: an old checkpoint of run %r stays for now: %s", self._run, error)
+
+    def _delete(self, removal: _Removal) -> None:
+        def prune(dry_run: bool) -> list[Snapshot]:
+            policy, lineage = Policy(keep_last=1), self._lineage()
+            return self._repository.prune(self._run, policy, lineage, dry_run=dry_run, reader=self._history)
+
+        self._history.going = ids = set(removal.ids) - self.deleted
+        doomed = {each.id for each in prune(dry_run=True)}
+        tagged = {id for _, id in self._repository.tags(self._run)} if ids - doomed else set()
+        spared = {id for id in ids - doomed - tagged if self._repository.is_committed(self._run, id)}
+        # The pointer goes first: a crash may then leave a snapshot too many, but no pointer to nothing.
+        with self._lock:
+            wanted = removal in self._asked
+            if wanted and removal.checkpoint and not spared:
+                removal.checkpoint.delete()
+        if wanted and doomed:
+            prune(dry_run=False)
+        self.deleted |= ids - spared if wanted else set()
+        # What is spared is looked at again with the next removal.
+        if not wanted or not spared:
+            self._forget(removal)
+            self._due.remove(removal)
+
+    def _forget(self, removal: _Removal) -> None:
+        with self._lock:
+            self._asked = [other for other in self._asked if other is not removal]

@@ -1,0 +1,262 @@
+"""Lightning's checkpoints as snapshots: `Trainer(callbacks=[CkptdCallback("run"), ModelCheckpoint(...)])`."""
+
+import contextlib
+import inspect
+import io
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import lightning
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.optim import Optimizer
+
+from ckptd.errors import UnsupportedError, UsageError, printable, some
+from ckptd.format import keys
+from ckptd.repository import Repository
+from ckptd.stores import Location, open_store, store_url
+from ckptd_client.convert import lightning_layout
+from ckptd_client.convert.lightning_layout import OWN
+from ckptd_client.integrations.common.checkpoints import Keeper
+from ckptd_client.integrations.common.hooks import require, wrapped
+from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
+from ckptd_client.integrations.lightning import gradients, job, position, requeue
+from ckptd_client.integrations.lightning.gradients import Accumulation
+from ckptd_client.integrations.lightning.job import Job
+from ckptd_client.integrations.lightning.position import Progress
+from ckptd_client.integrations.lightning.requeue import Requeue
+from ckptd_client.integrations.lightning.resume import Resume
+from ckptd_client.load import load
+
+__all__ = ["CkptdCallback", "CkptdIO", "load_from_checkpoint"]
+
+M = TypeVar("M", bound=LightningModule)
+
+log = logging.getLogger("ckptd")
+
+_RELIED_ON = (
+    "_checkpoint_connector.resume_start",
+    *position.RELIED_ON,
+    *job.RELIED_ON,
+    *requeue.RELIED_ON,
+)
+
+
+class CkptdIO(TorchCheckpointIO):
+    """The plugin that `CkptdCallback` installs. During `fit` a checkpoint is a snapshot, and its file a pointer.
+
+    At other times it writes ordinary files, and it reads both kinds.
+    """
+
+    def __init__(self, callback: "CkptdCallback") -> None:
+        if not isinstance(callback, CkptdCallback):
+            raise UsageError("add CkptdCallback(run, store=...) to the Trainer's callbacks; it installs this plugin")
+        super().__init__()
+        self._callback = callback
+        self._keeper: Keeper | None = None
+        self._resume: Resume | None = None
+        self._lineage = ""
+        self._trainer: Trainer | None = None
+        self._left_out: set[str] = set()
+        self._wraps = contextlib.ExitStack()
+        self._files: dict[str, str] = {}
+        """The snapshot's id for each of the fit's pointers."""
+        self.job = Job()
+        self.progress: Progress | None = None
+        self.accumulation: Accumulation | None = None
+        self.requeue: Requeue | None = None
+        self.metrics: Mapping[str, Any] = {}
+        self.error: BaseException | None = None
+
+    def open(self, trainer: Trainer) -> None:
+        options = self._callback
+        require(trainer, _RELIED_ON, "Trainer", f"Lightning {lightning.__version__}")
+        self._keeper = Keeper(options.run, options.store, options.address, options.timeout, solo=True)
+        if trainer.global_step and self._lineage:  # another call of `fit` carries on where the last one stopped
+            self._keeper.continue_lineage(self._lineage)
+        self._trainer, self._resume, self.error = trainer, Resume(trainer, self._keeper, self.job, self._files), None
+        self.progress, self.accumulation = Progress(trainer), Accumulation(trainer)
+        self.requeue = Requeue(trainer, self.progress)
+        self._wraps.enter_context(self.progress.following())
+        self._wraps.enter_context(self.requeue.following())
+        self._wraps.enter_context(wrapped(trainer._checkpoint_connector, "resume_start", self._resume.start))
+
+    def resumed(self) -> None:
+        """Only the load with which `fit` begins is sure to be made by all ranks."""
+        resume, self._resume = self._resume, None
+        if resume:
+            resume.warn_if_fresh()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        name = os.path.basename(path)
+        # Lightning hides the files that it only keeps for a moment, such as the Tuner's.
+        if not self._keeper or not self._trainer or name.startswith("."):
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        if storage_options is not None:
+            raise UsageError("ckptd takes no storage_options; give CkptdCallback a store")
+        self._files[os.fspath(path)] = self._keeper.next_id
+        if OWN in checkpoint:
+            checkpoint[OWN] |= {"job": self.job.marks, "files": self._files}
+        state = lightning_layout.split(checkpoint, self._trainer.lightning_module)
+        if news := set(lightning_layout.left_out(state)) - self._left_out:
+            log.warning("ckptd: these hyperparameters are not plain data, and are not saved: %s", some(sorted(news)))
+            self._left_out |= news
+        metrics, self.metrics = self.metrics, {}
+        epoch = self._trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
+        step = self._trainer.global_step
+        self._keeper.save(Checkpoint(os.fspath(path)), state, step=step, epoch=epoch, metrics=metrics)
+        if name.startswith("hpc_ckpt_"):  # Slurm is about to be asked to end the job
+            self._keeper.wait()
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        path, keeper, resume = os.fspath(path), self._keeper, self._resume
+        if resume and path in resume.found:
+            return resume.found.pop(path)
+        together = resume and keeper
+        pointer = together.from_rank_0(lambda: _pointer(path), Pointer | None) if together else _pointer(path)
+        if not pointer:
+            return super().load_checkpoint(path, *args, **kwargs)
+        if resume:
+            return resume.through(path, pointer)
+        own = pointer.run == self._callback.run
+        if keeper and own:
+            keeper.await_commit(pointer)
+        store = self._callback.store if own and self._callback.store else pointer.store
+        return _load(path, pointer, store, weights_alone=not keeper)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        if self._keeper and not os.path.basename(path).startswith("."):
+            self._files.pop(os.fspath(path), None)
+            self._keeper.remove(Checkpoint(os.fspath(path)))
+        else:
+            super().remove_checkpoint(path)
+
+    def teardown(self) -> None:
+        keeper, error = self._keeper, self.error
+        self._keeper = self._trainer = self._resume = self.progress = self.accumulation = self.requeue = self.error = (
+            None
+        )
+        self._wraps.close()
+        if keeper:
+            self._lineage = keeper.lineage
+            keeper.close(error)
+
+
+class CkptdCallback(Callback):
+    """Sends the Trainer's checkpoints to ckptd, and adds each rank's RNG streams to them.
+
+    `ModelCheckpoint` still decides when to save and what to keep. The arguments are those of `Client`.
+    """
+
+    def __init__(self, run: str, *, store: Location = None, address: str | None = None, timeout: float = 600.0) -> None:
+        self.run, self.address, self.timeout = keys.check_run(run), address, timeout
+        self.store = None if store is None else store_url(store)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        strategy, kind = trainer.strategy, type(trainer.strategy)
+        if (kind.save_checkpoint, kind.load_checkpoint) != (Strategy.save_checkpoint, Strategy.load_checkpoint):
+            raise UnsupportedError(
+                f"{kind.__name__} writes its own checkpoints and bypasses the CheckpointIO plugin, so ckptd would save "
+                "nothing. Use one device or DDP, or call ckptd_client.Client from a loop of your own"
+            )
+        if type(strategy.checkpoint_io) not in (TorchCheckpointIO, CkptdIO):
+            raise UsageError(f"CkptdCallback installs its own plugin; remove {type(strategy.checkpoint_io).__name__}")
+        if sum(isinstance(each, CkptdCallback) for each in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+            raise UsageError("a Trainer takes one CkptdCallback, which serves all of its ModelCheckpoints")
+        if not isinstance(strategy.checkpoint_io, CkptdIO):
+            strategy.checkpoint_io = CkptdIO(self)
+        _plugin(trainer).job.note_defaults(trainer)
+        if stage == TrainerFn.FITTING:
+            _plugin(trainer).open(trainer)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _plugin(trainer).resumed()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        plugin = _plugin(trainer)
+        if plugin.progress and plugin.accumulation:
+            plugin.job.identify_data(trainer)
+            plugin.accumulation.start()
+            plugin.progress.start()
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if accumulation := _plugin(trainer).accumulation:
+            accumulation.after_backward()
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if accumulation := _plugin(trainer).accumulation:
+            accumulation.before_step(optimizer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if requeue := _plugin(trainer).requeue:
+            requeue.before_validation()
+
+    def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if requeue := _plugin(trainer).requeue:
+            requeue.after_validation_batch()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        plugin = trainer.strategy.checkpoint_io
+        if not (isinstance(plugin, CkptdIO) and plugin.progress and plugin.accumulation):
+            checkpoint[OWN] = Progress(trainer).state()
+            return
+        checkpoint[OWN] = plugin.progress.state()
+        if accumulated := plugin.accumulation.state():
+            checkpoint[gradients.KEY] = accumulated
+        plugin.metrics = dict(trainer.callback_metrics)  # here, since reading them may involve all ranks
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        plugin = _plugin(trainer)
+        if trainer.state.fn == TrainerFn.FITTING and OWN in checkpoint and plugin.progress and plugin.accumulation:
+            plugin.progress.load(checkpoint[OWN], checkpoint["loops"]["fit_loop"])
+            plugin.accumulation.load(checkpoint.get(gradients.KEY, []))
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(plugin := trainer.strategy.checkpoint_io, CkptdIO):
+            plugin.error = exception
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.strategy.barrier("ckptd")  # rank 0 has waited for the commits, which any rank may now want to read
+
+
+def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], /, *, store: Location = None, **kwargs: Any) -> M:
+    """`cls.load_from_checkpoint`, which asks no plugin, for pointers as well as ordinary files.
+
+    `store` is needed only if the store has moved since the pointer was written.
+    """
+    path = os.fspath(path)
+    if not (pointer := _pointer(path)):
+        return cls.load_from_checkpoint(path, **kwargs)
+    checkpoint = _load(path, pointer, store or pointer.store, weights_alone=True)
+    if missing := [name for name in checkpoint.get(lightning_layout.LEFT_OUT, ()) if name not in kwargs]:
+        raise UsageError(f"{printable(path)} does not hold these hyperparameters, so pass them: {some(missing)}")
+    file = io.BytesIO()
+    torch.save(checkpoint, file)
+    file.seek(0)
+    del checkpoint
+    if "weights_only" in inspect.signature(cls.load_from_checkpoint).parameters:
+        kwargs["weights_only"] = False  # it has just been pickled here, from plain data
+    return cls.load_from_checkpoint(file, **kwargs)
+
+
+def _pointer(path: str) -> Pointer | None:
+    """Pointers lie on disk or S3. Lightning can read ordinary files from other places too."""
+    return Checkpoint(path).read() if "://" not in path or path.startswith(("s3://", "file://")) else None
+
+
+def _load(path: str, pointer: Pointer, store: Location, *, weights_alone: bool) -> dict[str, Any]:
+    snapshot = pointer.snapshot(Repository(open_store(store)), path)
+    items = lightning_layout.WITHOUT_OPTIMIZERS if weights_alone else None
+    return lightning_layout.join(load(str(snapshot), store=store, items=items))
+
+
+def _plugin(trainer: Trainer) -> CkptdIO:
+    plugin = trainer.strategy.checkpoint_io
+    if not isinstance(plugin, CkptdIO):
+        raise UsageError(f"{type(plugin).__name__} has replaced the plugin that CkptdCallback installed")
+    return plugin

@@ -1,0 +1,114 @@
+"""The load with which a Lightning fit begins: which snapshot it gets, and the pointers that come back with it."""
+
+import contextlib
+import functools
+import logging
+import os
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from ckptd.errors import DamageError, some
+from ckptd.repository.snapshot import Snapshot
+from ckptd_client.convert import lightning_layout
+from ckptd_client.integrations.common.checkpoints import Keeper
+from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
+from ckptd_client.integrations.lightning.job import Job
+from ckptd_client.integrations.lightning.last import wants_last
+
+log = logging.getLogger("ckptd")
+
+
+class Resume:
+    """All ranks make this load, so it is collective. `files` is filled with the id that each pointer names."""
+
+    def __init__(self, trainer: Trainer, keeper: Keeper, job: Job, files: dict[str, str]) -> None:
+        self._trainer, self._keeper, self._job, self._files = trainer, keeper, job, files
+        self._begun = False
+        self.found: dict[str, dict[str, Any]] = {}
+        """A checkpoint that has no file, by the path that Lightning is about to ask for."""
+
+    def start(self, resume_start: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Wraps Lightning's loading of `path`. Later calls are the Tuner's."""
+        if not self._begun:
+            self._begun = True
+            self._job.identify(self._trainer)
+            path = self._find_last(path) if wants_last(self._trainer) else path
+        resume_start(path, *args, **kwargs)
+
+    def through(self, path: str, pointer: Pointer) -> dict[str, Any]:
+        def read(snapshot: Snapshot) -> dict[str, Any]:
+            checkpoint = self._read(snapshot, pointer, pointer.items)
+            if pointer.run == self._keeper.client.run:
+                self._adopt(snapshot, checkpoint)
+            return checkpoint
+
+        checkpoint = self._keeper.resume(path, pointer, read, named=not _is_newest(path))
+        assert checkpoint
+        return checkpoint
+
+    def warn_if_fresh(self) -> None:
+        repository, run, differences = self._keeper.repository, self._keeper.client.run, self._job.differences
+        if self._keeper.rank or self._trainer.ckpt_path or self._trainer.global_step:
+            return
+        if latest := next((id for id in reversed(repository.ids(run)) if repository.is_committed(run, id)), None):
+            log.warning(
+                "ckptd: this fit starts from scratch, although run %r has snapshots%s. To resume from the latest, "
+                "pass as ckpt_path the file from: %s",
+                run,
+                f", since they differ from it in {some(differences)}" if differences else "",
+                shlex.join(["ckptd", "export", f"{run}@{latest}", "resume.ckpt", "--store", repository.store.url]),
+            )
+
+    def _find_last(self, found: str | None) -> str | None:
+        """Without a file the store decides: the pointers may have gone with their node, or be in another version's."""
+        trainer, keeper = self._trainer, self._keeper
+        if theirs := keeper.from_rank_0(lambda: found, str | None):
+            return found or theirs
+        if trainer.global_step:  # another call of `fit` carries on from memory
+            return None
+
+        def wanted(snapshot: Snapshot) -> bool:
+            return self._job.has_saved(trainer, functools.partial(keeper.entry, snapshot, "lightning"))
+
+        def read(snapshot: Snapshot) -> str:
+            if keeper.rank == 0:
+                log.warning('ckptd: Lightning found no file for ckpt_path="last", so %s takes its place', snapshot)
+            self.found[str(snapshot)] = checkpoint = self._read(snapshot, None, keeper.items(snapshot, None))
+            self._job.move_in(checkpoint)
+            self._adopt(snapshot, checkpoint)
+            return str(snapshot)
+
+        if keeper.from_rank_0(lambda: bool(keeper.repository.ids(keeper.client.run)), bool):
+            self._job.identify_data(trainer)
+        return keeper.resume("", None, read, named=False, wanted=wanted)
+
+    def _read(self, snapshot: Snapshot, pointer: Pointer | None, items: list[str]) -> dict[str, Any]:
+        state = dict.fromkeys(items)
+        self._keeper.restore(state, snapshot, pointer, rng=False)
+        return lightning_layout.join(state)
+
+    def _adopt(self, resumed: Snapshot, checkpoint: dict[str, Any]) -> None:
+        """Make the pointers that have been lost again, so that the best can be loaded and the others deleted."""
+        keeper, callbacks = self._keeper, self._trainer.checkpoint_callbacks
+        folders = tuple(os.path.join(folder, "") for each in callbacks if (folder := getattr(each, "dirpath", None)))
+        files = checkpoint.get(lightning_layout.OWN, {}).get("files", {})
+        self._files |= {path: id for path, id in files.items() if path.startswith(folders)}
+
+        def adopt() -> None:
+            for path, id in self._files.items():
+                # A last.ckpt that is older than this snapshot would set the next resume back.
+                if Checkpoint(path).exists() or (_is_newest(path) and id != resumed.id):
+                    continue
+                with contextlib.suppress(DamageError):
+                    if snapshot := keeper.repository.snapshot(resumed.run, id):
+                        keeper.adopt(Checkpoint(path), snapshot)
+
+        keeper.from_rank_0(adopt, None)
+
+
+def _is_newest(path: str) -> bool:
+    return os.path.basename(path).startswith((ModelCheckpoint.CHECKPOINT_NAME_LAST, "hpc_ckpt_"))

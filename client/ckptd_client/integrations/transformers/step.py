@@ -1,0 +1,97 @@
+"""A checkpoint that the Trainer makes within a step, as when it is told to stop between accumulated batches.
+
+On a resume the Trainer takes that step from its first batch. The batches that were done are not computed again: their
+gradients and losses come from the snapshot, and so do the buffers and RNG streams that they left.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+
+from ckptd_client.integrations.common.gradients import gradients_of, set_gradients
+from ckptd_client.integrations.common.hooks import wrapped
+
+log = logging.getLogger("ckptd")
+
+
+class Step(TrainerCallback):
+    """Follows one call of `train`. `reset_streams` puts the RNG streams back to the snapshot's."""
+
+    def __init__(self, trainer: Trainer, reset_streams: Callable[[], None]) -> None:
+        self._trainer: Any = trainer
+        self._reset_streams = reset_streams
+        self._step: int | None = None
+        """How many steps were complete when the present one began."""
+        self._batches = self._reached = self._tokens = 0
+        self._losses: list[torch.Tensor] = []
+        self._saved: dict[str, Any] | None = None
+        self._resumed = self._save_after = False
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """On the object, to be outside whatever a subclass does in these methods."""
+        trainer = self._trainer
+        with wrapped(trainer, "get_batch_samples", self._begin), wrapped(trainer, "training_step", self._batch):
+            trainer.callback_handler.callbacks.insert(0, self)
+            try:
+                yield
+            finally:
+                trainer.remove_callback(self)
+
+    @property
+    def _within(self) -> bool:
+        return bool(self._step == self._trainer.state.global_step)
+
+    def puts_off_save(self) -> bool:
+        """Once all batches are done, the gradients are clipped and the optimizer may have stepped, and a resume would
+        do both again. The step is all but over, so the checkpoint is made at its end."""
+        self._save_after = self._within and len(self._losses) == self._batches
+        return self._save_after
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._save_after:
+            control.should_save = True
+
+    def state(self) -> dict[str, Any] | None:
+        """This rank's, or None between steps."""
+        trainer = self._trainer
+        if not self._within:
+            return None
+        if trainer.is_fsdp_enabled and self._losses:
+            log.warning("ckptd: FSDP does not show the gradients so far, so a resume will begin this step again")
+            return None
+        gradients = gradients_of(trainer.model) if self._losses else {}
+        return {"batches": self._batches, "losses": list(self._losses), "tokens": self._tokens, "gradients": gradients}
+
+    def load(self, saved: dict[str, Any] | None) -> None:
+        self._saved = saved
+
+    def _begin(self, get_batch_samples: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batches, items = get_batch_samples(*args, **kwargs)
+        trainer, saved = self._trainer, self._saved
+        self._step = trainer.state.global_step if batches else None
+        self._batches, self._reached, self._losses, self._saved = len(batches), 0, [], None
+        if saved and (saved["batches"] != len(batches) or trainer.args.ignore_data_skip):
+            log.warning("ckptd: the resume is not exact: this step has other batches now, and begins again")
+        elif saved:
+            set_gradients(trainer.model, saved["gradients"])
+            self._losses = [loss.to(trainer.args.device) for loss in saved["losses"]]
+            trainer.state.num_input_tokens_seen, self._resumed = saved["tokens"], True
+            self._reset_streams()
+        self._tokens = trainer.state.num_input_tokens_seen
+        return batches, items
+
+    def _batch(self, training_step: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        self._reached += 1
+        if self._reached <= len(self._losses):
+            return self._losses[self._reached - 1]
+        if self._resumed:
+            self._resumed = False
+            self._reset_streams()
+        loss = training_step(*args, **kwargs)
+        self._losses.append(loss.detach())
+        return loss

@@ -1,0 +1,74 @@
+"""What the match of a live state against a snapshot has found so far. Nothing live changes until it is complete."""
+
+import fnmatch
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ckptd.errors import UsageError, some
+from ckptd_client.restore.filler import Filler
+
+
+class Options(NamedTuple):
+    exclude: tuple[str, ...]
+    strict: bool
+    rng: bool
+
+    @classmethod
+    def of(cls, exclude: str | Iterable[str], strict: bool, rng: bool) -> "Options":
+        patterns = (exclude,) if isinstance(exclude, str) or not isinstance(exclude, Iterable) else tuple(exclude)
+        if not all(isinstance(pattern, str) for pattern in patterns):
+            raise UsageError(f"exclude takes globs such as 'model/head.*', not {exclude!r:.100}")
+        return cls(patterns, strict, rng)
+
+
+@dataclass
+class Match:
+    filler: Filler
+    options: Options
+    modules: Collection[str]
+    """The names of the live modules."""
+    collective: bool
+    """Whether the other ranks take part, and so claim their own pipeline stages."""
+    changes: list[tuple[str, Callable[[], object]]] = field(default_factory=list)
+    """What to do for each item once the tensors have been read."""
+    unclaimed: dict[str, list[str]] = field(default_factory=dict)
+    """By item, the saved names that this rank has no use for. Another rank may have."""
+    written: set[str] = field(default_factory=set)
+    """The live tensors that are filled in place, and that a later restore might leave as they are."""
+    parameter_keys: dict[int, list[str]] = field(default_factory=dict)
+    """Every name of each live parameter, by `id`."""
+    sharers: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """The ranks over which DDP replicates a live parameter, by `id`."""
+    cast_from: dict[int, str] = field(default_factory=dict)
+    """By `id`, the saved dtype of each live tensor that has another."""
+    resized: set[int] = field(default_factory=set)
+    """By `id`, the live tensors to which a module's own loader may give another shape."""
+    renamed: set[str] = field(default_factory=set)
+    """The names, live and saved, that are left to a module's own loader to match."""
+    through_loaders: set[int] = field(default_factory=set)
+    """By `id`, the live tensors that get their values from `load_state_dict`."""
+    replaced: dict[int, Any] = field(default_factory=dict)
+    """By `id`, what a loader has put in a parameter's place. It is known once the modules are restored."""
+    skipped: list[str] = field(default_factory=list)
+    used_patterns: set[str] = field(default_factory=set)
+
+    def excludes(self, *paths: str) -> bool:
+        """Whether any of the names of one thing is excluded, or lies in something that is."""
+        for pattern in self.options.exclude:
+            for path in paths:
+                if path == pattern or fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}/*"):
+                    self.used_patterns.add(pattern)
+                    self.skipped.append(paths[0])
+                    return True
+        return False
+
+    def note(self, text: str) -> None:
+        self.filler.notes.append(text)
+
+    def problem(self, text: str) -> None:
+        self.filler.problems.append(text)
+
+    def unmatched(self, names: Collection[str], what: str) -> None:
+        if names:
+            (self.problem if self.options.strict else self.note)(f"{what}: {some(names, 20)}")

@@ -1,0 +1,233 @@
+"""Matching a live optimizer with what was saved. State follows its parameter's name, and no step is ever taken."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ckptd.errors import printable
+from ckptd.format.values import attributes_in
+from ckptd.reading.catalog import Held, Source
+from ckptd_client.restore.filler import Filler
+from ckptd_client.restore.match.findings import Match
+from ckptd_client.restore.match.gradients import match_gradients
+from ckptd_client.restore.match.pairing import group_settings, pair_parameters
+from ckptd_client.restore.match.saved_optimizer import SavedOptimizer
+from ckptd_client.restore.match.state_devices import counts_on_device, follow_parameters, stays_on_host
+from ckptd_client.runtime import _torch
+from ckptd_client.state import partitions
+from ckptd_client.state.adapters import deepspeed
+from ckptd_client.state.items import LiveItem
+from ckptd_client.state.optimizers import groups_of, parameters_of, state_holder
+
+_CPU = torch.device("cpu")
+
+
+def match_optimizer(match: Match, item: LiveItem) -> None:
+    optimizer, holder = item.value, state_holder(item.value, item.name)
+    deepspeed.refuse_optimizer(optimizer, item.name)
+    saved = SavedOptimizer(match.filler.catalog, item.name)
+    kind = saved.type.rpartition(".")[2]
+    if saved.type.startswith("torch.optim.") and _torch.is_stock(holder) and kind != type(holder).__name__:
+        match.problem(f"{item.name} is {type(holder).__name__} here, but was saved as {printable(kind)}")
+        return
+    if saved.opaque and _torch.loads_plainly(holder):
+        match.problem(f"{item.name} is an optimizer here, but what was saved is not the state_dict of one like it")
+        return
+    keys = {} if saved.opaque and not saved.type else pair_parameters(match, item, saved)
+    if keys is None:
+        return
+    parameters = {keys[id(each)]: each for each in parameters_of(optimizer) if id(each) in keys}
+    for key in saved.params.keys() & parameters.keys():
+        _restore_unnamed(match, item, saved, key, parameters[key])
+    if saved.opaque:
+        _match_opaque(match, item, saved, saved.opaque, parameters)
+    else:
+        _match_by_parameter(match, item, saved, keys, parameters)
+    match.changes.append((item.name, lambda: follow_parameters(holder)))
+    match_gradients(match, item, saved, parameters)
+
+
+def _match_opaque(match: Match, item: LiveItem, saved: SavedOptimizer, whole: Held, parameters: dict[str, Any]) -> None:
+    """Only its own loader knows which state is whose, and that goes by position."""
+    mine = [key for key in saved.keys if key in saved.own]
+    if saved.type and (list(parameters) != mine or len(mine) != len(set(map(id, parameters_of(item.value))))):
+        match.problem(
+            f"{item.name} has a state_dict layout of its own, which is restored whole, so it needs the same parameters "
+            "in the same order as when it was saved; otherwise exclude it"
+        )
+        return
+    holder, state = state_holder(item.value, item.name), _build_beside(match, saved, whole, parameters)
+    match.changes.append((item.name, lambda: _follow_replacements(item.value, match.replaced)))
+    match.changes.append((item.name, lambda: holder.load_state_dict(state)))
+
+
+def _build_beside(match: Match, saved: SavedOptimizer, held: Held, parameters: dict[str, Any]) -> Any:
+    """A value whose tensors belong to no known parameter. Those that were sharded like one are so again."""
+    filler = match.filler
+
+    def place(source: Source, old: Any) -> torch.Tensor:
+        like = parameters.get(filler.catalog.pick(saved.like[source.name])[0]) if source.name in saved.like else None
+        if like is None or not _torch.is_dtensor(like):
+            return filler.as_value(source, old)
+        shape = source.tensor.shape
+        return filler.new(source, like.device, like if like.shape == shape else _torch.replicated_beside(like, shape))
+
+    filler.parameters = parameters
+    value = filler.build(held, None, place)
+    filler.parameters = {}
+    return value
+
+
+def _follow_replacements(optimizer: Optimizer, replaced: dict[int, Any]) -> None:
+    """Where a module's loader has made a new parameter, the optimizer must step that one."""
+    for group in groups_of(optimizer) if replaced else ():
+        group["params"][:] = [replaced.get(id(each), each) for each in group["params"]]
+
+
+def _match_by_parameter(
+    match: Match, item: LiveItem, saved: SavedOptimizer, keys: dict[int, str], parameters: dict[str, Any]
+) -> None:
+    optimizer, holder = item.value, state_holder(item.value, item.name)
+    settings = [group_settings(match, item, index, saved, keys) for index in range(len(optimizer.param_groups))]
+    held_here = {id(parameter) for parameter in parameters_of(holder)}
+    # What has no counterpart in the snapshot stays. For the rest, state that was absent is absent again.
+    live = getattr(holder, "state", {})
+    state = {key: value for key, value in live.items() if isinstance(key, torch.Tensor) and id(key) not in keys}
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            key = keys.get(id(parameter))
+            if key in saved.state and id(parameter) in held_here:
+                state[parameter] = _parameter_state(match, item, saved, key, parameter, group, holder)
+    if _torch.is_stock(holder) and any(key in saved.state for key in map(keys.get, match.cast_from)):
+        match.note(f"the state of {item.name} is cast with its parameters, since a step needs one dtype for both")
+    state |= _build_beside(match, saved, saved.loose, parameters)
+    extra = _build_beside(match, saved, saved.extra, parameters)
+    idle = saved.idle
+    if idle is None and partitions.knows_ranks(holder) and not (saved.apart and match.filler.catalog.rank is not None):
+        idle = set(saved.state)
+
+    def install() -> None:
+        for each in (optimizer, holder):
+            _follow_replacements(each, match.replaced)
+        moved = {match.replaced.get(id(key), key): value for key, value in state.items()} if match.replaced else state
+        _install(optimizer, holder, moved, settings, extra)
+        partitions.note_handed(holder, None if idle is None else [parameters[key] for key in idle & parameters.keys()])
+
+    match.changes.append((item.name, install))
+
+
+def _restore_unnamed(match: Match, item: LiveItem, saved: SavedOptimizer, key: str, parameter: torch.Tensor) -> None:
+    """A parameter that was saved with the optimizer, unless a live item is about to give it a value."""
+    owners = {name.partition("/")[0] for name in match.parameter_keys.get(id(parameter), ())}
+    if not key.startswith("#") or not owners:
+        node, holders = match.filler.catalog.pick(saved.params[key])
+        path = f"{item.name}/params/{key}"
+        if not match.excludes(path):
+            match.filler.fill(match.filler.source(node[1], holders, parameter), parameter, path)
+            match.written.add(path)
+            if attributes_in(node):
+                match.filler.fill_attributes(saved.params[key], parameter)
+
+
+def _parameter_state(
+    match: Match,
+    item: LiveItem,
+    saved: SavedOptimizer,
+    key: str,
+    parameter: torch.Tensor,
+    group: dict[str, Any],
+    holder: Optimizer,
+) -> Any:
+    filler, held, live = match.filler, saved.state[key], getattr(holder, "state", {}).get(parameter)
+    sharers = filler.sharers_of(parameter, key) or match.sharers.get(id(parameter), ())
+    node, _ = filler.catalog.pick(held)
+    counter = node["step"][1:2] if type(node) is dict and type(node.get("step")) is list else []
+    shape = None if nn.parameter.is_lazy(parameter) or id(parameter) in match.resized else tuple(parameter.shape)
+    stock = _torch.is_stock(holder)
+    per_element = stock and not isinstance(holder, torch.optim.LBFGS)
+    cast_from = match.cast_from.get(id(parameter)) if stock else None
+    # A custom optimizer may keep plain tensors for its own shard, as 8-bit ones do.
+    same_shard = not stock and filler.has_same_shard(key, parameter)
+
+    def place(source: Source, old: Any) -> torch.Tensor:
+        stored = source.tensor.shape
+        if [source.name] == counter and not stored:
+            device = parameter.device if counts_on_device(holder, group, source.tensor.device, old) else _CPU
+            # Fused steps count only in float32.
+            return _reuse_or_new(filler, source, old, device, dtype=torch.float32 if group.get("fused") else None)
+        if not stored and source.tensor.device == "cpu" and stays_on_host(holder, group, source.name):
+            return _reuse_or_new(filler, source, old, _CPU)
+        if same_shard and len(filler.catalog.group(source)) < len(sharers):
+            return _reuse_or_new(filler, source, old, parameter.device)
+        dtype = parameter.dtype if source.tensor.dtype == cast_from and (stored or not shape) else None
+        if stored == shape:
+            # A stock step needs its state laid out as the parameter is now. A custom one may have its own ideas.
+            follows = stock or _torch.is_dtensor(parameter) or _was_like_parameter(filler, source, key)
+            return _reuse_or_new(filler, source, old, parameter.device, parameter if follows else None, dtype)
+        fits = shape is None or not stored or all(a in (b, 1) for a, b in zip(stored, shape, strict=False))
+        if per_element and not (fits and (shape is None or len(stored) in (0, len(shape)))):
+            match.problem(f"{printable(source.name)} was saved with shape {stored}, but its parameter has {shape}")
+        if not (stored and _torch.is_dtensor(parameter)):
+            return _reuse_or_new(filler, source, old, parameter.device, dtype=dtype)
+        pattern = _torch.replicated_beside(parameter, stored)
+        return _reuse_or_new(filler, source, old if _torch.is_dtensor(old) else None, parameter.device, pattern, dtype)
+
+    apart = saved.apart and held.has(filler.catalog.rank) and not _torch.is_dtensor(parameter)
+    return filler.build(held, live, place, () if same_shard or apart else sharers)
+
+
+def _was_like_parameter(filler: Filler, source: Source, key: str) -> bool:
+    parameter = filler.catalog.table(source.rank).tensors.get(key)
+    return not source.tensor.base and source.tensor.strides == (parameter.strides if parameter else ())
+
+
+def _reuse_or_new(
+    filler: Filler, source: Source, old: Any, device: torch.device, like: Any = None, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    if (
+        isinstance(old, torch.Tensor)
+        and old.device == device
+        and dtype in (None, old.dtype)
+        and filler.reuse(source, old, None if like is None else () if like.is_contiguous() else like.stride())
+    ):
+        return old
+    return filler.new(source, device, like, dtype)
+
+
+def _install(
+    optimizer: Optimizer,
+    holder: Optimizer,
+    state: dict[Any, Any],
+    settings: list[dict[str, Any]],
+    extra: dict[str, Any],
+) -> None:
+    for each in {id(optimizer): optimizer, id(holder): holder}.values():
+        for group, saved in zip(each.param_groups, settings, strict=True):
+            group.update(saved)
+    if _torch.loads_plainly(holder):
+        # What load_state_dict ends with, less its casts to the parameters' dtypes and its matching by position.
+        holder.__setstate__({"state": defaultdict(dict, state), "param_groups": holder.param_groups})
+        return
+    index = {id(parameter): position for position, parameter in enumerate(parameters_of(holder))}
+    groups = [group | {"params": [index[id(p)] for p in group["params"]]} for group in holder.param_groups]
+    by_index = {index[id(key)] if isinstance(key, torch.Tensor) else key: value for key, value in state.items()}
+    holder.load_state_dict({"state": by_index, "param_groups": groups, **extra})
+    for key, saved in state.items():
+        loaded: Any = getattr(holder, "state", {}).get(key)
+        for name, value in saved.items() if type(saved) is dict and type(loaded) is dict else ():
+            if name in loaded and _was_garbled(value, loaded[name], key):
+                loaded[name] = value
+
+
+def _was_garbled(saved: Any, loaded: Any, parameter: Any) -> bool:
+    """Whether torch's own loader has cast a value to its parameter's dtype, or taken a string for a list."""
+    if isinstance(saved, torch.Tensor) and isinstance(loaded, torch.Tensor):
+        return saved.shape == loaded.shape and saved.dtype != loaded.dtype == getattr(parameter, "dtype", None)
+    if isinstance(saved, list | tuple) and isinstance(loaded, list | tuple):
+        return any(_was_garbled(a, b, parameter) for a, b in zip(saved, loaded, strict=False))
+    if isinstance(saved, dict) and isinstance(loaded, dict):
+        return any(_was_garbled(value, loaded.get(key), parameter) for key, value in saved.items())
+    return isinstance(saved, str) and saved != loaded

@@ -1,0 +1,98 @@
+"""Copying optimizer state after `save` has returned, without letting anything change it first.
+
+A tensor is deferred only if reference counts show that `optimizer.state` is the one way to reach it. While the copy
+runs, a `Gate` stands in for that mapping, and makes its first user wait.
+"""
+
+import os
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ckptd_client.runtime import _torch
+from ckptd_client.state.optimizers import is_replayable
+
+_SMALLEST = 256 << 10
+"""Bytes below which copying a tensor costs less than checking it."""
+
+
+def sole_owned(optimizer: Optimizer) -> set[int]:
+    """The ids of the state tensors that nothing else refers to, through any view, alias or container."""
+    pass_gate(optimizer)
+    if (
+        not (_torch.is_stock(optimizer) and _torch.saves_plainly(optimizer))
+        or is_replayable(optimizer)
+        or any(group.get("differentiable") for group in optimizer.param_groups)
+        or not _torch.is_unshared(vars(optimizer), "state")
+    ):
+        return set()
+    owned, state = set[int](), optimizer.state
+    for parameter in state:
+        if not isinstance(parameter, torch.Tensor) or parameter.numel() * parameter.element_size() < _SMALLEST:
+            continue
+        if _torch.is_unshared(state, parameter) and type(entry := state[parameter]) is dict:
+            owned.update(id(_torch.local_tensor(entry[key])) for key in entry if _torch.is_alone(entry, key))
+    return owned
+
+
+class Gate(MutableMapping[Any, Any]):
+    """Passes for `optimizer.state`. Any use of it waits for the copy, and puts the real mapping back."""
+
+    def __init__(self, optimizer: Optimizer, finish_copy: Callable[[], None]) -> None:
+        self._attributes, self._state = vars(optimizer), optimizer.state
+        self._finish_copy, self._process = finish_copy, os.getpid()
+        self._attributes["state"] = self
+
+    def lift(self) -> None:
+        """The copy is over."""
+        if self._attributes.get("state") is self:
+            self._attributes["state"] = self._state
+
+    def _real(self) -> Any:
+        if os.getpid() == self._process:  # a forked child has its own memory, and no thread to wait for
+            self._finish_copy()
+        self.lift()
+        if type(later := self._attributes.get("state")) is Gate:  # a signal handler has saved meanwhile
+            later._real()
+        return self._state
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._state)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real(), name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._real()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._real()[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._real()[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._real())  # type: ignore[no-any-return]
+
+    def __len__(self) -> int:
+        return len(self._real())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._real().__reduce_ex__(protocol)
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    return lambda gate, *args, **kwargs: getattr(gate._real(), name)(*args, **kwargs)
+
+
+# MutableMapping's versions of these go through __getitem__, which on a defaultdict would create entries.
+for _name in "__contains__ __eq__ __or__ __ror__ __repr__ __reversed__ get items keys pop setdefault values".split():  # noqa: SIM905
+    setattr(Gate, _name, _forward(_name))
+
+
+def pass_gate(optimizer: Optimizer) -> None:
+    """Wait for an earlier save's copy, if its gate still stands."""
+    len(optimizer.state)

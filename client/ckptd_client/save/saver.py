@@ -1,0 +1,173 @@
+"""A client's saves, and what carries over from one to the next: names, the plan, and warm slots."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import torch
+from torch.optim import Optimizer
+
+from ckptd.errors import CkptdError, DaemonError, UnsupportedError
+from ckptd.format import limits
+from ckptd.format.metadata import Part
+from ckptd.format.shard import Array
+from ckptd.ipc import daemon_pb2 as pb
+from ckptd.repository.commit import Header
+from ckptd.system.units import format_size
+from ckptd_client.job.link import Link
+from ckptd_client.job.pending import PendingSave
+from ckptd_client.runtime import _torch, devices
+from ckptd_client.runtime.gc_pause import collection_paused
+from ckptd_client.runtime.tensors import Footprint
+from ckptd_client.save.capture import Capture, Doomed, Stopping
+from ckptd_client.save.health import health_of
+from ckptd_client.save.plan import Plan
+from ckptd_client.save.schedule import Schedule
+from ckptd_client.save.walk.collector import FROZEN, OPTIMIZER, TRAINABLE, Leaf
+from ckptd_client.save.walk.walker import Walked, Walker
+from ckptd_client.state.optimizers import is_replayable
+
+
+class Saver:
+    def __init__(self, link: Link, world_size: int, overlap: str, *, solo: bool, compress: bool) -> None:
+        self._link, self._overlap, self._compress = link, overlap, compress
+        self._walker = Walker(range(world_size), solo=solo and world_size > 1, defer=overlap != "none")
+        self._plan: Plan | None = None
+        self._schedule: Schedule | None = None
+        self._capture: Capture | None = None
+        self._warming = threading.Event()
+        self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+
+    @collection_paused()
+    def save(self, state: Mapping[str, Any], save: PendingSave, header: Header, *, rng: bool) -> None:
+        self._warming.clear()
+        self.finish_copy()
+        walked = self._walker.walk(state)
+        if not rng:
+            walked.rng = b"null"
+        while True:
+            attachment = save._attachment = self._link.connected(beginning=True)
+            plan = self._plan_for(walked)
+            contents = pb.Contents(
+                part=self._describe(walked, plan, save.step), shards=plan.shards, header=msgspec.json.encode(header)
+            )
+            capture = Capture(self._link, save, walked, self._schedule_for(plan, walked), contents)
+            try:
+                capture.run()
+            except Doomed:
+                attachment.call("Abort", save=save._count, reason="the save had already failed")
+                self._link.wait_for(save, save.done)
+                return
+            except Stopping:
+                save._attachment = None
+                with contextlib.suppress(DaemonError):
+                    self._link.wait_until(lambda: not self._link.attachment.is_alive(), "stopping")
+                if attachment.is_alive():
+                    raise DaemonError(f"the daemon at {attachment.address} takes no saves, and does not stop") from None
+                continue
+            self._capture = capture
+            capture.start(self._link.copier, self._link.courier)
+            if capture.streamed:  # so that the next save finds a slot for every shard
+                self._warm(plan.sizes, walked.devices)
+            return
+
+    def finish_copy(self) -> None:
+        if capture := self._capture:
+            capture.finish_copy()
+            if self._capture is capture:  # a signal handler may have saved meanwhile
+                self._capture = None
+            else:
+                self.finish_copy()
+
+    def warm(self, state: Mapping[str, Any], footprint: Footprint | None) -> None:
+        """Have slots ready for the first save: fresh pages cost many times more to copy into than warm ones."""
+        try:
+            array_bytes, among = footprint or self._expect(state)
+        except CkptdError:  # lazy modules, say, which will have values by the first save
+            return
+        arrays = [Array.holding(nbytes, self._link.attachment.largest_shard) for nbytes in array_bytes]
+        self._warm([array.slot_bytes(shard) for array in arrays for shard in range(array.shards)], among)
+
+    def _warm(self, sizes: list[int], among: set[torch.device]) -> None:
+        self._warming.clear()
+        self._warming = warming = threading.Event()
+        warming.set()
+        attachment, gpu = self._link.attachment, devices.first_gpu(among)
+        attachment.place_near(gpu)
+
+        def work() -> None:
+            with contextlib.suppress(CkptdError):
+                while warming.is_set():
+                    response = attachment.call("Warm", sizes=sizes)
+                    for slot in response.slots:
+                        if warming.is_set():
+                            attachment.map(slot, gpu)
+                    if not response.more:
+                        return
+
+        self._link.courier.submit(work)
+
+    def close(self) -> None:
+        self._warming.clear()
+        self.finish_copy()
+        for hook in self._hooks.values():
+            hook.remove()
+
+    def _expect(self, state: Mapping[str, Any]) -> Footprint:
+        walked = self._walker.walk(state)
+        walked.leaves += _expected_state(walked)
+        plan = self._plan_for(walked)
+        return Footprint([array.nbytes for array in plan.arrays.values()], walked.devices)
+
+    def _plan_for(self, walked: Walked) -> Plan:
+        leaves = walked.leaves
+        plan, largest, drifted = self._plan, self._link.attachment.largest_shard, self._link.drifted
+        if not plan or (plan.leaves, plan.largest_shard, plan.drifted) != (leaves, largest, drifted):
+            health = health_of(leaves, walked.tensors, walked.state_dicts)
+            plan = self._plan = Plan(leaves, health, self._link.rank, largest, drifted, compress=self._compress)
+        return plan
+
+    def _schedule_for(self, plan: Plan, walked: Walked) -> Schedule:
+        deferred = self._defer(walked)
+        if not self._schedule or self._schedule.plan is not plan or self._schedule.deferred != deferred:
+            self._schedule = Schedule(plan, deferred)
+        return self._schedule
+
+    def _describe(self, walked: Walked, plan: Plan, step: int) -> bytes:
+        table, rng = msgspec.Raw(plan.table), msgspec.Raw(walked.rng)
+        part = msgspec.json.encode(Part(self._link.rank, step, plan.arrays, table, walked.items, rng))
+        if len(part) > limits.METADATA_BYTES:
+            largest = max(walked.items, key=lambda name: len(walked.items[name].value))
+            raise UnsupportedError(
+                f"the state's values and names take {format_size(len(part))}, most of it in {largest}, and the limit "
+                f"is {format_size(limits.METADATA_BYTES)}; keep large data in tensors or NumPy arrays"
+            )
+        return part
+
+    def _defer(self, walked: Walked) -> set[int]:
+        deferred = walked.deferrable
+        if self._overlap == "all" and walked.optimizers and not any(map(is_replayable, walked.optimizers)):
+            frozen = {index for index, leaf in enumerate(walked.leaves) if leaf.purpose == FROZEN}
+            still = (index for index in frozen | walked.stepped if not walked.leaves[index].drifts)
+            deferred = deferred | {i for i in still if _torch.version(walked.tensors[i]) is not None}
+            for optimizer in walked.optimizers:
+                if optimizer not in self._hooks:
+                    hook = torch.compiler.disable(lambda *_: self.finish_copy())  # or a compiled step would trace it
+                    self._hooks[optimizer] = optimizer.register_step_pre_hook(hook)
+        return deferred
+
+
+def _expected_state(walked: Walked) -> list[Leaf]:
+    """Stand-ins for the state that optimizers will have once they have taken a step."""
+    moments = [2 if "betas" in each.defaults else bool(each.defaults.get("momentum")) for each in walked.optimizers]
+    if any(leaf.purpose == OPTIMIZER for leaf in walked.leaves):
+        return []
+    return [
+        msgspec.structs.replace(leaf, name=f"#{moment}/{leaf.name}", purpose=OPTIMIZER)
+        for moment in range(max(moments, default=0))
+        for leaf in (walked.leaves[index] for index in sorted(walked.stepped))
+        if leaf.purpose == TRAINABLE
+    ]

@@ -1,0 +1,284 @@
+"""Encoding a rank's values, and gathering the tensors in them."""
+
+import operator
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+import torch
+from torch import nn
+
+from ckptd.errors import UnsupportedError, printable
+from ckptd.format import limits
+from ckptd.format.metadata import extent
+from ckptd.format.values import Encoder, Node, is_text
+from ckptd_client.runtime import _torch
+from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN, Ties
+from ckptd_client.state.adapters import deepspeed
+from ckptd_client.state.attributes import attributes_of, is_object
+from ckptd_client.state.composites import STORAGES, is_composite, take_apart
+from ckptd_client.state.items import Replicated, is_stateful
+from ckptd_client.state.placement import Placement, Placements, flat_parameters
+
+FROZEN, TRAINABLE, BUFFER, VALUE, GRADIENT, OPTIMIZER = range(6)
+"""What a tensor is for. Arrays are laid out in this order."""
+
+T = TypeVar("T")
+
+_INLINE_BYTES = 4096
+_FACTS = operator.attrgetter("__class__", "dtype", "shape", "requires_grad")
+
+
+class Leaf(msgspec.Struct, gc=False):
+    """All that the layout of a part depends on, for one tensor."""
+
+    name: str
+    dtype: torch.dtype
+    shape: torch.Size
+    purpose: int
+    device: torch.device
+    placement: Placement | None
+    strides: tuple[int, ...] = ()
+    """Empty if it is contiguous."""
+    base: tuple[str, int] = ("", 0)
+    """The leaf that it is a view of, and its offset there."""
+    drifts: bool = False
+    """Whether each rank writes to its own copy outside an optimizer step."""
+
+
+class Section(NamedTuple):
+    """What encoding a run of plain tensors gave. It refers to none of them, which would keep them from the gate."""
+
+    signature: tuple[object, ...]
+    leaves: list[Leaf]
+    names: set[str]
+    has_views: bool
+    result: Any
+
+
+class Collector(Encoder):
+    def __init__(self, placements: Placements, *, solo: bool, sections: dict[str, Section] | None = None) -> None:
+        self.leaves: list[Leaf] = []
+        self.tensors: list[torch.Tensor] = []
+        """This rank's elements of each leaf."""
+        self.purpose = VALUE
+        self.placement: Placement | None = None
+        """These two apply to the plain tensors that are met next."""
+        self.parameter_names: dict[int, tuple[str, int]] = {}
+        """The first path and the leaf of each module's parameter, by `id`."""
+        self.state_dicts: set[str] = set()
+        self._placements, self._solo = placements, solo
+        self._sections = {} if sections is None else sections
+        self._names: set[str] = set()
+        self._ties = Ties[int]()
+        self._has_views = False
+        self._open: set[int] = set()
+        """The objects whose attributes are being encoded."""
+
+    def encode(self, value: Any, path: str, depth: int = 0) -> Node:
+        # Most of a state's values, by the shortest way.
+        if (
+            type(value) is torch.Tensor
+            and value.dtype in DTYPE_NAMES
+            and value.layout is torch.strided
+            and not (value.requires_grad or value.__dict__ or value.is_nested)
+        ):
+            return ["tensor", self.leaves[self._add(value, value, path, self.purpose, self.placement)].name]
+        if type(value) is OrderedDict and hasattr(value, "_metadata"):
+            self.state_dicts.add(path)
+        return super().encode(value, path, depth)
+
+    def other(self, value: Any, path: str, depth: int) -> Node:
+        kind = type(value)
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path, depth)
+        if kind in STORAGES:
+            return self._composite(value, path)
+        if kind is torch.Size:
+            return ["torch.Size", ["list", *value]]
+        if kind in (torch.dtype, torch.device, torch.layout, torch.qscheme):
+            return [f"torch.{kind.__name__}", str(value).removeprefix("torch.")]
+        if kind is torch.Generator:
+            return ["torch.Generator", self.encode([value.device.type, value.get_state().numpy().tobytes()], path)]
+        if kind is Replicated or is_stateful(value):
+            self.refuse(value, path, "give it a name of its own in the state, or have its owner store its state_dict()")
+        return super().other(value, path, depth)
+
+    def array(self, value: np.ndarray[Any, Any], path: str) -> Node:
+        if value.nbytes <= _INLINE_BYTES:
+            return super().array(value, path)
+        # By name, since NumPy has two types for some sizes of integer, and torch takes only one.
+        elements = np.require(value, requirements=("C", "A", "W")).view(value.dtype.name)
+        index = self.add(torch.from_numpy(elements), path, self.purpose, self.placement)
+        return ["ndarray", self.leaves[index].name]
+
+    def add(self, tensor: torch.Tensor, path: str, purpose: int, placement: Placement | None) -> int:
+        """The index of a dense tensor's leaf. A tensor that is tied to an earlier one has that one's."""
+        local = tensor
+        if type(tensor) not in PLAIN or tensor.is_nested:
+            local, placement = self._unwrap(tensor, path, placement)
+        if local.layout is not torch.strided or local.dtype not in DTYPE_NAMES:
+            self.refuse(tensor, path, f"its layout is {local.layout} and its dtype {local.dtype}; convert it first")
+        return self._add(tensor, local, path, purpose, placement)
+
+    def _add(
+        self, tensor: torch.Tensor, local: torch.Tensor, path: str, purpose: int, placement: Placement | None
+    ) -> int:
+        index, address, shape = len(self.leaves), local.data_ptr(), tensor.shape
+        if address < 1 << 32:
+            self._check_has_data(local, path)
+        if (tied := self._ties.first(tensor, address, index)) != index:
+            return tied
+        if local.storage_offset():
+            self._has_views = True
+        if path in self._names or not path.isascii() or len(path) > limits.TENSOR_NAME:
+            path = self._usable_name(path)
+        if index >= limits.TENSORS or len(shape) > limits.DIMENSIONS:
+            raise UnsupportedError(
+                f"cannot save {printable(path)}: a rank may save {limits.TENSORS:,} tensors of "
+                f"{limits.DIMENSIONS} dimensions at most"
+            )
+        self._names.add(path)
+        strides = () if local.is_contiguous() or (placement and placement.box) else local.stride()
+        placement = None if self._solo else placement
+        self.leaves.append(Leaf(path, local.dtype, shape, purpose, local.device, placement, strides))
+        self.tensors.append(local)
+        return index
+
+    def with_attributes(self, node: Node, tensor: torch.Tensor, path: str, depth: int = 0) -> Node:
+        """A tensor's node. A subclass is whole or refused, while a plain tensor keeps what is plain data."""
+        if _torch.is_dtensor(tensor) or id(tensor) in self._open:
+            return node
+        attributes = self._attributes(tensor, f"{path}/attributes", depth, strict=type(tensor) not in PLAIN)
+        return [*node[:2], len(node) > 2 and node[2], attributes] if attributes else node
+
+    def can_place(self, tensor: Any) -> bool:
+        try:
+            return not _torch.is_dtensor(tensor) or bool(self._placements.of(tensor, ""))
+        except UnsupportedError:
+            return False
+
+    def link_views(self, first: int) -> None:
+        """Note which of the leaves from `first` on lie inside another of them, as the views of a flat buffer do."""
+        if not (self._has_views or self._ties.overlap):
+            return
+        self._has_views = self._ties.overlap = False
+        sharing: defaultdict[object, list[int]] = defaultdict(list)
+        for index, tensor in enumerate(self.tensors[first:], first):
+            placement = self.leaves[index].placement
+            if tensor.numel() and not (tensor.is_conj() or tensor.is_neg() or (placement and placement.box)):
+                sharing[_torch.storage_identity(tensor), tensor.dtype].append(index)
+        for indices in sharing.values():
+            largest = max(indices, key=lambda index: (not self.leaves[index].strides, self.tensors[index].numel()))
+            base, size = self.leaves[largest], self.tensors[largest].numel()
+            for index in indices if not base.strides else ():
+                leaf, offset = self.leaves[index], self.tensors[index].storage_offset()
+                offset -= self.tensors[largest].storage_offset()
+                if index != largest and 0 <= offset <= size - extent(leaf.shape, leaf.strides):
+                    self.leaves[index] = msgspec.structs.replace(leaf, base=(base.name, offset))
+
+    def section(self, name: str, structure: object, values: list[Any], encode: Callable[[], T], *, bare: bool) -> T:
+        """The result of `encode`, which adds `values` in order and depends on nothing else but `structure`.
+        With `bare`, it takes no notice of the attributes of plain tensors.
+
+        If they are the same plain tensors as in the last save, it is not called, and its leaves are added again.
+        """
+        first, distinct = len(self.leaves), dict(zip(map(id, values), values, strict=True))
+        tensors, earlier = list(distinct.values()), self._sections.pop(name, None)
+        try:
+            if not set(map(type, tensors)).issubset(PLAIN):
+                raise TypeError
+            addresses, facts = list(map(torch.Tensor.data_ptr, tensors)), list(map(_FACTS, tensors))
+            strides = all(map(torch.Tensor.is_contiguous, tensors)) or list(map(torch.Tensor.stride, tensors))
+            if not bare and any(map(attributes_of, filter(vars, tensors))):
+                raise TypeError
+        except (TypeError, RuntimeError):  # other values, or sparse or nested tensors
+            return encode()
+        if len(set(addresses) - {0}) < len(tensors) or not self._ties.are_new(addresses):
+            return encode()
+        signature = structure, first, list(map(id, values)), addresses, facts, strides
+        if earlier and earlier.signature == signature:
+            self.leaves += earlier.leaves
+            self.tensors += tensors
+            self._names |= earlier.names
+            self._has_views |= earlier.has_views
+            self._ties.add_new(tensors, addresses, range(first, len(self.leaves)))
+        else:
+            result, leaves = encode(), self.leaves[first:]
+            if len(leaves) != len(tensors):  # quantized ones, which have components
+                return result
+            earlier = Section(signature, leaves, {leaf.name for leaf in leaves}, self._has_views, result)
+        self._sections[name] = earlier
+        return earlier.result  # type: ignore[no-any-return]
+
+    def _tensor(self, tensor: torch.Tensor, path: str, depth: int) -> Node:
+        if is_composite(tensor):
+            return self._composite(tensor, path)
+        deepspeed.refuse_partitioned([(path, tensor)])
+        learns, parameter = tensor.requires_grad and tensor.is_leaf, isinstance(tensor, nn.Parameter)
+        name = self.leaves[self.add(tensor, path, TRAINABLE if learns else self.purpose, self.placement)].name
+        node = ["parameter" if parameter else "tensor", name, *[learns] * (learns or parameter)]
+        if (kind := type(tensor)) in PLAIN or _torch.is_dtensor(tensor):
+            return self.with_attributes(node, tensor, path, depth) if vars(tensor) else node
+        attributes = self.with_attributes(node, tensor, path, depth)[3:] or [{}]
+        return [*node[:2], learns, *attributes, f"{kind.__module__}:{kind.__qualname__}"]
+
+    def _attributes(self, owner: object, path: str, depth: int, *, strict: bool) -> dict[str, Node]:
+        tree = {}
+        self._open.add(id(owner))
+        for name, value in attributes_of(owner).items():
+            if id(value) in self._open:
+                continue
+            if strict and is_object(value) and depth < limits.NESTING:
+                inner = self._attributes(value, f"{path}/{name}", depth + 1, strict=True)
+                tree[name] = ["object", inner, f"{type(value).__module__}:{type(value).__qualname__}"]
+                continue
+            try:
+                tree[name] = self.encode(value, f"{path}/{name}", depth + 1)
+            except UnsupportedError:
+                if strict:
+                    raise
+        self._open.remove(id(owner))
+        return tree
+
+    def _composite(self, value: Any, path: str) -> Node:
+        jagged = getattr(value, "layout", None) is torch.jagged and value.is_contiguous()
+        if type(value) not in (*PLAIN, *STORAGES) and not jagged:
+            self.refuse(value, path, "it is a sparse, quantized or nested tensor subclass; save its plain tensors")
+        # Each rank keeps its own: equal sparse tensors need not have equal components.
+        tag, parts, details = take_apart(value)
+        names = [self.leaves[self.add(each, f"{path}/{i}", self.purpose, None)].name for i, each in enumerate(parts)]
+        node = [tag, ["list", *(["tensor", name] for name in names)], *details]
+        return [*node, value.requires_grad] if tag == "sparse" and isinstance(value, nn.Parameter) else node
+
+    def _unwrap(
+        self, tensor: torch.Tensor, path: str, placement: Placement | None
+    ) -> tuple[torch.Tensor, Placement | None]:
+        if nn.parameter.is_lazy(tensor):
+            self.refuse(tensor, path, "it has no values yet; run a forward pass first")
+        if _torch.is_flat_parameter(tensor):
+            raise flat_parameters(path)
+        if _torch.is_dtensor(tensor):
+            placement = self._placements.of(tensor, path)
+            if self._solo and placement.replicas != placement.group:
+                self.refuse(tensor, path, "it is sharded, and with solo=True only rank 0 saves; save on every rank")
+            local = _torch.local_tensor(tensor)
+        else:
+            local = _torch.unmarked(tensor)
+        if type(local) not in PLAIN or local.is_nested:
+            self.refuse(local, path, "a subclass with __torch_dispatch__ is not stored; save its plain tensors")
+        return local, placement
+
+    def _check_has_data(self, tensor: torch.Tensor, path: str) -> None:
+        if tensor.is_meta:
+            self.refuse(tensor, path, "it is on the meta device and has no values; materialise it first")
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
+            self.refuse(tensor, path, "its storage has been freed")
+
+    def _usable_name(self, path: str) -> str:
+        if len(path) > limits.TENSOR_NAME:
+            raise UnsupportedError(f"the path {printable(path):.100}... is over {limits.TENSOR_NAME} characters long")
+        path = path if is_text(path) else printable(path)
+        return f"{path}~{len(self.leaves)}" if path in self._names else path

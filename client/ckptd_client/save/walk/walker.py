@@ -1,0 +1,185 @@
+"""One pass over a state at the moment of a save: its values as trees, and its tensors by name."""
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ckptd.errors import UnsupportedError, some
+from ckptd.format.metadata import Item
+from ckptd.format.values import Encoder, Node
+from ckptd_client.runtime import _torch
+from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN
+from ckptd_client.save.walk.collector import BUFFER, FROZEN, TRAINABLE, VALUE, Collector, Leaf, Section
+from ckptd_client.save.walk.optimizer import OptimizerWalk, raw
+from ckptd_client.state import rng
+from ckptd_client.state.adapters import deepspeed
+from ckptd_client.state.items import LiveItem, live_items, state_of
+from ckptd_client.state.naming import module_state, name_module
+from ckptd_client.state.optimizers import state_holder
+from ckptd_client.state.placement import Placement, Placements, replicated_over
+
+log = logging.getLogger("ckptd")
+
+
+@dataclass
+class Walked:
+    leaves: list[Leaf]
+    tensors: list[torch.Tensor]
+    state_dicts: set[str]
+    """The paths of the values that a module's `state_dict` has made."""
+    items: dict[str, Item] = field(default_factory=dict)
+    rng: bytes = b"null"
+    devices: set[torch.device] = field(default_factory=set)
+    optimizers: list[Optimizer] = field(default_factory=list)
+    """Those that run step hooks."""
+    deferrable: set[int] = field(default_factory=set)
+    """The leaves that only a gate on one of `gated` leads to."""
+    gated: list[Optimizer] = field(default_factory=list)
+    stepped: set[int] = field(default_factory=set)
+    """The leaves of the parameters that only `optimizers` step."""
+
+
+class _ModuleNames(NamedTuple):
+    """What a module's state_dict keys mean. It holds for as long as they stay the same."""
+
+    module: weakref.ref[nn.Module]
+    keys: list[str]
+    entries: list[tuple[str, str, Placement | None]]
+    """Each key's bare name, path, and placement if it is a parameter."""
+    attributes: Node
+    rescaled: set[str]
+    ddp: list[weakref.ref[nn.Module]]
+
+
+class Walker:
+    def __init__(self, ranks: Iterable[int], *, solo: bool, defer: bool) -> None:
+        self._everyone = replicated_over(list(ranks))
+        self._solo, self._defer = solo, defer
+        self._placements = Placements()
+        self._modules: dict[str, _ModuleNames] = {}
+        self._sections: dict[str, Section] = {}
+        self._engines = deepspeed.Engines()
+        self._has_warned = False
+
+    def walk(self, state: Mapping[str, Any]) -> Walked:
+        items = live_items(state)
+        collector = Collector(self._placements, solo=self._solo, sections=self._sections)
+        walked = Walked(collector.leaves, collector.tensors, collector.state_dicts)
+        foreign = any(
+            item.kind == "stateful" and not type(item.value).__module__.startswith("torch.") for item in items
+        )
+        optimizers = OptimizerWalk(items, collector, solo=self._solo, defer=self._defer)
+        trees = {}
+        with rng.undisturbed() if foreign else contextlib.nullcontext():
+            for item in items:
+                collector.purpose, collector.placement = VALUE, self._everyone if item.replicated else None
+                trees[item.name] = raw(self._item(item, collector, optimizers))
+        if deepspeed.in_use():
+            pairs = zip(walked.leaves, walked.tensors, strict=True)
+            self._engines.refuse_hollow({leaf.name: tensor for leaf, tensor in pairs if leaf.shape == (0,)})
+        lacking = optimizers.lacking_gradients(everywhere=self._engines.are_accumulating())
+        self._warn(lacking)
+        encoded = {item.name: _describe(item, trees[item.name], item.name in lacking) for item in items}
+        walked.items = {name: encoded[name] for name in state}
+        walked.optimizers, walked.stepped = optimizers.hooked, optimizers.stepped - optimizers.unhooked
+        walked.deferrable, walked.gated = optimizers.deferrable, optimizers.gated
+        if any(_torch.averages_now_and_then(item.value) for item in items):
+            walked.leaves[:] = [msgspec.structs.replace(leaf, drifts=True) for leaf in walked.leaves]
+        walked.devices = {leaf.device for leaf in walked.leaves}
+        streams = rng.get_streams(rng.rank_gpus(walked.devices, alone=not self._everyone))
+        walked.rng = msgspec.json.encode(Encoder().encode(streams, "the RNG state"))
+        return walked
+
+    def _item(self, item: LiveItem, collector: Collector, optimizers: OptimizerWalk) -> Node:
+        first = len(collector.leaves)
+        if item.kind == "module":
+            tree = self._module(item, collector)
+            optimizers.ddp[item.name] = [each() for each in self._modules[item.name].ddp]
+            collector.link_views(len(collector.leaves))  # a module is filled in place, and so keeps its own
+            return tree
+        deepspeed.refuse_optimizer(item.value, item.name)
+        if item.kind == "optimizer":
+            tree = optimizers.encode(item)
+        else:
+            tree = collector.encode(item.value if item.kind == "value" else state_of(item), item.name)
+        collector.link_views(first)
+        return tree
+
+    def _warn(self, lacking: dict[str, str]) -> None:
+        if lacking and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "ckptd: %s has gradients that may await a step and cannot be saved, since %s. "
+                "A resume from between the micro-batches of a step will lack them",
+                some(lacking),
+                next(iter(lacking.values())),
+            )
+
+    def _module(self, item: LiveItem, collector: Collector) -> Node:
+        known, naming = self._modules.get(item.name), None
+        if not known or known.module() is not item.value:
+            # Before state_dict, which under FSDP1 would start a collective.
+            known, naming = None, name_module(item.value, item.name)
+        entries = module_state(item.value)
+        if not known or known.keys != list(entries):
+            naming = naming or name_module(item.value, item.name)
+            if not all(type(key) is str and key.isprintable() for key in entries):
+                raise UnsupportedError(f"the state_dict of {item.name} has a key that is not printable text")
+            names = [(n, f"{item.name}/{n}", naming.replicated.get(n)) for n in naming.bare_keys(entries, item.name)]
+            versions = getattr(entries, "_metadata", {})
+            unusual = {naming.layer(key): value for key, value in versions.items() if value != {"version": 1}}
+            attributes = collector.encode({"_metadata": unusual} if unusual else None, item.name)
+            known = self._modules[item.name] = _ModuleNames(
+                weakref.ref(item.value),
+                list(entries),
+                names,
+                attributes,
+                naming.rescaled(),
+                [*map(weakref.ref, naming.ddp)],
+            )
+        declared, values = collector.placement, list(entries.values())
+        deepspeed.refuse_partitioned((entry[1], value) for entry, value in zip(known.entries, values, strict=True))
+        tree, parameters = collector.section(
+            item.name, (known, declared), values, lambda: _encode_module(known, values, declared, collector), bare=True
+        )
+        collector.parameter_names = parameters | collector.parameter_names
+        return ["OrderedDict", tree, known.attributes]
+
+
+def _describe(item: LiveItem, tree: msgspec.Raw, lacks_gradients: bool) -> Item:
+    kind = type(state_holder(item.value, item.name) if item.kind == "optimizer" else item.value)
+    return Item(item.kind, tree, f"{kind.__module__}.{kind.__name__}", item.replicated, lacks_gradients)
+
+
+def _encode_module(
+    names: _ModuleNames, values: list[Any], declared: Placement | None, collector: Collector
+) -> tuple[msgspec.Raw, dict[int, tuple[str, int]]]:
+    """A state_dict's tree, and the first path and the leaf of each parameter, by `id`."""
+    tree, parameters = {}, dict[int, tuple[str, int]]()
+    collector.placement = None
+    for (name, path, placement), value in zip(names.entries, values, strict=True):
+        dense = isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
+        if not dense or value.dtype not in DTYPE_NAMES:
+            collector.purpose = BUFFER if isinstance(value, torch.Tensor) else VALUE
+            tree[name] = collector.encode(value.detach() if isinstance(value, nn.Parameter) else value, path)
+            continue
+        if isinstance(value, nn.Parameter):
+            index = collector.add(value, path, TRAINABLE if value.requires_grad else FROZEN, placement or declared)
+            parameters.setdefault(id(value), (path, index))
+        else:
+            index = collector.add(value, path, VALUE if name.endswith("_extra_state") else BUFFER, None)
+        tree[name] = ["tensor", collector.leaves[index].name]
+        if name in names.rescaled:
+            collector.leaves[index] = msgspec.structs.replace(collector.leaves[index], drifts=True)
+        if type(value) not in PLAIN:  # a state_dict drops the attributes of plain tensors, which frameworks fill
+            collector.purpose = BUFFER
+            tree[name] = collector.with_attributes(tree[name], value, path)
+    return raw(tree), parameters

@@ -1,0 +1,101 @@
+"""The entries of a state, and what kind of thing each is. Saving and restoring both start here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim.swa_utils import SWALR
+
+from ckptd.errors import UnsupportedError, UsageError
+from ckptd.format import limits
+from ckptd.format.metadata import Kind
+from ckptd_client.runtime import _torch
+from ckptd_client.state import rng
+
+
+@dataclass
+class Replicated:
+    """Declares that every rank holds the same item, so that it is stored once.
+
+    A restore fills the object inside in place, or replaces `value` if that is plain data.
+    """
+
+    value: Any
+
+
+class LiveItem(NamedTuple):
+    name: str
+    kind: Kind
+    value: Any
+    replicated: bool
+
+
+_EPOCH = "accelerate_iteration"
+"""A prepared loader sets its sampler's epoch from this count, and leaves it out of its state_dict."""
+_ORDER = ("module", "value", "scaler", "stateful", "optimizer")
+
+
+def live_items(state: Mapping[str, Any]) -> list[LiveItem]:
+    """Modules first and optimizers last, since an optimizer's parameters take their names from the other items."""
+    if not isinstance(state, Mapping):
+        raise UsageError(f"the state must be a dict, like {{'model': model}}, not {type(state).__name__}")
+    items = []
+    for name, entry in state.items():
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= limits.NAME) or "/" in name:
+            raise UsageError(f"{name!r:.200} is not an item name: use up to {limits.NAME} bytes of text, without '/'")
+        value = _torch.without_accelerate(entry.value if isinstance(entry, Replicated) else entry)
+        items.append(LiveItem(name, _kind_of(value), value, isinstance(entry, Replicated)))
+    return sorted(items, key=lambda item: _ORDER.index(item.kind))
+
+
+def _kind_of(value: Any) -> Kind:
+    if isinstance(value, torch.nn.Module):
+        return "module"
+    if isinstance(value, torch.optim.Optimizer):
+        return "optimizer"
+    if isinstance(value, torch.amp.GradScaler):
+        return "scaler"
+    return "stateful" if is_stateful(value) else "value"
+
+
+def state_of(item: LiveItem) -> Any:
+    """The state_dict of an item that is neither a module nor an optimizer."""
+    check_has_state(item)
+    try:
+        state = item.value.state_dict()
+    except (AttributeError, NotImplementedError) as error:
+        raise UnsupportedError(
+            f"cannot save {item.name}: {type(item.value).__name__}.state_dict() raised {error!r}"
+        ) from error
+    if isinstance(item.value, SWALR):  # older torch leaves a function in it, which the constructor sets
+        return {name: value for name, value in state.items() if name != "anneal_func"}
+    return state | {_EPOCH: item.value.iteration} if _is_prepared_loader(item.value) else state
+
+
+def load_state(item: LiveItem, state: Any) -> None:
+    if _is_prepared_loader(item.value):
+        state = dict(state)
+        item.value.iteration = state.pop(_EPOCH, item.value.iteration)
+        item.value.dl_state_dict = state  # which its state_dict gives until the next batch
+    item.value.load_state_dict(state)
+    loader = item.value.base_dataloader if _is_prepared_loader(item.value) else item.value
+    if isinstance(loader, _torch.loaded("torchdata.stateful_dataloader", "StatefulDataLoader")) and state:
+        # Each new iterator draws a seed, but the one that is being resumed had drawn its own before the save.
+        _torch.around_next_iterator(loader, rng.undisturbed)
+
+
+def check_has_state(item: LiveItem) -> None:
+    if _is_prepared_loader(item.value) and not hasattr(item.value.base_dataloader, "state_dict"):
+        raise UnsupportedError(
+            f"{item.name} is a DataLoader prepared by accelerate, which does not know its position. Give the "
+            "Accelerator DataLoaderConfiguration(use_stateful_dataloader=True), or use ckptd_client.Loader unprepared"
+        )
+
+
+def _is_prepared_loader(value: Any) -> bool:
+    return issubclass(type(value), _torch.loaded("accelerate.data_loader", "DataLoaderAdapter"))
+
+
+def is_stateful(value: Any) -> bool:
+    return not isinstance(value, type) and callable(getattr(value, "state_dict", None))

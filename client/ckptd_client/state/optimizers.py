@@ -1,0 +1,85 @@
+"""An optimizer as ckptd sees it: groups of parameters, and the state that this rank holds for them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from ckptd.errors import UnsupportedError
+from ckptd_client.runtime import _torch
+
+EXECUTION_FLAGS = ("foreach", "fused", "capturable", "differentiable")
+"""These say how a step runs, not what it computes. They belong to the live optimizer."""
+
+
+def state_holder(optimizer: Optimizer, item: str) -> Optimizer:
+    """The optimizer whose `state` is the real one: under ZeRO, this rank's partition."""
+    if not _torch.is_zero(optimizer):
+        return optimizer
+    holder = getattr(optimizer, "optim", None)
+    if not isinstance(holder, Optimizer):
+        raise UnsupportedError(
+            f"{item} is a ZeroRedundancyOptimizer with overlap_with_ddp=True, which has no state_dict"
+        )
+    return holder
+
+
+def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """A wrapper that never ran `Optimizer.__init__` may have none."""
+    return getattr(optimizer, "param_groups", [])
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in groups_of(optimizer) for parameter in group["params"]]
+
+
+def is_replayable(optimizer: Optimizer) -> bool:
+    """Whether a CUDA graph may hold its step, which then runs no Python. Those with no `capturable` never refuse."""
+    return any(
+        group["capturable"] if "capturable" in group else any(parameter.is_cuda for parameter in group["params"])
+        for group in groups_of(optimizer)
+    )
+
+
+class Contents(NamedTuple):
+    owned: dict[int, Any]
+    """The state of each parameter, by `id`."""
+    settings: list[dict[str, Any]]
+    loose: dict[Any, Any]
+    """State that belongs to no parameter."""
+    extra: Any
+    """Whatever else a custom `state_dict` returns."""
+    opaque: bool = False
+    """Whether that is all of it, since it has a layout of its own."""
+
+
+def read_optimizer(optimizer: Optimizer, item: str) -> Contents:
+    """Nothing is copied, and no step is taken."""
+    holder = state_holder(optimizer, item)
+    groups, extra = groups_of(optimizer), {}
+    if _torch.saves_plainly(holder):
+        owned = {id(key): state for key, state in holder.state.items() if isinstance(key, torch.Tensor)}
+        loose = {key: state for key, state in holder.state.items() if not isinstance(key, torch.Tensor)}
+    else:
+        if not _is_laid_out_by_parameter(whole := holder.state_dict(), holder):
+            return Contents({}, [{} for _ in groups], {}, whole, opaque=True)
+        extra = dict(whole)
+        loose, saved = dict(extra.pop("state")), extra.pop("param_groups")
+        indices = [index for group in saved for index in group["params"]]
+        pairs = zip(parameters_of(holder), indices, strict=True)
+        owned = {id(parameter): loose.pop(index) for parameter, index in pairs if index in loose}
+        groups = saved if holder is optimizer else groups
+    return Contents(
+        owned, [{k: value for k, value in group.items() if k != "params"} for group in groups], loose, extra
+    )
+
+
+def _is_laid_out_by_parameter(state_dict: Any, optimizer: Optimizer) -> bool:
+    groups = state_dict.get("param_groups") if isinstance(state_dict, dict) else None
+    return (
+        isinstance(groups, list)
+        and isinstance(state_dict.get("state"), dict)
+        and all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups)
+        and [len(group["params"]) for group in groups] == [len(group["params"]) for group in groups_of(optimizer)]
+        and all(type(index) is int for group in groups for index in group["params"])
+    )

@@ -1,0 +1,116 @@
+"""The daemon that a client starts by itself."""
+
+import contextlib
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import ckptd
+from ckptd.connection import control
+from ckptd.daemon import claim
+from ckptd.ipc import addresses
+from ckptd_client import Client, load
+from support.daemons import daemon_of, listener_pid
+from support.jobs import Job, eventually, run_ranks
+
+
+def _crash_with_the_whole_group(_, store):
+    os.setpgid(0, 0)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    _, inheritable = os.pipe()
+    os.set_inheritable(inheritable, True)
+    Client("crashed", store=store).save({"x": torch.arange(3)}, step=1).wait_staged()
+    os.killpg(0, signal.SIGKILL)
+
+
+def test_it_is_detached_and_idle_and_lingers_only_after_a_crash(store, tmp_path, runtime_dir):
+    with Job(_crash_with_the_whole_group, None, store) as job:
+        assert job.results() == [None] and job.output() == ""
+    eventually(lambda: daemon_of(store).commits)
+    daemon, (address,) = psutil.Process(daemon_of(store).pid), control.running(store)
+    assert daemon_of(store).private and load("crashed", store=store)["x"].tolist() == [0, 1, 2]
+    assert daemon.cwd() == "/" and os.getsid(daemon.pid) != os.getsid(0)
+    opened = {}
+    for link in Path(f"/proc/{daemon.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            opened[link.name] = os.readlink(link)
+    assert [opened[number] for number in "012"] == ["/dev/null", *[f"{address.path}.log"] * 2]
+    assert not any(target.startswith("pipe:") for target in opened.values())
+    assert not any("torch" in Path(mapping.path).name for mapping in daemon.memory_maps())
+
+    # Neither another run's clean end nor the time that a second daemon takes to exit makes it leave.
+    Client("other", store=store).close()
+    with Client("run", store=tmp_path / "clean"):
+        second = psutil.Process(daemon_of(str(tmp_path / "clean")).pid)
+    began, used = time.monotonic(), sum(daemon.cpu_times())
+    eventually(lambda: len(list(runtime_dir.glob("*.lock"))) == 1, 90)
+    assert sum(daemon.cpu_times()) - used < 0.05 * (time.monotonic() - began)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        eventually(lambda: second.status() == psutil.STATUS_ZOMBIE)
+    assert daemon_of(store).pid == daemon.pid
+
+    daemon.terminate()
+    eventually(lambda: {path.suffix for path in runtime_dir.iterdir()} == {".log", ".start"})
+
+
+def _open_together(rank, store):
+    with Client("run", store=store) as client:
+        client.save({"rank": rank}, step=1)
+        return daemon_of(store).pid
+
+
+def test_eight_ranks_that_start_at_once_get_one_daemon(store, runtime_dir):
+    pids = set(run_ranks(_open_together, 8, store))
+    (log,) = runtime_dir.glob("*.log")
+    started = [entry["pid"] for entry in map(json.loads, log.read_text().splitlines()) if entry["event"] == "serving"]
+    assert started == list(pids) and len(pids) == 1
+
+
+def test_the_files_of_daemons_that_have_gone_do_not_pile_up(store, runtime_dir, serve):
+    alive = serve(store + "-other", name=f"{'a' * 12}-{'a' * 12}")
+    users_own = [runtime_dir / "mine.sock.log", runtime_dir / f"{'b' * 12}-{'b' * 12}.sock.notes"]
+    for path in users_own:
+        path.touch()
+    eventually(lambda: "serving" in alive.log())
+    for path in runtime_dir.iterdir():
+        os.utime(path, (0, 0), follow_symlinks=False)
+    gone = [f"{number:012x}-{number:012x}.sock" for number in range(3 * claim.KEPT_LOGS)]
+    for number, name in enumerate(gone, 1):
+        os.mknod(runtime_dir / name, 0o140600)  # as a killed daemon leaves its socket
+        for suffix in (".lock", ".start", ".log", ".log.1"):
+            (runtime_dir / f"{name}{suffix}").touch()
+        for path in runtime_dir.glob(f"{name}*"):
+            os.utime(path, (number, number))
+
+    Client("run", store=store).close()
+
+    left = {path.name.partition(".")[0] + ".sock" for path in runtime_dir.iterdir()}
+    assert sorted(left.intersection(gone)) == gone[1 - claim.KEPT_LOGS :]
+    assert all(path.exists() for path in users_own)
+    assert listener_pid(alive.address.removeprefix("unix:")) == alive.process.pid and "serving" in alive.log()
+
+
+def test_its_settings_come_from_the_environment_and_their_errors_reach_the_client(store, monkeypatch):
+    usual = addresses.private_address(store)
+    monkeypatch.setenv("CKPTD_DRAIN", "soon")
+    with pytest.raises(ckptd.UsageError, match="'soon' is not a duration"):
+        Client("run", store=store)
+    monkeypatch.delenv("CKPTD_DRAIN")
+    monkeypatch.setenv("CKPTD_BUDGET", "3m")
+    with Client("run", store=store):
+        assert daemon_of(store).budget_bytes == 3 << 20 and control.running(store) != [usual]
+
+
+@pytest.mark.parametrize(
+    "step", ["0::/system.slice/slurmstepd.scope/job_7/step_{}/user", "9:memory:/slurm/uid_1/job_7/step_{}"]
+)
+def test_the_tasks_of_a_slurm_step_count_as_one_job(step):
+    tasks = [[addresses.job_cgroup(f"{step.format(n)}/task_{task}\n1:cpu:/\n") for task in (0, 1)] for n in (0, 1)]
+    assert tasks[0][0] == tasks[0][1] != tasks[1][0]
+    assert addresses.job_cgroup("0::/jobs/task_1\n") != addresses.job_cgroup("0::/jobs/task_2\n")

@@ -1,0 +1,177 @@
+"""A shared directory with NFS's caches and stale handles, and a mount that hangs."""
+
+import errno
+import os
+import shutil
+import threading
+
+import numpy as np
+import pytest
+
+from ckptd import StoreError
+from ckptd.format.keys import Ref
+from ckptd.reading.catalog import Catalog
+from ckptd.reading.reader import Reading
+from ckptd.repository import Repository
+from ckptd.repository.retention import Policy
+from ckptd.stores import deadline, local, open_store
+from ckptd_client import Client
+from support.jobs import eventually, run_ranks
+from support.memory import commit, new_launch, write_part
+from support.nfs import mount  # noqa: F401
+from support.steps import resumed_step, state_at, whole_steps
+
+# ruff: noqa: F811
+
+
+@pytest.fixture
+def nodes(mount):
+    stores = [open_store(mount().path / "store") for _ in range(2)]
+    for store in stores:
+        store.prepare()
+    return stores
+
+
+def test_a_node_sees_at_once_what_another_has_written_replaced_or_deleted(nodes):
+    here, there = nodes
+    buffer, key = memoryview(bytearray(3)), "run/a/b/c"
+    looks = {
+        "read": lambda: here.read(key, 9) == b"one",
+        "read_into": lambda: here.read_into(key, 0, buffer) == 3,
+        "children": lambda: here.children("run/a/b") == ["c"],
+        "walk": lambda: here.walk("run/a") == {key: 3},
+    }
+    for name, look in looks.items():
+        assert not look(), name
+        there.publish(key, b"one")
+        assert not os.path.exists(f"{here.url}/{key}"), "the file system does not cache"
+        assert look(), name
+        shutil.rmtree(f"{there.url}/run")
+        assert os.path.exists(f"{here.url}/run"), "the file system does not cache"
+    assert here.read(key, 9) is None
+    there.publish(key, b"one")
+    here.delete([key])
+    assert there.read(key, 9) is None
+    shutil.rmtree(f"{there.url}/run")
+    here.write(key, b"two")
+    assert there.read(key, 9) == b"two"
+
+
+def test_a_stale_handle_is_opened_again_or_is_gone(nodes):
+    here, there = nodes
+    there.publish("run/key", b"old")
+    with here.batch() as batch:
+        assert batch.read_into("run/key", 0, buffer := memoryview(bytearray(3))) == 3
+        there.publish("run/key", b"new")
+        assert batch.read_into("run/key", 0, buffer) == 3 and buffer == b"new"
+        there.delete(["run/key"])
+        assert batch.read_into("run/key", 0, buffer) == 0
+
+
+def test_a_mount_that_stays_stale_is_not_empty(tmp_path, monkeypatch):
+    def stale(*_):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    monkeypatch.setattr(local, "_open_file", stale)
+    with pytest.raises(StoreError, match="Stale file handle"):
+        open_store(tmp_path).read("run/key", 1)
+
+
+def test_a_restart_on_another_node_neither_misses_nor_sweeps_the_newest_commit(nodes):
+    here, there = map(Repository, nodes)
+    old = new_launch(there)
+    document = write_part(old, 1, step=1)
+    assert here.history("run").uncommitted == [old.id(1)]
+    commit(old, 1, 1, document)
+    commit(new_launch(here), 1, step=2)
+    assert here.sweep("run") == []
+    assert [each.step for each in here.history("run").snapshots] == [1, 2]
+
+
+def test_a_size_that_was_seen_in_mid_write_fails_no_commit(nodes):
+    here, there = map(Repository, nodes)
+    ledger = new_launch(here)
+    commit(ledger, 1, step=1)
+    shard = f"run/{ledger.id(2)}/rank-00000/int64/c.0"
+    there.store.write(shard, b"half")
+    ledger.count_objects(2)
+    document = write_part(type(ledger)(there, "run", ledger.launch), 2, step=2)
+    assert here.store.walk(f"run/{ledger.id(2)}")[shard] == 4
+    commit(ledger, 2, 2, document)
+    assert [each.step for each in here.prune("run", Policy(keep_last=1))] == [1]
+
+
+def train(rank, stores, steps):
+    with Client("run", store=stores[rank], keep_last=1, timeout=30) as client:
+        resumed = resumed_step(client, rank=rank)
+        for step in steps:
+            client.save(state_at(step, rank), step=step).wait()
+    return resumed
+
+
+def test_a_job_on_two_nodes_commits_and_comes_back_with_its_ranks_swapped(nodes, tmp_path):
+    stores = [store.url for store in nodes]
+    assert run_ranks(train, 2, stores, [1, 2, 3]) == [None, None]
+    assert run_ranks(train, 2, stores[::-1], [4]) == [3, 3]
+    assert whole_steps(str(tmp_path / "server/store")) == [4]
+
+
+@pytest.mark.parametrize("hangs", ["getattr /store$", "readdir /store/run$", r"open .*zarr\.json", r"read .*/c\.0"])
+def test_reading_from_a_mount_that_hangs_ends_and_works_again_afterwards(mount, hangs):
+    def read(timeout):
+        repository = Repository(open_store(node.path / "store", timeout))
+        reading = Reading(catalog := Catalog(repository, repository.resolve(Ref("run"))))
+        rows = reading.add_array(catalog.source_in("rows", 0))
+        reading.run()
+        return rows.tolist()
+
+    node = mount()
+    (writer := open_store(node.path / "store")).prepare()
+    commit(new_launch(Repository(writer)), 1, step=7)
+    with node.hanging(hangs), pytest.raises(StoreError, match=f"{node.path}/store.*did not answer for 0.3 s"):
+        read(0.3)
+    assert read(60) == [[7, 0]]
+
+
+def test_a_read_that_wakes_late_reaches_neither_the_state_nor_a_buffer_in_use(mount):
+    node = mount()
+    (store := open_store(node.path / "store")).prepare()
+    commit(new_launch(Repository(store)), 1, step=7)
+    snapshot = Repository(store).resolve(Ref("run"))
+    reading = Reading(catalog := Catalog(Repository(store), snapshot))
+    rows = reading.add_array(catalog.source_in("rows", 0))
+    store._timeout = 0.3
+    with node.hanging(r"read .*/c\.0"):
+        with pytest.raises(StoreError, match="did not answer"):
+            reading.run()
+        rows[:] = -1
+        with catalog.buffers.borrow() as buffer:
+            buffer[:] = bytes(len(buffer))
+    eventually(lambda: all(thread.name != "ckptd-store" for thread in threading.enumerate()))
+    assert rows.tolist() == [[-1, -1]] and not np.frombuffer(buffer, np.uint8).any()
+
+
+def test_a_restore_from_a_mount_that_hangs_raises(mount):
+    node = mount()
+    with Client("run", store=node.path / "store") as client:
+        client.save(state_at(1), step=1)
+    with Client("run", store=node.path / "store", timeout=3) as client:
+        with node.hanging(r"read .*zarr\.json"), pytest.raises(StoreError, match="did not answer for 3 s"):
+            client.restore(state_at(0))
+        assert resumed_step(client) == 1
+
+
+def test_work_that_is_left_behind_makes_no_further_call():
+    release, calls, ended = threading.Event(), [], threading.Event()
+
+    def work():
+        try:
+            deadline.bounded(0.1, "wait", release.wait)
+            deadline.bounded(0.1, "delete", lambda: calls.append("delete"))
+        finally:
+            ended.set()
+
+    with pytest.raises(StoreError, match="did not answer"):
+        deadline.bounded(0.1, "work", work)
+    release.set()
+    assert ended.wait(30) and not calls
