@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from ckptd.addresses import Address
 from ckptd.connection import control
+from ckptd.ipc.addresses import Address
 from support.jobs import eventually
 
 
@@ -59,8 +59,14 @@ def stop_daemons(store):
 
 @contextlib.contextmanager
 def frozen(pid):
+    def stopped():
+        states = (path.read_text().rpartition(") ")[2][0] for path in Path(f"/proc/{pid}/task").glob("*/stat"))
+        with contextlib.suppress(OSError):  # a thread has just ended
+            return all(state == "T" for state in states)
+
     os.kill(pid, signal.SIGSTOP)
     try:
+        eventually(stopped)  # the signal goes to one thread, and the others run on until that one has been scheduled
         yield
     finally:
         with contextlib.suppress(ProcessLookupError):
