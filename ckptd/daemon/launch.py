@@ -18,7 +18,7 @@ from ckptd.format import keys
 from ckptd.format.metadata import Commit, Metrics
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.repository import removal
-from ckptd.repository.commit import Ledger, overtaken_by
+from ckptd.repository.commit import StoredSaves, overtaken_by
 from ckptd.repository.history import HistoryReader
 from ckptd.repository.retention import Policy
 from ckptd.repository.snapshot import Snapshot
@@ -43,7 +43,7 @@ class Launch:
         """A later launch of the run has opened on this node."""
         self.finished = False
         self._changed = threading.Condition(resources.lock)
-        self._ledger = Ledger(resources.repository, run, id)
+        self._stored = StoredSaves(resources.repository, run, id)
         self._history = HistoryReader(resources.repository, run)
         self._departed: dict[int, tuple[int, str]] = {}
         """By rank: the first save that it has no part for, and why."""
@@ -93,7 +93,7 @@ class Launch:
         return [
             pb.SaveStatus(
                 run=self.run,
-                id=self._ledger.id(count),
+                id=self._stored.id(count),
                 step=save.step,
                 age_seconds=time.monotonic() - save.began,
                 bytes=sum(writer.part.stored_bytes for writer in save.writers.values() if writer.part),
@@ -119,7 +119,7 @@ class Launch:
         if session.rank < self.parts:
             self._departed[session.rank] = session.saves + 1, reason
             if self._spans_nodes and not session.closed:
-                record = self._ledger.record_failure
+                record = self._stored.record_failure
                 self._chores.appendleft((0, lambda: record(session.saves + 1, session.rank, reason, onward=True)))
         self._changed.notify_all()
 
@@ -127,7 +127,7 @@ class Launch:
         """The session's part of a save, which begins with the first call."""
         if count in session.writers:
             return session.writers[count]
-        folder = keys.part_folder(self.run, self._ledger.id(count), session.rank)
+        folder = keys.part_folder(self.run, self._stored.id(count), session.rank)
         writer = session.writers[count] = PartWriter(self._resources, folder, session.rank, self._writer_changed)
         session.saves = max(session.saves, count)
         if count <= self._resolved:
@@ -194,7 +194,7 @@ class Launch:
         return min(self._timeout, _ORPHAN_PATIENCE) if orphaned else self._timeout
 
     def _work(self) -> None:
-        committer = Committer(self._ledger, self.parts, self._changed, self._expected_here, self._patience)
+        committer = Committer(self._stored, self.parts, self._changed, self._expected_here, self._patience)
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self.saves or self._chores or not (self.members or self.tidying))
@@ -230,7 +230,7 @@ class Launch:
 
     def _conclude(self, save: Save, result: Commit | str) -> None:
         totals, leads = self._resources.totals, 0 in save.writers
-        about = {"run": self.run, "id": self._ledger.id(save.count), "step": save.step}
+        about = {"run": self.run, "id": self._stored.id(save.count), "step": save.step}
         with self._changed:
             self._resolved, self._steps = max(self._resolved, save.count), self._steps + save.progress + 1
             del self.saves[save.count]
@@ -263,18 +263,18 @@ class Launch:
     def _abandon(self, save: Save, reason: str) -> None:
         """Tell the other nodes of a failure. Only rank 0's daemon knows that no commit will come, so only it
         deletes published parts. Those of a commit that may still arrive are left to the next sweep."""
-        repository, id = self._resources.repository, self._ledger.id(save.count)
+        repository, id = self._resources.repository, self._stored.id(save.count)
         # A daemon that died may have committed it, unknown to the client that has now given it up.
         if repository.is_committed(self.run, id):
             return
         try:
-            if 0 in save.writers and self._ledger.attempted != save.count:
+            if 0 in save.writers and self._stored.attempted != save.count:
                 with self._changed:
                     self._changed.wait_for(lambda: not any(w.jobs for w in save.writers.values()), self._timeout)
                 removal.discard(repository, self.run, id)
         finally:
             if self._spans_nodes and not save.failed_elsewhere:
-                self._ledger.record_failure(save.count, min(save.writers), reason)
+                self._stored.record_failure(save.count, min(save.writers), reason)
 
     def _tidy_soon(self) -> None:
         """Behind the late metrics that have arrived, since any of them may make a snapshot the best."""

@@ -47,7 +47,7 @@ class _Checked:
     kept_apart: set[str]
 
 
-class Ledger:
+class StoredSaves:
     """One launch's view of its saves in the store."""
 
     def __init__(self, repository: Repository, run: str, launch: str) -> None:

@@ -95,7 +95,7 @@ def sweep(repository: "Repository", run: str, dry_run: bool) -> list[str]:
     overtaken = {id for id in history.uncommitted if keys.order(id) < newest}.difference(repository.copies(run))
     debris = []
     for id in sorted(overtaken, key=keys.order):
-        # Each is looked at again, now that the later commit is known to exist: see `Ledger._publish`.
+        # Each is looked at again, now that the later commit is known to exist: see `StoredSaves._publish`.
         # A tagged one is in the hands of a prune, which is about to put its commit back.
         if repository.is_committed(run, id) or _is_tagged(repository, run, id):
             continue

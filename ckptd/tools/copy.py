@@ -175,7 +175,7 @@ class Copier:
             target.report(run, id, store_metrics(source.reported))
         if target.store.read(key, len(document) + 1) != document:
             target.store.publish(key, document)
-            if loss(target, run, id, expected):  # as in `Ledger._publish`
+            if loss(target, run, id, expected):  # as in `StoredSaves._publish`
                 target.store.delete([key])
                 raise interfered
         if source.tags or (source.reported and copied.existed):

@@ -20,7 +20,7 @@ from ckptd.format.keys import Ref
 from ckptd.reading.catalog import Catalog
 from ckptd.reading.reader import Reading
 from ckptd.repository import Repository
-from ckptd.repository.commit import Header, Ledger
+from ckptd.repository.commit import Header, StoredSaves
 from support.memory import MemoryStore, write_part
 
 RANKS_PER_NODE = 8
@@ -85,7 +85,7 @@ def save_on_all_nodes(monkeypatch, ranks, *, dead_node=None, timeout=2 * SPREAD)
 
     def node(number):
         clock.wait(SPREAD * (number * 37 % nodes) / (nodes - 1))
-        ledger, save = Ledger(repository, "run", launch), Save(1, began=clock.now)
+        ledger, save = StoredSaves(repository, "run", launch), Save(1, began=clock.now)
         for rank in range(number * RANKS_PER_NODE, (number + 1) * RANKS_PER_NODE):
             document = write_part(ledger, 1, 5, rank, ranks)
             save.writers[rank] = SimpleNamespace(document=document, header=header, failure=None, progress=0, part=None)

@@ -12,7 +12,7 @@ import pytest
 from ckptd import SaveError, StoreError
 from ckptd.daemon.saving.committer import Committer, Save
 from ckptd.repository import Repository
-from ckptd.repository.commit import Ledger
+from ckptd.repository.commit import StoredSaves
 from ckptd_client import Client
 from support.disk import Disk
 from support.jobs import Job, eventually, run_ranks
@@ -108,7 +108,9 @@ def test_a_later_launch_takes_only_a_commit_that_no_node_has_told_of(swept_first
 
     def watch():
         save = Save(1, writers={1: SimpleNamespace(document=b"part", failure=None, progress=0, part=None)})
-        node = Committer(Ledger(repository, "run", old.launch), 2, threading.Condition(), lambda _: set(), lambda _: 9)
+        node = Committer(
+            StoredSaves(repository, "run", old.launch), 2, threading.Condition(), lambda _: set(), lambda _: 9
+        )
         try:
             told.append(node.resolve(save).step)
         except SaveError as error:

@@ -13,7 +13,7 @@ import pytest
 from ckptd import DamageError, NotFoundError, SaveError, StoreError
 from ckptd.format import keys
 from ckptd.repository import Repository
-from ckptd.repository.commit import Ledger
+from ckptd.repository.commit import StoredSaves
 from ckptd.repository.retention import Policy
 from ckptd.tools.verify import verify
 from ckptd_client import Client
@@ -84,7 +84,7 @@ def test_a_commit_never_follows_a_later_one_of_its_launch(restarted):
     document = write_part(ledger, 1, step=1)
     commit(ledger, 2, step=2)
     with pytest.raises(SaveError, match=f"overtaken by a later save of this job, run@{ledger.id(2)}"):
-        commit(Ledger(repository, "run", ledger.launch) if restarted else ledger, 1, 1, document)
+        commit(StoredSaves(repository, "run", ledger.launch) if restarted else ledger, 1, 1, document)
     assert sound_steps(repository) == [2]
 
 

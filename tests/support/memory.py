@@ -9,7 +9,7 @@ import numpy as np
 from ckptd.format import keys
 from ckptd.format.metadata import Item, Part, Piece, Table, Tensor, seal
 from ckptd.format.shard import Array, digest
-from ckptd.repository.commit import Header, Ledger
+from ckptd.repository.commit import Header, StoredSaves
 from ckptd.stores import Store
 
 PAGE_KEYS = 1000
@@ -113,7 +113,7 @@ def write_part(ledger, count, step, rank=0, ranks=1):
 
 
 def new_launch(repository, run="run"):
-    return Ledger(repository, run, repository.begin_launch(run))
+    return StoredSaves(repository, run, repository.begin_launch(run))
 
 
 def commit(ledger, count, step, document=None):

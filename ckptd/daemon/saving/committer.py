@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ckptd.daemon.saving.writer import PartWriter
 from ckptd.errors import SaveError, name_ranks
 from ckptd.format.metadata import Commit, parse
-from ckptd.repository.commit import Header, Ledger
+from ckptd.repository.commit import Header, StoredSaves
 
 _SLOWEST_POLL = 1.0
 _PAUSE_PER_RANK = 0.0005
@@ -43,7 +43,7 @@ class Save:
 
 @dataclass
 class Committer:
-    ledger: Ledger
+    stored: StoredSaves
     parts: int
     changed: threading.Condition
     expected_here: Callable[[int], set[int]]
@@ -74,17 +74,17 @@ class Committer:
             if look_closely := now >= examined + min(_FAILURE_POLL, patience / 4):
                 examined = now
             if 0 in save.writers:
-                save.documents |= self.ledger.collect(save.count, elsewhere)
+                save.documents |= self.stored.collect(save.count, elsewhere)
                 if len(save.documents) == self.parts:
                     header: Header = parse(save.writers[0].header, Header, "the save's header")
-                    return self.ledger.commit(save.count, header, [save.documents[r] for r in range(self.parts)])
+                    return self.stored.commit(save.count, header, [save.documents[r] for r in range(self.parts)])
             elif not awaited_here and (commit := self._committed_elsewhere(save, look_closely)):
                 return commit
-            if elsewhere and look_closely and (reason := self.ledger.failure(save.count)):
+            if elsewhere and look_closely and (reason := self.stored.failure(save.count)):
                 save.failed_elsewhere = True
                 raise SaveError(reason)
             if elsewhere and now > max(moved, counted) + patience / 2:
-                counted, save.remote_objects = now, self.ledger.count_objects(save.count)
+                counted, save.remote_objects = now, self.stored.count_objects(save.count)
             if now > moved + patience and save.progress == seen:
                 raise SaveError(self._stalled(save, awaited_here, elsewhere, patience))
 
@@ -97,19 +97,19 @@ class Committer:
         return self.expected_here(save.count) | (save.writers.keys() - save.documents.keys())
 
     def _committed_elsewhere(self, save: Save, look_closely: bool) -> Commit | None:
-        ledger = self.ledger
-        commit = ledger.find(save.count)
-        if commit or not look_closely or ledger.has_part(save.count, min(save.documents)):
+        stored = self.stored
+        commit = stored.find(save.count)
+        if commit or not look_closely or stored.has_part(save.count, min(save.documents)):
             return commit
-        return ledger.superseded(save.count, save.step or 0)
+        return stored.superseded(save.count, save.step or 0)
 
     def _stalled(self, save: Save, here: set[int], elsewhere: list[int], patience: float) -> str:
         waited = f"nothing happened for {patience:g} s"
         if stuck := [rank for rank in here if rank in save.writers and save.writers[rank].jobs]:
-            where = self.ledger.repository.where(self.ledger.run)
+            where = self.stored.repository.where(self.stored.run)
             return f"{waited}: the writes of {name_ranks(stuck)} to {where} did not finish"
         if not here:
-            elsewhere = self.ledger.without_part(save.count, elsewhere)
+            elsewhere = self.stored.without_part(save.count, elsewhere)
         if not here and not elsewhere:
             return f"{waited}: every part is there, but rank 0's daemon did not commit"
         return (

@@ -18,7 +18,7 @@ from ckptd.stores.s3.retry import is_outage
 from ckptd.stores.s3.upload import CHECKSUMS
 
 _CONFIG = {
-    # Retries and stalls are handled by the link, in one place.
+    # Retries and stalls are handled by the connection, in one place.
     "retries": {"mode": "standard", "total_max_attempts": 1},
     "read_timeout": None,
     # The callers' threads bound the connections; a wait for the pool would look like a stall.

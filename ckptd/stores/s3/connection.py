@@ -11,23 +11,23 @@ from typing import Any, TypeVar
 
 from ckptd.errors import StoreError
 from ckptd.stores.s3.client import Maker
-from ckptd.stores.s3.retry import Fault, Progress, classify, describe, error_code
+from ckptd.stores.s3.retry import Activity, Fault, classify, describe, error_code
 from ckptd.stores.s3.settings import fsspec_options
 
 T = TypeVar("T")
 
-Request = Callable[[Any, Progress], Awaitable[T]]
+Request = Callable[[Any, Activity], Awaitable[T]]
 """One attempt at an operation, given the S3 client."""
 
 FIRST_CONTACT = 8.0
 """Seconds allowed to an endpoint that has never answered, since that is more likely a mistake than an outage."""
 
 _accepted: set[str] = set()
-"""The settings with which a request of this process has succeeded, on any link."""
+"""The settings with which a request of this process has succeeded, on any connection."""
 
 
-class Link:
-    """Runs requests on an event loop that the process's links share. It belongs to the process that made it."""
+class Connection:
+    """Runs requests on the one event loop of its process. A forked child needs its own."""
 
     def __init__(self, timeout: float) -> None:
         self.pid = os.getpid()
@@ -61,7 +61,7 @@ class Link:
             future.cancel()  # after Ctrl-C
 
     def close(self) -> None:
-        """Start closing the connections. This does not wait, so that the garbage collector may call it."""
+        """Start closing the sockets. This does not wait, so that the garbage collector may call it."""
         if self.pid == os.getpid():
             asyncio.run_coroutine_threadsafe(self._close(), self._loop)
 
@@ -71,7 +71,7 @@ class Link:
         _open.discard(self)
 
     async def _persist(self, what: str, maker: Maker, request: Request[T]) -> T:
-        progress = Progress()
+        activity = Activity()
         connected = renewed = False
         while True:
             try:
@@ -79,12 +79,12 @@ class Link:
                     client = await self._connect(maker)
                 if not connected:
                     # The clocks start again, so that a slow source of credentials is not blamed on the endpoint.
-                    connected, progress = True, Progress()
+                    connected, activity = True, Activity()
                 try:
-                    async with progress.attempt(self._limit):
-                        result = await request(client, progress)
+                    async with activity.attempt(self._limit):
+                        result = await request(client, activity)
                 finally:
-                    progress.ended()
+                    activity.ended()
                 _accepted.add(maker.settings)
                 return result
             except Exception as error:
@@ -101,11 +101,11 @@ class Link:
                 # The source of the credentials may be the one that answers, as when it throttles a job's start.
                 answered = self._answered or fault is Fault.CREDENTIALS or error_code(error)
                 limit = self._timeout if answered else self._limit
-                if progress.idle >= limit:
+                if activity.idle >= limit:
                     where = f" from {self._client.meta.endpoint_url}" if self._client else ""
                     lack = "progress" if answered else f"answer{where}"
                     raise StoreError(f"cannot {what}: no {lack} in {limit:g} s: {describe(error)}") from error
-            await progress.back_off(limit)
+            await activity.back_off(limit)
 
     @property
     def _limit(self) -> float:
@@ -131,11 +131,11 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
-_open: set[Link] = set()
+_open: set[Connection] = set()
 
 
 def _abandon() -> None:
-    """Keep the open links from ever being finalized, and leave their sockets to the end of the process.
+    """Keep the open connections from ever being finalized, and leave their sockets to the end of the process.
 
     aiohttp's finalizers print warnings. In a forked child they would also take the parent's sockets out of the epoll
     set that the two share, and the parent would stop hearing from them.

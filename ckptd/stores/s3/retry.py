@@ -79,7 +79,7 @@ def describe(error: Exception) -> str:
     return printable(" ".join(str(error).split()) or type(error).__name__)
 
 
-class Progress:
+class Activity:
     """The clocks of one operation: one that ends a stalled attempt, and one that ends the attempts.
 
     Any movement holds off the first. Only getting further than every earlier attempt holds off the second, or an

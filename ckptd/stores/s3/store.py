@@ -15,8 +15,8 @@ from botocore.exceptions import ClientError
 
 from ckptd.errors import StoreError, printable
 from ckptd.stores.base import Buffer, Store
-from ckptd.stores.s3.connection import Link, Request
-from ckptd.stores.s3.retry import BadReplyError, Fault, Progress, classify, error_code
+from ckptd.stores.s3.connection import Connection, Request
+from ckptd.stores.s3.retry import Activity, BadReplyError, Fault, classify, error_code
 from ckptd.stores.s3.upload import PIECE, Upload, checksum
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class S3Store(Store):
         self._prefix = f"{prefix}/" if prefix else ""
         self._timeout = timeout
         self._deletes_in_bulk = True
-        self._link = self._new_link()
+        self._connection = self._new_connection()
 
     def prepare(self) -> None:
         # Only doing these things shows that they are allowed, and asks for no right beyond the prefix.
@@ -56,7 +56,7 @@ class S3Store(Store):
             self.delete([probe])
 
     def read(self, key: str, limit: int) -> bytes | None:
-        async def request(client: Any, progress: Progress) -> bytes | None:
+        async def request(client: Any, activity: Activity) -> bytes | None:
             # Each attempt starts over, since `publish` may have replaced the object.
             if (reply := await self._get(client, key)) is None:
                 return None
@@ -64,7 +64,7 @@ class S3Store(Store):
             async with (body := reply["Body"]):
                 while len(data) < limit and (piece := await body.read(min(PIECE, limit - len(data)))):
                     data += piece
-                    progress.reached(len(data))
+                    activity.reached(len(data))
             return bytes(data)
 
         return self._run("read", key, request)
@@ -72,7 +72,7 @@ class S3Store(Store):
     def read_into(self, key: str, offset: int, buffer: memoryview) -> int:
         done = 0
 
-        async def request(client: Any, progress: Progress) -> None:
+        async def request(client: Any, activity: Activity) -> None:
             nonlocal done
             if done == len(view):
                 return
@@ -85,7 +85,7 @@ class S3Store(Store):
                 while done < len(view) and (piece := await body.read(min(PIECE, len(view) - done))):
                     view[done : done + len(piece)] = piece
                     done += len(piece)
-                    progress.reached(done)
+                    activity.reached(done)
 
         # Releasing the view cuts off a request that is still winding down, as one is after Ctrl-C.
         with buffer.cast("B") as view:
@@ -99,7 +99,7 @@ class S3Store(Store):
         self.write(key, data)
 
     def reuse(self, source: str, stamp: str, key: str) -> str | None:
-        async def request(client: Any, _: Progress) -> str | None:
+        async def request(client: Any, _: Activity) -> str | None:
             try:
                 # Some servers ignore the condition on a copy, so look first. A HEAD would not say why it failed.
                 if (found := await self._get(client, source, Range="bytes=0-0")) is None:
@@ -142,11 +142,11 @@ class S3Store(Store):
         """S3 has no folders apart from the keys in them."""
 
     def _put(self, key: str, data: Buffer, verb: str, subject: str) -> str:
-        async def request(client: Any, progress: Progress) -> str:
-            return _stamp(await client.put_object(**self._at(key), Body=Upload(view, progress), **check))
+        async def request(client: Any, activity: Activity) -> str:
+            return _stamp(await client.put_object(**self._at(key), Body=Upload(view, activity), **check))
 
         with memoryview(data).cast("B") as view:
-            check = checksum(self._own_link().maker.checksum, view)
+            check = checksum(self._own_connection().maker.checksum, view)
             return self._run(verb, subject, request)
 
     async def _get(self, client: Any, key: str, **options: str) -> Any:
@@ -181,7 +181,7 @@ class S3Store(Store):
     def _delete_batch(self, keys: list[str]) -> None:
         left = {self._prefix + key for key in keys}
 
-        async def in_bulk(client: Any, progress: Progress) -> bool:
+        async def in_bulk(client: Any, activity: Activity) -> bool:
             batch = {"Objects": [{"Key": key} for key in sorted(left)], "Quiet": True}
             try:
                 reply = await client.delete_objects(Bucket=self._bucket, Delete=batch)
@@ -193,26 +193,26 @@ class S3Store(Store):
             # The request as a whole succeeds even if every key fails.
             if failed := [entry for entry in reply.get("Errors", ()) if entry.get("Code") != "NoSuchKey"]:
                 left.intersection_update(entry["Key"] for entry in failed)
-                progress.reached(len(keys) - len(left))
+                activity.reached(len(keys) - len(left))
                 cause = {"Code": failed[0].get("Code"), "Message": f"{failed[0]['Key']}: {failed[0].get('Message')}"}
                 raise ClientError({"Error": cause}, "DeleteObjects")
             return True
 
-        async def singly(client: Any, progress: Progress, key: str) -> None:
+        async def singly(client: Any, activity: Activity, key: str) -> None:
             try:
                 await client.delete_object(Bucket=self._bucket, Key=key)
             except ClientError as error:
                 if error_code(error) != "NoSuchKey":
                     raise
             left.remove(key)
-            progress.reached(len(keys) - len(left))
+            activity.reached(len(keys) - len(left))
 
-        async def request(client: Any, progress: Progress) -> None:
-            if self._deletes_in_bulk and await in_bulk(client, progress):
+        async def request(client: Any, activity: Activity) -> None:
+            if self._deletes_in_bulk and await in_bulk(client, activity):
                 return
             while some := sorted(left)[:_DELETES_AT_ONCE]:
                 outcomes = await asyncio.gather(
-                    *(singly(client, progress, key) for key in some), return_exceptions=True
+                    *(singly(client, activity, key) for key in some), return_exceptions=True
                 )
                 for error in filter(None, outcomes):
                     raise error
@@ -227,17 +227,17 @@ class S3Store(Store):
         return f"{self._prefix}{folder}/" if folder else self._prefix
 
     def _run(self, verb: str, key: str, request: Request[T]) -> T:
-        return self._own_link().run(printable(f"{verb} {self.url}/{key}".removesuffix("/")), request)
+        return self._own_connection().run(printable(f"{verb} {self.url}/{key}".removesuffix("/")), request)
 
-    def _own_link(self) -> Link:
-        if self._link.pid != os.getpid():
-            self._link = self._new_link()
-        return self._link
+    def _own_connection(self) -> Connection:
+        if self._connection.pid != os.getpid():
+            self._connection = self._new_connection()
+        return self._connection
 
-    def _new_link(self) -> Link:
-        link = Link(self._timeout)
-        weakref.finalize(self, link.close).atexit = False
-        return link
+    def _new_connection(self) -> Connection:
+        connection = Connection(self._timeout)
+        weakref.finalize(self, connection.close).atexit = False
+        return connection
 
 
 def _stamp(reply: Any) -> str:

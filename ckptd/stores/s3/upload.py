@@ -10,7 +10,7 @@ import google_crc32c
 import numpy as np
 from aiohttp.payload import Payload
 
-from ckptd.stores.s3.retry import Progress
+from ckptd.stores.s3.retry import Activity
 
 PIECE = 1 << 20
 
@@ -33,10 +33,10 @@ def checksum(algorithm: str, view: memoryview) -> dict[str, str]:
 class Upload(Payload):
     """A request body that is sent from the caller's memory piece by piece, and reports how far it has got."""
 
-    def __init__(self, view: memoryview, progress: Progress) -> None:
+    def __init__(self, view: memoryview, activity: Activity) -> None:
         super().__init__(view)
         self._size = len(view)
-        self._progress = progress
+        self._activity = activity
         self._position = 0
 
     async def write(self, writer: Any) -> None:
@@ -45,7 +45,7 @@ class Upload(Payload):
             for start in range(0, len(self), PIECE):
                 # A copy, because the transport keeps what it cannot send yet, even after the request has failed.
                 await writer.write(bytes(self._value[start : start + PIECE]))
-                self._progress.reached(min(start + PIECE, len(self)))
+                self._activity.reached(min(start + PIECE, len(self)))
         except BaseException:
             if transport:
                 transport.abort()  # merely closed, it would wait for ever to flush to a stalled server

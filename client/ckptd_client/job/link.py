@@ -19,7 +19,7 @@ from ckptd.format.metadata import Commit, parse
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.ipc.addresses import Address
 from ckptd.repository import Repository
-from ckptd.repository.commit import Ledger
+from ckptd.repository.commit import StoredSaves
 from ckptd.repository.retention import Policy
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import open_store
@@ -318,7 +318,7 @@ class Link:
 
     def _find_commit(self, count: int) -> Commit | None:
         with contextlib.suppress(CkptdError):
-            return Ledger(self.repository, self.run, self.launch).find(count)
+            return StoredSaves(self.repository, self.run, self.launch).find(count)
         return None
 
     def _give_up(self, count: int) -> None:
@@ -326,7 +326,7 @@ class Link:
 
         def record() -> None:
             with contextlib.suppress(CkptdError):
-                ledger = Ledger(self.repository, self.run, self.launch)
+                ledger = StoredSaves(self.repository, self.run, self.launch)
                 ledger.record_failure(count, self.rank, f"rank {self.rank} lost its daemon")
 
         self._lost.add(count)
