@@ -11,10 +11,10 @@ from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Location, store_url
 from ckptd_client.convert import saving
 from ckptd_client.convert.counters import counters, take_records
-from ckptd_client.convert.files.origin import Origin
-from ckptd_client.convert.files.sources import read_source
-from ckptd_client.convert.layout import into_items
-from ckptd_client.convert.stand_ins import tie_optimizers
+from ckptd_client.convert.files.detect import read_checkpoint
+from ckptd_client.convert.files.inputs import Inputs
+from ckptd_client.convert.items import into_items
+from ckptd_client.convert.named_optimizers import tie_optimizers
 
 __all__ = ["Imported", "import_checkpoint"]
 
@@ -56,12 +56,12 @@ def import_checkpoint(
     url = store_url(store)
     if not force:
         saving.check_no_job(run, url)
-    origin = Origin(Path(os.path.expanduser(path)), [exclude] if isinstance(exclude, str) else list(exclude))
-    saved = read_source(origin, str(path))
-    origin.note_exclusions()
-    step, epoch = counters(origin.trainer_state or saved, origin.notes, step, epoch)
-    state = into_items(saved, origin, item, keep_names)
-    metrics = {} if keep_names or item is not None else take_records(state, step, epoch, origin.notes)
-    tie_optimizers(state, origin.notes, keep_names)
-    snapshot = saving.save(state, origin, run, url, step, epoch, metrics, force=force, progress=progress)
-    return Imported(snapshot, [printable(note) for note in dict.fromkeys(origin.notes + snapshot.notes)])
+    inputs = Inputs(Path(os.path.expanduser(path)), [exclude] if isinstance(exclude, str) else list(exclude))
+    saved = read_checkpoint(inputs, str(path))
+    inputs.note_exclusions()
+    step, epoch = counters(inputs.trainer_state or saved, inputs.notes, step, epoch)
+    state = into_items(saved, inputs, item, keep_names)
+    metrics = {} if keep_names or item is not None else take_records(state, step, epoch, inputs.notes)
+    tie_optimizers(state, inputs.notes, keep_names)
+    snapshot = saving.save(state, inputs, run, url, step, epoch, metrics, force=force, progress=progress)
+    return Imported(snapshot, [printable(note) for note in dict.fromkeys(inputs.notes + snapshot.notes)])

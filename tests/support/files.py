@@ -2,13 +2,13 @@
 
 import os
 
-from ckptd_client.convert.files.origin import Origin
-from ckptd_client.convert.files.sources import read_source
+from ckptd_client.convert.files.detect import read_checkpoint
+from ckptd_client.convert.files.inputs import Inputs
 
 
 def read(path, *exclude):
     """What an import would save. It needs no daemon."""
-    return read_source(Origin(path, list(exclude)), str(path))
+    return read_checkpoint(Inputs(path, list(exclude)), str(path))
 
 
 class MakesAFolder:

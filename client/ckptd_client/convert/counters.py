@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from ckptd.errors import some
-from ckptd_client.convert.layout import is_lightning, is_optimizer, unwrapped
+from ckptd_client.convert.items import is_lightning, is_optimizer, unwrapped
 
 _STEPS = ("global_step", "global_steps", "step", "steps", "iteration", "iter", "iter_num", "num_updates", "num_steps")
 _EPOCHS = ("epoch", "current_epoch", "last_epoch")

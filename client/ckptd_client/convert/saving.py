@@ -15,7 +15,7 @@ from ckptd.repository import Repository
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import open_store
 from ckptd_client.client import Client
-from ckptd_client.convert.files.origin import Origin
+from ckptd_client.convert.files.inputs import Inputs
 
 Progress = Callable[[int, int], object]
 
@@ -40,7 +40,7 @@ def check_no_job(run: str, url: str) -> None:
 
 def save(
     state: dict[str, Any],
-    origin: Origin,
+    inputs: Inputs,
     run: str,
     url: str,
     step: int,
@@ -57,9 +57,9 @@ def save(
         repository.mark_import(run, client.launch)
         if not force:  # a job may have started while the file was being read
             check_no_job(run, url)
-        with _reporting(repository, run, origin.bytes, progress) if progress else contextlib.nullcontext():
+        with _reporting(repository, run, inputs.bytes, progress) if progress else contextlib.nullcontext():
             pending = client.save(state, step=step, epoch=epoch, metrics=metrics)
-            rewritten = origin.rewritten()  # the tensors have only now been read from the files
+            rewritten = inputs.rewritten()  # the tensors have only now been read from the files
             snapshot = pending.wait()
     if rewritten:
         repository.remove(run, snapshot.id)

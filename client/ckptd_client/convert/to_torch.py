@@ -15,7 +15,7 @@ from ckptd.format.values import NAMESPACES
 from ckptd.reading.reader import check_matches
 from ckptd.reading.targets import Elements
 from ckptd.tools.export.request import Request, item_of, within
-from ckptd_client.convert import lightning_layout
+from ckptd_client.convert import lightning_items
 from ckptd_client.restore.filler import Filler
 from ckptd_client.restore.match.state import plain_value
 from ckptd_client.restore.restoration import blaming_malformed
@@ -65,7 +65,7 @@ def save_pt(request: Request, file: BinaryIO) -> None:
     snapshot, values, plain = request.catalog.snapshot, _read(request), _Plain(request)
     saved = {name: plain.of(_part(request, values, name), name) for name in request.wanted or values}
     if not request.wanted and _is_lightning(saved):
-        saved = lightning_layout.join(saved)
+        saved = lightning_items.join(saved)
         request.notes.append("the file is laid out as a Lightning checkpoint")
     elif len(request.wanted) != 1:
         counts = {"step": snapshot.step, "epoch": snapshot.epoch}

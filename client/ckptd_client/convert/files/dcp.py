@@ -17,7 +17,7 @@ from ckptd.format.boxes import Box, tiles
 from ckptd.format.decoder import MALFORMED
 from ckptd.system.units import format_size
 from ckptd_client.convert.files.arrays import CONSTANTS
-from ckptd_client.convert.files.origin import Origin, beside, shown
+from ckptd_client.convert.files.inputs import Inputs, beside, shown
 from ckptd_client.convert.files.pickles import name_of, unpickle
 from ckptd_client.convert.files.torch_file import ZIP, read_torch
 from ckptd_client.runtime.tensors import as_bits
@@ -46,7 +46,7 @@ def is_dcp(folder: Path) -> bool:
     return os.path.lexists(folder / METADATA) or any(folder.glob("*.distcp"))
 
 
-def read_dcp(origin: Origin, folder: Path) -> Any:
+def read_dcp(inputs: Inputs, folder: Path) -> Any:
     listing = folder / METADATA
     if not os.path.lexists(listing):
         if any(folder.glob(f"__*{METADATA}")):
@@ -55,19 +55,19 @@ def read_dcp(origin: Origin, folder: Path) -> Any:
             f"{shown(folder)} has DCP's data but not its {METADATA}: the save did not finish, "
             "or the hidden file was not copied"
         )
-    metadata, _ = unpickle(origin.map(listing), shown(listing))
+    metadata, _ = unpickle(inputs.map(listing), shown(listing))
     if name_of(metadata) != "torch.distributed.checkpoint.metadata.Metadata":
         found = printable(name_of(metadata) or type(metadata).__name__)
         raise UnsupportedError(f"{shown(listing)} is a pickled {found:.200}, not DCP's Metadata; none of it was run")
     try:
-        entries = [entry for entry in _entries(metadata.state) if not _is_excluded(origin, entry.path)]
+        entries = [entry for entry in _entries(metadata.state) if not _is_excluded(inputs, entry.path)]
         state = _Flattened()
-        for entry, value in zip(entries, _Reader(origin, listing).values(entries), strict=True):
+        for entry, value in zip(entries, _Reader(inputs, listing).values(entries), strict=True):
             inner = state
             for key in entry.path[:-1]:
                 inner = inner.setdefault(key, _Flattened())
             inner[entry.path[-1]] = value
-        return _unflattened(state, "", origin.notes)
+        return _unflattened(state, "", inputs.notes)
     except CkptdError:
         raise
     except MALFORMED as error:
@@ -98,8 +98,8 @@ def _entries(metadata: dict[str, Any]) -> list[_Entry]:
     return entries
 
 
-def _is_excluded(origin: Origin, path: Sequence[str | int]) -> bool:
-    return bool(origin.exclude) and any(origin.excludes(_text(path[: end + 1])) for end in range(len(path)))
+def _is_excluded(inputs: Inputs, path: Sequence[str | int]) -> bool:
+    return bool(inputs.exclude) and any(inputs.excludes(_text(path[: end + 1])) for end in range(len(path)))
 
 
 def _text(path: Sequence[str | int]) -> str:
@@ -107,8 +107,8 @@ def _text(path: Sequence[str | int]) -> str:
 
 
 class _Reader:
-    def __init__(self, origin: Origin, listing: Path) -> None:
-        self._origin, self._listing = origin, listing
+    def __init__(self, inputs: Inputs, listing: Path) -> None:
+        self._inputs, self._listing = inputs, listing
         self._files: dict[str, memoryview] = {}
         # Each rank wrote at least one file, and each mapping holds a descriptor.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -151,7 +151,7 @@ class _Reader:
         if transforms := place.get("transform_descriptors"):
             raise UnsupportedError(f"{where} was written through DCP's extension {some(transforms)}, which is not read")
         if file not in self._files:
-            self._files[file] = self._origin.map(beside(self._listing, file))
+            self._files[file] = self._inputs.map(beside(self._listing, file))
         data = self._files[file][start : start + length]
         if len(data) < length:
             raise DamageError(f"{where} is cut short: it ends before {printable(name)}")
@@ -160,7 +160,7 @@ class _Reader:
                 f"{where} does not have {printable(name)} where the metadata says: it is damaged, belongs to "
                 "another save, or is not in DCP's default serialization format"
             )
-        return read_torch(self._origin, data, where, name)
+        return read_torch(self._inputs, data, where, name)
 
 
 def _scratch(size: int) -> memoryview:

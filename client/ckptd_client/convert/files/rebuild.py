@@ -21,7 +21,7 @@ from ckptd.format import limits
 from ckptd.format.decoder import MALFORMED
 from ckptd.format.values import FACTORIES
 from ckptd_client.convert.files import arrays
-from ckptd_client.convert.files.origin import Origin
+from ckptd_client.convert.files.inputs import Inputs
 from ckptd_client.convert.files.pickles import Persistent, Record, name_of
 from ckptd_client.runtime import _torch
 
@@ -106,8 +106,8 @@ _MAPPINGS: dict[str, Callable[[], Any]] = {
 class Rebuilder:
     """`storage` gives the bytes of the storage that a reference names."""
 
-    def __init__(self, origin: Origin, where: str, storage: Callable[[str], memoryview]) -> None:
-        self._origin, self._where, self._storage = origin, where, storage
+    def __init__(self, inputs: Inputs, where: str, storage: Callable[[str], memoryview]) -> None:
+        self._inputs, self._where, self._storage = inputs, where, storage
         self._built: dict[int, tuple[Any, int]] = {}
         self._storages: dict[str, torch.Tensor] = {}
         self._count = 0
@@ -199,7 +199,7 @@ class Rebuilder:
                 vars(tensor)[name] = value
                 return
         self._needed = needed
-        self._origin.notes.append(f"{printable(path):.200} is not plain data, and is left out")
+        self._inputs.notes.append(f"{printable(path):.200} is not plain data, and is left out")
 
     def _mapping(self, raw: Record, path: str, depth: int) -> Any:
         mapping, given = _MAPPINGS[raw.name](), raw.args[0] if raw.args else None
@@ -208,7 +208,7 @@ class Rebuilder:
                 str(name_of(given)).removeprefix("builtins.").replace("long", "int")
             )
             if given is not None and mapping.default_factory is None:
-                self._origin.notes.append(f"{path} was a defaultdict whose factory is code, and has none now")
+                self._inputs.notes.append(f"{path} was a defaultdict whose factory is code, and has none now")
             given = None
         pairs = [*(given.items() if type(given) is dict else given or ()), *raw.pairs]
         for key, value in self._pairs(pairs, path, depth):
@@ -222,7 +222,7 @@ class Rebuilder:
         for raw, value in pairs:
             key = self._value(raw, path, depth)
             inner = f"{path}/{key}" if path else str(key)
-            if not (self._origin.exclude and self._origin.excludes(inner)):
+            if not (self._inputs.exclude and self._inputs.excludes(inner)):
                 built.append((key, self._value(value, inner, depth)))
         return built
 

@@ -14,7 +14,7 @@ from ckptd.errors import DamageError, UnsupportedError, printable
 from ckptd.format.shard import Count
 from ckptd.tools.export.safetensors_files import TYPES
 from ckptd_client.convert.files.arrays import as_bytes, elements_of
-from ckptd_client.convert.files.origin import Origin, shown
+from ckptd_client.convert.files.inputs import Inputs, shown
 from ckptd_client.runtime.tensors import TORCH_DTYPES
 
 _DTYPES = {kind: TORCH_DTYPES[name] for name, kind in TYPES.items()}
@@ -30,7 +30,7 @@ def looks_like_safetensors(data: memoryview) -> bool:
     return bytes(data[5:9]) == b"\0\0\0{"
 
 
-def read_safetensors(origin: Origin, path: Path, data: memoryview) -> dict[str, torch.Tensor]:
+def read_safetensors(inputs: Inputs, path: Path, data: memoryview) -> dict[str, torch.Tensor]:
     damaged = f"{shown(path)} is cut short or damaged"
     start = 8 + int.from_bytes(data[:8], "little")
     try:
@@ -52,4 +52,4 @@ def read_safetensors(origin: Origin, path: Path, data: memoryview) -> dict[str, 
         raise DamageError(f"{damaged}: it has {len(data)} bytes, and its header says {start + end}")
     # Tied weights are stored once, and each other name is a metadata key whose value is the stored name.
     aliases = {name: tensors[kept] for name, kept in sorted(metadata.items()) if kept in tensors and name != "format"}
-    return {name: tensor for name, tensor in (tensors | aliases | tensors).items() if not origin.excludes(name)}
+    return {name: tensor for name, tensor in (tensors | aliases | tensors).items() if not inputs.excludes(name)}

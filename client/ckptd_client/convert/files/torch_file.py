@@ -10,7 +10,7 @@ from ckptd.errors import CkptdError, DamageError, UnsupportedError, UsageError, 
 from ckptd.format.decoder import MALFORMED
 from ckptd.system.threads import run_each
 from ckptd_client.convert.files.arrays import storage_dtype
-from ckptd_client.convert.files.origin import Origin
+from ckptd_client.convert.files.inputs import Inputs
 from ckptd_client.convert.files.pickles import Window, unpickle
 from ckptd_client.convert.files.rebuild import Rebuilder
 
@@ -22,7 +22,7 @@ _Contents = tuple[Any, Callable[[str], memoryview]]
 """A pickle's records, and the bytes of each storage by key."""
 
 
-def read_torch(origin: Origin, data: memoryview, where: str, path: str = "") -> Any:
+def read_torch(inputs: Inputs, data: memoryview, where: str, path: str = "") -> Any:
     """The value in `data`, which stands at `path` of what is imported."""
     try:
         root, storage = _zipped(data, where) if data[:4] == ZIP else _legacy(data, where)
@@ -30,7 +30,7 @@ def read_torch(origin: Origin, data: memoryview, where: str, path: str = "") -> 
         raise
     except (*MALFORMED, zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise DamageError(f"{where} is cut short or damaged: {error!r:.200}") from error
-    return Rebuilder(origin, where, storage).run(root, path)
+    return Rebuilder(inputs, where, storage).run(root, path)
 
 
 def _zipped(data: memoryview, where: str) -> _Contents:

@@ -20,8 +20,8 @@ from ckptd.errors import UnsupportedError, UsageError, printable, some
 from ckptd.format import keys
 from ckptd.repository import Repository
 from ckptd.stores import Location, open_store, store_url
-from ckptd_client.convert import lightning_layout
-from ckptd_client.convert.lightning_layout import OWN
+from ckptd_client.convert import lightning_items
+from ckptd_client.convert.lightning_items import OWN
 from ckptd_client.integrations.common.checkpoints import Keeper
 from ckptd_client.integrations.common.hooks import require, wrapped
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
@@ -102,8 +102,8 @@ class CkptdIO(TorchCheckpointIO):
         self._files[os.fspath(path)] = self._keeper.next_id
         if OWN in checkpoint:
             checkpoint[OWN] |= {"job": self.job.marks, "files": self._files}
-        state = lightning_layout.split(checkpoint, self._trainer.lightning_module)
-        if news := set(lightning_layout.left_out(state)) - self._left_out:
+        state = lightning_items.split(checkpoint, self._trainer.lightning_module)
+        if news := set(lightning_items.left_out(state)) - self._left_out:
             log.warning("ckptd: these hyperparameters are not plain data, and are not saved: %s", some(sorted(news)))
             self._left_out |= news
         metrics, self.metrics = self.metrics, {}
@@ -233,7 +233,7 @@ def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], /, *, store
     if not (pointer := _pointer(path)):
         return cls.load_from_checkpoint(path, **kwargs)
     checkpoint = _load(path, pointer, store or pointer.store, weights_alone=True)
-    if missing := [name for name in checkpoint.get(lightning_layout.LEFT_OUT, ()) if name not in kwargs]:
+    if missing := [name for name in checkpoint.get(lightning_items.LEFT_OUT, ()) if name not in kwargs]:
         raise UsageError(f"{printable(path)} does not hold these hyperparameters, so pass them: {some(missing)}")
     file = io.BytesIO()
     torch.save(checkpoint, file)
@@ -251,8 +251,8 @@ def _pointer(path: str) -> Pointer | None:
 
 def _load(path: str, pointer: Pointer, store: Location, *, weights_alone: bool) -> dict[str, Any]:
     snapshot = pointer.snapshot(Repository(open_store(store)), path)
-    items = lightning_layout.WITHOUT_OPTIMIZERS if weights_alone else None
-    return lightning_layout.join(load(str(snapshot), store=store, items=items))
+    items = lightning_items.WITHOUT_OPTIMIZERS if weights_alone else None
+    return lightning_items.join(load(str(snapshot), store=store, items=items))
 
 
 def _plugin(trainer: Trainer) -> CkptdIO:

@@ -23,7 +23,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
-from ckptd_client.convert.lightning_layout import OWN
+from ckptd_client.convert.lightning_items import OWN
 from ckptd_client.integrations.lightning.data import flattened, own_sampler
 from ckptd_client.state import rng
 

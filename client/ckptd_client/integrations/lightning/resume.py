@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ckptd.errors import DamageError, some
 from ckptd.repository.snapshot import Snapshot
-from ckptd_client.convert import lightning_layout
+from ckptd_client.convert import lightning_items
 from ckptd_client.integrations.common.checkpoints import Keeper
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
 from ckptd_client.integrations.lightning.job import Job
@@ -89,13 +89,13 @@ class Resume:
     def _read(self, snapshot: Snapshot, pointer: Pointer | None, items: list[str]) -> dict[str, Any]:
         state = dict.fromkeys(items)
         self._keeper.restore(state, snapshot, pointer, rng=False)
-        return lightning_layout.join(state)
+        return lightning_items.join(state)
 
     def _adopt(self, resumed: Snapshot, checkpoint: dict[str, Any]) -> None:
         """Make the pointers that have been lost again, so that the best can be loaded and the others deleted."""
         keeper, callbacks = self._keeper, self._trainer.checkpoint_callbacks
         folders = tuple(os.path.join(folder, "") for each in callbacks if (folder := getattr(each, "dirpath", None)))
-        files = checkpoint.get(lightning_layout.OWN, {}).get("files", {})
+        files = checkpoint.get(lightning_items.OWN, {}).get("files", {})
         self._files |= {path: id for path, id in files.items() if path.startswith(folders)}
 
         def adopt() -> None:

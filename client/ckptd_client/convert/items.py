@@ -9,8 +9,8 @@ import torch
 
 from ckptd.errors import UnsupportedError, UsageError, printable, some
 from ckptd.format import limits
-from ckptd_client.convert import lightning_layout
-from ckptd_client.convert.files.origin import Origin, shown
+from ckptd_client.convert import lightning_items
+from ckptd_client.convert.files.inputs import Inputs, shown
 
 _NEVER_A_USERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -47,19 +47,19 @@ def unwrapped(saved: Any) -> tuple[Any, str]:
     return saved, ""
 
 
-def into_items(saved: Any, origin: Origin, item: str | None, keep_names: bool) -> dict[str, Any]:
+def into_items(saved: Any, inputs: Inputs, item: str | None, keep_names: bool) -> dict[str, Any]:
     if isinstance(saved, dict) and not saved:
-        raise UsageError(f"{shown(origin.path)} holds nothing to import")
+        raise UsageError(f"{shown(inputs.path)} holds nothing to import")
     if item is not None or not isinstance(saved, dict) or is_optimizer(saved):
         state = {item if item is not None else "optimizer" if is_optimizer(saved) else "value": saved}
     elif is_lightning(saved) and not keep_names:
-        state = lightning_layout.split(saved, torch.nn.Module())
-        origin.notes.append(f"a Lightning checkpoint, so its items are those of a Lightning run: {some(state)}")
+        state = lightning_items.split(saved, torch.nn.Module())
+        inputs.notes.append(f"a Lightning checkpoint, so its items are those of a Lightning run: {some(state)}")
     else:
-        state = _entries(saved, origin.notes, keep_names)
+        state = _entries(saved, inputs.notes, keep_names)
     if keep_names:
         return state
-    return {name: _without_wrappers(value, name, origin.notes) for name, value in state.items()}
+    return {name: _without_wrappers(value, name, inputs.notes) for name, value in state.items()}
 
 
 def bare_names(names: Iterable[str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from ckptd.errors import DamageError, NotFoundError, StoreError, UsageError, pri
 
 
 @dataclass
-class Origin:
+class Inputs:
     path: Path
     exclude: list[str]
     notes: list[str] = field(default_factory=list)

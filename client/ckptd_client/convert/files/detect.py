@@ -9,7 +9,7 @@ import torch
 
 from ckptd.errors import DamageError, UsageError, printable, some
 from ckptd_client.convert.files import dcp
-from ckptd_client.convert.files.origin import Origin, beside, shown
+from ckptd_client.convert.files.inputs import Inputs, beside, shown
 from ckptd_client.convert.files.safetensors_file import looks_like_safetensors, read_safetensors
 from ckptd_client.convert.files.torch_file import ZIP, read_torch
 
@@ -28,30 +28,30 @@ _OTHER_FORMATS = {
 }
 
 
-def read_source(origin: Origin, typed: str) -> Any:
-    path = origin.path
+def read_checkpoint(inputs: Inputs, typed: str) -> Any:
+    path = inputs.path
     if "://" in typed or "\0" in typed:
         raise UsageError(f"{typed!r:.200} is not a local path; download the checkpoint first")
     if path.name == dcp.METADATA or path.suffix == ".distcp":
         path = path.parent
     if path.is_dir():
         if dcp.is_dcp(path):
-            return dcp.read_dcp(origin, path)
+            return dcp.read_dcp(inputs, path)
         if (record := path / "trainer_state.json").is_file():
-            origin.trainer_state = _json_object(record, origin.map(record))
-        path = _weights_in(origin, path)
+            inputs.trainer_state = _json_object(record, inputs.map(record))
+        path = _weights_in(inputs, path)
     elif re.search(r"-[0-9]{5}-of-(?!00001)[0-9]{5}\.", path.name):
-        origin.notes.append(f"{path.name} is one shard of a model; to import them all, give their index or folder")
-    return _read_file(origin, path, index=True)
+        inputs.notes.append(f"{path.name} is one shard of a model; to import them all, give their index or folder")
+    return _read_file(inputs, path, index=True)
 
 
-def _weights_in(origin: Origin, folder: Path) -> Path:
+def _weights_in(inputs: Inputs, folder: Path) -> Path:
     files = sorted(path for path in folder.glob("*") if not path.name.startswith("."))
     found = next(filter(None, ([path for path in files if path.match(pattern)] for pattern in _WEIGHTS)), [])
     others = [path.name for path in files if path.suffix in _CHECKPOINTS and not re.search("-of-[0-9]", path.name)]
     if len(found) == 1 and not re.search("-of-(?!00001)[0-9]", found[0].name):
         if others := [name for name in others if name != found[0].name]:
-            origin.notes.append(f"only {found[0].name} was imported from the folder, and not {some(others)}")
+            inputs.notes.append(f"only {found[0].name} was imported from the folder, and not {some(others)}")
         return found[0]
     if found and not others and found[0].suffix != ".json":
         raise DamageError(f"{shown(folder)} has shards of a model, but not the index (*.index.json) that lists them")
@@ -60,18 +60,18 @@ def _weights_in(origin: Origin, folder: Path) -> Path:
     raise UsageError(f"{shown(folder)} is a folder with no DCP checkpoint and no safetensors in it")
 
 
-def _read_file(origin: Origin, path: Path, *, index: bool) -> Any:
-    data = origin.map(path)
+def _read_file(inputs: Inputs, path: Path, *, index: bool) -> Any:
+    data = inputs.map(path)
     head = data[:512].tobytes()
     if looks_like_safetensors(data):
-        return read_safetensors(origin, path, data)
+        return read_safetensors(inputs, path, data)
     if re.match(re.escape(ZIP) + rb"|\x80[\x02-\x05]", head):
-        return read_torch(origin, data, shown(path))
+        return read_torch(inputs, data, shown(path))
     for start, verdict in _OTHER_FORMATS.items():
         if re.match(start, head, re.DOTALL):
             raise UsageError(f"{shown(path)} is not a PyTorch checkpoint: it {verdict}")
     if index and len(data) <= _LARGEST_INDEX and (path.suffix.lower() == ".json" or head.lstrip().startswith(b"{")):
-        return _read_sharded(origin, path, _weight_map(path, data))
+        return _read_sharded(inputs, path, _weight_map(path, data))
     raise UsageError(f"{shown(path)} is not a torch.save or safetensors file; it begins with {head[:16]!r}")
 
 
@@ -94,14 +94,14 @@ def _weight_map(path: Path, data: memoryview) -> dict[str, str]:
     return files
 
 
-def _read_sharded(origin: Origin, index: Path, files: dict[str, str]) -> dict[str, Any]:
+def _read_sharded(inputs: Inputs, index: Path, files: dict[str, str]) -> dict[str, Any]:
     paths = {name: beside(index, name) for name in dict.fromkeys(files.values())}
-    shards = {name: _read_file(origin, path, index=False) for name, path in paths.items()}
+    shards = {name: _read_file(inputs, path, index=False) for name, path in paths.items()}
     if odd := [name for name, shard in shards.items() if not isinstance(shard, dict)]:
         raise DamageError(f"{shown(index)} names {some(odd)}, which is not a state_dict")
     weights = {}
     for name, file in files.items():
-        if not origin.excludes(name):
+        if not inputs.excludes(name):
             if name not in shards[file]:
                 raise DamageError(f"{shown(index)} puts {printable(name):.200} in {printable(file)}, which lacks it")
             weights[name] = shards[file][name]
@@ -117,5 +117,5 @@ def _read_sharded(origin: Origin, index: Path, files: dict[str, str]) -> dict[st
     listed = {id(tensor) for tensor in weights.values()}
     unlisted = {name: tensor for shard in shards.values() for name, tensor in shard.items() if name not in weights}
     if strays := [name for name, tensor in unlisted.items() if id(tensor) not in listed]:
-        origin.notes.append(f"imported although the index does not list them: {some(strays)}")
+        inputs.notes.append(f"imported although the index does not list them: {some(strays)}")
     return weights | unlisted

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckptd_client.convert.layout import bare_names, is_optimizer, is_weights
+from ckptd_client.convert.items import bare_names, is_optimizer, is_weights
 
 
 class ImportedModule(nn.Module):
