@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from ckptd_client.runtime import devices
-from ckptd_client.runtime.device import Device
+from ckptd_client.runtime.devices.base import Device
 
 
 class Stream:

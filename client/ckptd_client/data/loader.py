@@ -54,7 +54,7 @@ class Loader:
         if rank is None or world_size is None:
             rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.dataset = dataset
-        self._plan = plan = _Plan(
+        self._sampler = sampler = _Sampler(
             length=len(dataset),
             batch_size=_integer("batch_size", batch_size, least=1),
             shuffle=bool(shuffle),
@@ -67,13 +67,13 @@ class Loader:
             raise UsageError(f"Loader's rank is {rank}, but must be below world_size, which is {world_size}")
         if not len(self):
             raise UsageError(
-                f"{plan.length} samples fill no step of {world_size} x {batch_size}: epochs would be empty"
+                f"{sampler.length} samples fill no step of {world_size} x {batch_size}: epochs would be empty"
             )
         batches = _Batches(dataset, collate_fn or default_collate, worker_init_fn)
         self._loader = DataLoader(
             batches,
             batch_size=None,
-            sampler=plan,
+            sampler=sampler,
             collate_fn=_unchanged,
             worker_init_fn=batches.start_worker,
             generator=torch.Generator(),  # Without one, each new iterator draws a seed from the global generator.
@@ -84,50 +84,55 @@ class Loader:
     @property
     def epoch(self) -> int:
         """How many epochs are complete. An epoch is complete once the loop over it has ended."""
-        return self._plan.epoch
+        return self._sampler.epoch
 
     @property
     def position(self) -> int:
         """How many samples of this epoch all ranks together have been handed. Prefetched ones do not count."""
-        return self._plan.position
+        return self._sampler.position
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether this epoch's last batch has been handed out, although the loop over it has not ended."""
+        return not self._sampler.step_size(self.position)
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, which is the same on every rank."""
-        steps, rest = divmod(self._plan.length, self._plan.batch_size * self._plan.world_size)
-        return steps + bool(rest and not self._plan.drop_last)
+        steps, rest = divmod(self._sampler.length, self._sampler.batch_size * self._sampler.world_size)
+        return steps + bool(rest and not self._sampler.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
-        plan = self._plan
-        self._require_length(plan.length)
+        sampler = self._sampler
+        self._require_length(sampler.length)
         self._turn += 1
         turn = self._turn
         batches = self._start()
         try:
             for batch in batches:
-                plan.position += plan.step_size(plan.position)
+                sampler.position += sampler.step_size(sampler.position)
                 yield batch
                 if turn != self._turn:
                     raise UsageError("the Loader was restored or iterated anew during this loop; start the loop again")
         finally:
             # Not when the last batch is handed out: a job saved then has yet to do its end-of-epoch work, and does it
             # after resuming. Nor only on exhaustion: `zip` and `islice` drop an iterator without exhausting it.
-            if turn == self._turn and not plan.step_size(plan.position):
-                plan.epoch, plan.position = plan.epoch + 1, 0
+            if turn == self._turn and self.exhausted:
+                sampler.epoch, sampler.position = sampler.epoch + 1, 0
 
     def state_dict(self) -> dict[str, int]:
         """Plain values, equal on all ranks that have taken the same number of batches."""
-        return {name: getattr(self._plan, name) for name in _SAVED}
+        return {name: getattr(self._sampler, name) for name in _SAVED}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Continue from `state`, with its seed. The batch size, world size and workers may all have changed."""
         self.check_state_dict(state)
-        plan = self._plan
-        plan.length, plan.epoch, plan.position, plan.seed = (state[n] for n in ("length", "epoch", "position", "seed"))
+        for name in ("length", "epoch", "position", "seed"):
+            setattr(self._sampler, name, state[name])
         self._turn += 1
 
     def check_state_dict(self, state: Mapping[str, int]) -> None:
         """Raise if `load_state_dict` would."""
-        plan = self._plan
+        sampler = self._sampler
         if state.keys() != set(_SAVED) or not all(isinstance(value, int) and value >= 0 for value in state.values()):
             raise MismatchError(f"this is not a Loader's state, which is the numbers {some(_SAVED)}: got {some(state)}")
         self._require_length(state["length"])
@@ -135,9 +140,9 @@ class Loader:
             raise MismatchError(
                 f"the Loader's saved position {state['position']} is past its {state['length']} samples"
             )
-        if state["shuffle"] != plan.shuffle:
+        if state["shuffle"] != sampler.shuffle:
             raise MismatchError(
-                f"the Loader was saved with shuffle={state['shuffle']} but has shuffle={plan.shuffle}; "
+                f"the Loader was saved with shuffle={state['shuffle']} but has shuffle={sampler.shuffle}; "
                 "leave it out of the restore to start the data afresh"
             )
 
@@ -167,8 +172,8 @@ class _Order(NamedTuple):
 
 
 @dataclass
-class _Plan:
-    """The sampler. What it yields depends on these fields alone, never on how they were reached."""
+class _Sampler:
+    """What it yields depends on these fields alone, never on how they were reached."""
 
     length: int
     batch_size: int

@@ -12,7 +12,7 @@ from ckptd.reading.reader import Cache, Reading
 from ckptd.reading.targets import Elements, Put
 from ckptd.system.memory import address_of, aligned_buffer, prefer_node
 from ckptd_client.runtime import devices
-from ckptd_client.runtime.device import Copy, Device, Wait
+from ckptd_client.runtime.devices.base import Copy, Device, Wait
 from ckptd_client.runtime.tensors import as_bits, host_address
 
 _IN_FLIGHT = 2

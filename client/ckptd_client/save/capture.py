@@ -17,7 +17,7 @@ from ckptd.system.threads import Worker, copy_threads, run_each
 from ckptd_client.job.link import Link
 from ckptd_client.job.pending import PendingSave
 from ckptd_client.runtime import _torch, devices, signals
-from ckptd_client.runtime.device import Wait
+from ckptd_client.runtime.devices.base import Wait
 from ckptd_client.save.copier import Copier
 from ckptd_client.save.gate import Gate
 from ckptd_client.save.schedule import NO_SHARD, Job, Schedule

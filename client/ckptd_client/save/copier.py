@@ -12,7 +12,7 @@ from ckptd.format.boxes import Box
 from ckptd.ipc.slots import Mapping
 from ckptd.system.memory import move, view_of
 from ckptd_client.runtime import devices
-from ckptd_client.runtime.device import Copy, Device, Wait
+from ckptd_client.runtime.devices.base import Copy, Device, Wait
 from ckptd_client.runtime.tensors import as_bits, host_address
 from ckptd_client.save.plan import Move
 

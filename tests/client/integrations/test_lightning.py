@@ -155,7 +155,7 @@ def data_marks():
     from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
 
     from ckptd_client.integrations.lightning.data import replayable_batches
-    from ckptd_client.integrations.lightning.job import Job
+    from ckptd_client.integrations.lightning.identity import Identity
     from support.lightning_jobs import CkptdCallback, Net, make_trainer
 
     class Files(Dataset):
@@ -170,10 +170,10 @@ def data_marks():
             return iter([(torch.ones(8),)] * 4)
 
     def mark(dataset, **options):
-        job = Job()
-        job.marks = {"any": ""}
-        job.identify_data(types.SimpleNamespace(train_dataloader=DataLoader(dataset, **options)))
-        return job.marks["the training data"]
+        identity = Identity()
+        identity.marks = {"any": ""}
+        identity.identify_data(types.SimpleNamespace(train_dataloader=DataLoader(dataset, **options)))
+        return identity.marks["the training data"]
 
     rows = torch.arange(24.0).view(6, 4)
     assert mark(TensorDataset(rows[:3])) == mark(TensorDataset(rows[:3].clone())) != mark(TensorDataset(rows[3:]))
@@ -194,9 +194,9 @@ def test_folds_are_told_apart_without_fetching_a_sample():
 
 
 def with_little_room(*args, **options):
-    from ckptd_client.integrations.lightning import gradients
+    from ckptd_client.integrations.lightning import accumulation
 
-    gradients.MOST_BYTES = 0
+    accumulation.MOST_BYTES = 0
     return fit(*args, **options)
 
 

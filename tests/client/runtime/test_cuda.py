@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckptd_client import Client, Loader, load
 from ckptd_client.runtime import _torch, devices
-from ckptd_client.runtime.cuda import Cuda
+from ckptd_client.runtime.devices.cuda import Cuda
 from ckptd_client.save.gate import Gate
 from support.jobs import run_alone, run_ranks
 from support.states import assert_same, frozen_copy, make_model, seed_all, train

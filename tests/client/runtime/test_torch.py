@@ -100,7 +100,7 @@ def test_the_trials_draw_no_random_number_and_work_in_any_mode():
 import torch
 before = torch.get_rng_state()
 with torch.inference_mode(), torch.device("meta"):
-    from ckptd_client import _torch
+    from ckptd_client.runtime import _torch
 assert torch.equal(torch.get_rng_state(), before)
 print(*sorted(name for name, fallback in _torch.FALLBACKS.items() if getattr(_torch, name) is fallback))
 """

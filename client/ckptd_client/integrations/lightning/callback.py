@@ -25,12 +25,12 @@ from ckptd_client.convert.lightning_items import OWN
 from ckptd_client.integrations.common.checkpoints import Keeper
 from ckptd_client.integrations.common.hooks import require, wrapped
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
-from ckptd_client.integrations.lightning import gradients, job, position, requeue
-from ckptd_client.integrations.lightning.gradients import Accumulation
-from ckptd_client.integrations.lightning.job import Job
-from ckptd_client.integrations.lightning.position import Progress
+from ckptd_client.integrations.lightning import accumulation, identity, position, requeue
+from ckptd_client.integrations.lightning.accumulation import Accumulation
+from ckptd_client.integrations.lightning.first_load import FirstLoad
+from ckptd_client.integrations.lightning.identity import Identity
+from ckptd_client.integrations.lightning.position import Position
 from ckptd_client.integrations.lightning.requeue import Requeue
-from ckptd_client.integrations.lightning.resume import Resume
 from ckptd_client.load import load
 
 __all__ = ["CkptdCallback", "CkptdIO", "load_from_checkpoint"]
@@ -42,7 +42,7 @@ log = logging.getLogger("ckptd")
 _RELIED_ON = (
     "_checkpoint_connector.resume_start",
     *position.RELIED_ON,
-    *job.RELIED_ON,
+    *identity.RELIED_ON,
     *requeue.RELIED_ON,
 )
 
@@ -59,15 +59,15 @@ class CkptdIO(TorchCheckpointIO):
         super().__init__()
         self._callback = callback
         self._keeper: Keeper | None = None
-        self._resume: Resume | None = None
+        self._first: FirstLoad | None = None
         self._lineage = ""
         self._trainer: Trainer | None = None
         self._left_out: set[str] = set()
         self._wraps = contextlib.ExitStack()
         self._files: dict[str, str] = {}
         """The snapshot's id for each of the fit's pointers."""
-        self.job = Job()
-        self.progress: Progress | None = None
+        self.identity = Identity()
+        self.position: Position | None = None
         self.accumulation: Accumulation | None = None
         self.requeue: Requeue | None = None
         self.metrics: Mapping[str, Any] = {}
@@ -79,18 +79,19 @@ class CkptdIO(TorchCheckpointIO):
         self._keeper = Keeper(options.run, options.store, options.address, options.timeout, solo=True)
         if trainer.global_step and self._lineage:  # another call of `fit` carries on where the last one stopped
             self._keeper.continue_lineage(self._lineage)
-        self._trainer, self._resume, self.error = trainer, Resume(trainer, self._keeper, self.job, self._files), None
-        self.progress, self.accumulation = Progress(trainer), Accumulation(trainer)
-        self.requeue = Requeue(trainer, self.progress)
-        self._wraps.enter_context(self.progress.following())
+        self._trainer, self.error = trainer, None
+        self._first = FirstLoad(trainer, self._keeper, self.identity, self._files)
+        self.position, self.accumulation = Position(trainer), Accumulation(trainer)
+        self.requeue = Requeue(trainer, self.position)
+        self._wraps.enter_context(self.position.following())
         self._wraps.enter_context(self.requeue.following())
-        self._wraps.enter_context(wrapped(trainer._checkpoint_connector, "resume_start", self._resume.start))
+        self._wraps.enter_context(wrapped(trainer._checkpoint_connector, "resume_start", self._first.start))
 
     def resumed(self) -> None:
         """Only the load with which `fit` begins is sure to be made by all ranks."""
-        resume, self._resume = self._resume, None
-        if resume:
-            resume.warn_if_fresh()
+        first, self._first = self._first, None
+        if first:
+            first.warn_if_fresh()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         name = os.path.basename(path)
@@ -101,7 +102,7 @@ class CkptdIO(TorchCheckpointIO):
             raise UsageError("ckptd takes no storage_options; give CkptdCallback a store")
         self._files[os.fspath(path)] = self._keeper.next_id
         if OWN in checkpoint:
-            checkpoint[OWN] |= {"job": self.job.marks, "files": self._files}
+            checkpoint[OWN] |= {"job": self.identity.marks, "files": self._files}
         state = lightning_items.split(checkpoint, self._trainer.lightning_module)
         if news := set(lightning_items.left_out(state)) - self._left_out:
             log.warning("ckptd: these hyperparameters are not plain data, and are not saved: %s", some(sorted(news)))
@@ -114,15 +115,15 @@ class CkptdIO(TorchCheckpointIO):
             self._keeper.wait()
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        path, keeper, resume = os.fspath(path), self._keeper, self._resume
-        if resume and path in resume.found:
-            return resume.found.pop(path)
-        together = resume and keeper
+        path, keeper, first = os.fspath(path), self._keeper, self._first
+        if first and path in first.found:
+            return first.found.pop(path)
+        together = first and keeper
         pointer = together.from_rank_0(lambda: _pointer(path), Pointer | None) if together else _pointer(path)
         if not pointer:
             return super().load_checkpoint(path, *args, **kwargs)
-        if resume:
-            return resume.through(path, pointer)
+        if first:
+            return first.through(path, pointer)
         own = pointer.run == self._callback.run
         if keeper and own:
             keeper.await_commit(pointer)
@@ -138,7 +139,7 @@ class CkptdIO(TorchCheckpointIO):
 
     def teardown(self) -> None:
         keeper, error = self._keeper, self.error
-        self._keeper = self._trainer = self._resume = self.progress = self.accumulation = self.requeue = self.error = (
+        self._keeper = self._trainer = self._first = self.position = self.accumulation = self.requeue = self.error = (
             None
         )
         self._wraps.close()
@@ -170,7 +171,7 @@ class CkptdCallback(Callback):
             raise UsageError("a Trainer takes one CkptdCallback, which serves all of its ModelCheckpoints")
         if not isinstance(strategy.checkpoint_io, CkptdIO):
             strategy.checkpoint_io = CkptdIO(self)
-        _plugin(trainer).job.note_defaults(trainer)
+        _plugin(trainer).identity.note_defaults(trainer)
         if stage == TrainerFn.FITTING:
             _plugin(trainer).open(trainer)
 
@@ -179,10 +180,10 @@ class CkptdCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         plugin = _plugin(trainer)
-        if plugin.progress and plugin.accumulation:
-            plugin.job.identify_data(trainer)
+        if plugin.position and plugin.accumulation:
+            plugin.identity.identify_data(trainer)
             plugin.accumulation.start()
-            plugin.progress.start()
+            plugin.position.start()
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if accumulation := _plugin(trainer).accumulation:
@@ -202,19 +203,19 @@ class CkptdCallback(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         plugin = trainer.strategy.checkpoint_io
-        if not (isinstance(plugin, CkptdIO) and plugin.progress and plugin.accumulation):
-            checkpoint[OWN] = Progress(trainer).state()
+        if not (isinstance(plugin, CkptdIO) and plugin.position and plugin.accumulation):
+            checkpoint[OWN] = Position(trainer).state()
             return
-        checkpoint[OWN] = plugin.progress.state()
+        checkpoint[OWN] = plugin.position.state()
         if accumulated := plugin.accumulation.state():
-            checkpoint[gradients.KEY] = accumulated
+            checkpoint[accumulation.KEY] = accumulated
         plugin.metrics = dict(trainer.callback_metrics)  # here, since reading them may involve all ranks
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         plugin = _plugin(trainer)
-        if trainer.state.fn == TrainerFn.FITTING and OWN in checkpoint and plugin.progress and plugin.accumulation:
-            plugin.progress.load(checkpoint[OWN], checkpoint["loops"]["fit_loop"])
-            plugin.accumulation.load(checkpoint.get(gradients.KEY, []))
+        if trainer.state.fn == TrainerFn.FITTING and OWN in checkpoint and plugin.position and plugin.accumulation:
+            plugin.position.load(checkpoint[OWN], checkpoint["loops"]["fit_loop"])
+            plugin.accumulation.load(checkpoint.get(accumulation.KEY, []))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(plugin := trainer.strategy.checkpoint_io, CkptdIO):

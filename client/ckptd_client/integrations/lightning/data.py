@@ -44,7 +44,7 @@ def set_streams(trainer: Trainer, text: str) -> None:
 def get_positions(trainer: Trainer) -> list[dict[str, int]]:
     """Lightning counts batches and never goes back into a finished epoch, so that one must count as complete."""
     return [
-        each.state_dict() | ({} if each._plan.step_size(each.position) else {"epoch": each.epoch + 1, "position": 0})
+        each.state_dict() | ({"epoch": each.epoch + 1, "position": 0} if each.exhausted else {})
         for each in _loaders(trainer)
     ]
 

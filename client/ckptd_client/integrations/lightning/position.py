@@ -41,7 +41,7 @@ RELIED_ON = (
 _COUNTERS = ("ready", "started", "processed", "completed")
 
 
-class Progress:
+class Position:
     """One fit's. A checkpoint's `left` is what remains to do: "validation" and then the "batch"'s end, the rest of
     the "epoch", the schedulers that wait for a "plateau" after it, or "nothing"."""
 

@@ -10,15 +10,15 @@ from lightning.pytorch import Trainer
 
 from ckptd_client.integrations.common.hooks import wrapped
 from ckptd_client.integrations.lightning.data import has_true_length
-from ckptd_client.integrations.lightning.position import Progress
+from ckptd_client.integrations.lightning.position import Position
 
 RELIED_ON = ("_signal_connector._slurm_sigusr_handler_fn", "_accelerator_connector.cluster_environment")
 """Of a Trainer."""
 
 
 class Requeue:
-    def __init__(self, trainer: Trainer, progress: Progress) -> None:
-        self._trainer, self._progress = trainer, progress
+    def __init__(self, trainer: Trainer, position: Position) -> None:
+        self._trainer, self._position = trainer, position
         self._signalled = False
         self._handler: Callable[..., None] = trainer._signal_connector._slurm_sigusr_handler_fn
         environment = trainer._accelerator_connector.cluster_environment
@@ -52,7 +52,7 @@ class Requeue:
 
     def _after_batch(self, on_advance_end: Callable[..., None], *args: Any) -> None:
         if self._active:
-            with self._progress.after_batch():
+            with self._position.after_batch():
                 self._run_handler()
         on_advance_end(*args)
 

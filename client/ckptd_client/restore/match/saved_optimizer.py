@@ -8,7 +8,7 @@ from ckptd.reading.catalog import Catalog, Held, names_in
 from ckptd_client.restore.filler import Filler
 
 
-class Group(NamedTuple):
+class SavedGroup(NamedTuple):
     settings: Held
     keys: list[str]
 
@@ -76,12 +76,12 @@ class SavedOptimizer:
         return {"state": state | filler.build(self.loose), "param_groups": groups, **filler.build(self.extra)}
 
 
-def _merge_groups(catalog: Catalog, held: Held) -> list[Group]:
+def _merge_groups(catalog: Catalog, held: Held) -> list[SavedGroup]:
     """Pipeline stages each have their own parameters. A parameter on several ranks needs equal settings on them."""
     own_first = sorted(held.versions, key=lambda version: catalog.rank not in version[1])
     lenient = held.replicated or catalog.rank in own_first[0][1]
-    groups: list[Group] = []
-    owner: dict[str, Group] = {}
+    groups: list[SavedGroup] = []
+    owner: dict[str, SavedGroup] = {}
     for node, holders in own_first:
         for index, saved in enumerate(node[1:]):
             settings, keys = saved["settings"], list(dict.fromkeys(saved["params"][1:]))
@@ -94,7 +94,7 @@ def _merge_groups(catalog: Catalog, held: Held) -> list[Group]:
                 groups[index].keys.extend(keys)
                 owner |= dict.fromkeys(keys, groups[index])
             elif keys or holders is own_first[0][1]:
-                groups.append(Group(Held(f"{held.path}/{index}", [(settings, holders)], held.replicated), keys))
+                groups.append(SavedGroup(Held(f"{held.path}/{index}", [(settings, holders)], held.replicated), keys))
                 owner |= dict.fromkeys(keys, groups[-1])
     return groups
 

@@ -74,7 +74,7 @@ def _check_engines(match: Match, restored: list[LiveItem]) -> None:
     for item in restored:
         deepspeed.refuse_optimizer(item.value, item.name)
     changed = {*map(id, match.filler.targets), *match.through_loaders, *(id(item.value) for item in restored)}
-    if not match.filler.problems and deepspeed.Engines().splits_masters(changed):
+    if not match.filler.problems and deepspeed.LiveEngines().splits_masters(changed):
         match.problem(
             "DeepSpeed keeps fp32 masters of these weights in its optimizer, as ZeRO-1, ZeRO-2 and mixed precision do, "
             "and its next step would undo the restore. Restore the whole model with the optimizer that was given to "

@@ -66,7 +66,7 @@ class Walker:
         self._placements = Placements()
         self._modules: dict[str, _ModuleNames] = {}
         self._sections: dict[str, Section] = {}
-        self._engines = deepspeed.Engines()
+        self._engines = deepspeed.LiveEngines()
         self._has_warned = False
 
     def walk(self, state: Mapping[str, Any]) -> Walked:

@@ -27,7 +27,7 @@ def refuse_partitioned(tensors: Iterable[tuple[str, Any]]) -> None:
             raise _zero_3(path)
 
 
-class Engines:
+class LiveEngines:
     """Nothing leads from a module to its engine, so the process's objects are searched, as seldom as can be."""
 
     def __init__(self) -> None:

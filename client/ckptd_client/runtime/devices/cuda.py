@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ckptd_client.runtime import _torch
-from ckptd_client.runtime.device import Device, Wait
+from ckptd_client.runtime.devices.base import Device, Wait
 
 log = logging.getLogger("ckptd")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 import os
 import shlex
@@ -11,22 +12,21 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from ckptd.errors import DamageError, some
+from ckptd.errors import DamageError, UnsupportedError, some
 from ckptd.repository.snapshot import Snapshot
 from ckptd_client.convert import lightning_items
 from ckptd_client.integrations.common.checkpoints import Keeper
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
-from ckptd_client.integrations.lightning.job import Job
-from ckptd_client.integrations.lightning.last import wants_last
+from ckptd_client.integrations.lightning.identity import Identity
 
 log = logging.getLogger("ckptd")
 
 
-class Resume:
+class FirstLoad:
     """All ranks make this load, so it is collective. `files` is filled with the id that each pointer names."""
 
-    def __init__(self, trainer: Trainer, keeper: Keeper, job: Job, files: dict[str, str]) -> None:
-        self._trainer, self._keeper, self._job, self._files = trainer, keeper, job, files
+    def __init__(self, trainer: Trainer, keeper: Keeper, identity: Identity, files: dict[str, str]) -> None:
+        self._trainer, self._keeper, self._identity, self._files = trainer, keeper, identity, files
         self._begun = False
         self.found: dict[str, dict[str, Any]] = {}
         """A checkpoint that has no file, by the path that Lightning is about to ask for."""
@@ -35,8 +35,8 @@ class Resume:
         """Wraps Lightning's loading of `path`. Later calls are the Tuner's."""
         if not self._begun:
             self._begun = True
-            self._job.identify(self._trainer)
-            path = self._find_last(path) if wants_last(self._trainer) else path
+            self._identity.identify(self._trainer)
+            path = self._find_last(path) if _wants_last(self._trainer) else path
         resume_start(path, *args, **kwargs)
 
     def through(self, path: str, pointer: Pointer) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class Resume:
         return checkpoint
 
     def warn_if_fresh(self) -> None:
-        repository, run, differences = self._keeper.repository, self._keeper.client.run, self._job.differences
+        repository, run, differences = self._keeper.repository, self._keeper.client.run, self._identity.differences
         if self._keeper.rank or self._trainer.ckpt_path or self._trainer.global_step:
             return
         if latest := next((id for id in reversed(repository.ids(run)) if repository.is_committed(run, id)), None):
@@ -72,18 +72,18 @@ class Resume:
             return None
 
         def wanted(snapshot: Snapshot) -> bool:
-            return self._job.has_saved(trainer, functools.partial(keeper.entry, snapshot, "lightning"))
+            return self._identity.has_saved(trainer, functools.partial(keeper.entry, snapshot, "lightning"))
 
         def read(snapshot: Snapshot) -> str:
             if keeper.rank == 0:
                 log.warning('ckptd: Lightning found no file for ckpt_path="last", so %s takes its place', snapshot)
             self.found[str(snapshot)] = checkpoint = self._read(snapshot, None, keeper.items(snapshot, None))
-            self._job.move_in(checkpoint)
+            self._identity.move_in(checkpoint)
             self._adopt(snapshot, checkpoint)
             return str(snapshot)
 
         if keeper.from_rank_0(lambda: bool(keeper.repository.ids(keeper.client.run)), bool):
-            self._job.identify_data(trainer)
+            self._identity.identify_data(trainer)
         return keeper.resume("", None, read, named=False, wanted=wanted)
 
     def _read(self, snapshot: Snapshot, pointer: Pointer | None, items: list[str]) -> dict[str, Any]:
@@ -112,3 +112,21 @@ class Resume:
 
 def _is_newest(path: str) -> bool:
     return os.path.basename(path).startswith((ModelCheckpoint.CHECKPOINT_NAME_LAST, "hpc_ckpt_"))
+
+
+def _wants_last(trainer: Trainer) -> bool:
+    """Lightning turns `ckpt_path="last"` into a path, or into None if it finds no file, before it calls any hook. No
+    hook can tell that None from a wish to start afresh, so this reads the call of `fit` that it is made within."""
+    frame = inspect.currentframe()
+    fit = inspect.unwrap(Trainer.fit).__code__
+    while frame := frame and frame.f_back:
+        if frame.f_code is fit and frame.f_locals["self"] is trainer:
+            return bool(frame.f_locals["ckpt_path"] == "last")
+        if frame.f_code.co_name == "_wrapping_function":  # a spawned rank, whose launcher passes the arguments on
+            given = frame.f_locals
+            arguments = inspect.signature(given["function"]).bind(*given["args"], **given["kwargs"]).arguments
+            return bool(arguments.get("ckpt_path") == "last")
+    raise UnsupportedError(
+        f"ckptd cannot see the ckpt_path of a fit that {type(trainer.strategy.launcher).__name__} has started, "
+        "and so whether to resume; start the ranks with torchrun or one of Lightning's own strategies"
+    )

@@ -34,7 +34,7 @@ _DATA = "the training data"
 _SAMPLES = 1024
 
 
-class Job:
+class Identity:
     """One Trainer's."""
 
     def __init__(self) -> None:

@@ -1,12 +1,12 @@
-"""Finding the `Device` for a tensor."""
+"""Finding the `Device` for a tensor: `base` is the interface, and `cuda` its one form with a queue."""
 
 import functools
 from collections.abc import Iterable
 
 import torch
 
-from ckptd_client.runtime.cuda import Cuda
-from ckptd_client.runtime.device import Device
+from ckptd_client.runtime.devices.base import Device
+from ckptd_client.runtime.devices.cuda import Cuda
 
 AT_ONCE = Device()
 
