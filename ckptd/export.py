@@ -1,16 +1,19 @@
-"""Writing a snapshot in a form that other tools read without ckptd."""
+"""Writing a snapshot in a form that other tools read without ckptd.
+
+This is a way in, like the CLI. It alone gives the writers what needs torch, and loads that only when they ask.
+"""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ckptd.errors import UsageError, printable
 from ckptd.reading.catalog import Catalog
+from ckptd.reading.targets import Elements
 from ckptd.stores import Location
 from ckptd.tools.export.output import Output
-from ckptd.tools.export.pt_file import write_pt
-from ckptd.tools.export.request import Progress, Request
+from ckptd.tools.export.request import Request
 from ckptd.tools.export.safetensors_files import write_safetensors
 from ckptd.tools.export.zarr_group import write_zarr
 
@@ -49,7 +52,7 @@ def export(
     rank: int | None = None,
     max_shard_bytes: int | None = None,
     force: bool = False,
-    progress: Progress | None = None,
+    progress: Callable[[int, int], object] | None = None,
 ) -> Exported:
     """Write a snapshot to `target`, which appears only once it is whole and durable.
 
@@ -71,16 +74,32 @@ def export(
         raise UsageError(f"only safetensors can be split into shards, and {path.name!r:.200} would be {format}")
     if max_shard_bytes is not None and (type(max_shard_bytes) is not int or max_shard_bytes < 1):
         raise UsageError(f"the size of a shard must be a number of bytes above 0, not {max_shard_bytes!r}")
-    request = Request(Catalog.open(ref, store, rank), [items] if isinstance(items, str) else items, cast, progress)
+    wanted = [items] if isinstance(items, str) else items
+    request = Request(Catalog.open(ref, store, rank), wanted, cast, _cast_elements, progress)
     with Output(path, force=force) as output:
         if format == "safetensors":
             write_safetensors(request, output, max_shard_bytes or SHARD_BYTES)
         else:
-            (write_pt if format == "pt" else write_zarr)(request, output)
+            (_write_pt if format == "pt" else write_zarr)(request, output)
     request.finish()
     return Exported(
         output.paths, output.bytes, *(list(map(printable, each)) for each in (request.left_out, request.notes))
     )
+
+
+def _write_pt(request: Request, output: Output) -> None:
+    output.claim_files([output.target.name])
+    from ckptd_client.convert.to_torch import save_pt
+
+    with open(output.draft / output.target.name, "xb") as file:
+        save_pt(request, file)
+    output.publish_files([output.target.name])
+
+
+def _cast_elements(elements: Elements, stored: str, dtype: str, path: str) -> Elements:
+    from ckptd_client.convert.to_torch import cast_elements
+
+    return cast_elements(elements, stored, dtype, path)
 
 
 def _destination(target: str, format: str | None) -> tuple[Path, str]:

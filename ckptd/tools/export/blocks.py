@@ -79,15 +79,13 @@ def _fill(request: Request, runs: list[Run], buffer: memoryview) -> None:
             if tensor.dtype == tensor.source.tensor.dtype:
                 reading.add(tensor.source, box, target.__setitem__, target.ctypes.data)
             else:
-                reading.add(tensor.source, box, functools.partial(_convert, tensor, target))
+                reading.add(tensor.source, box, functools.partial(_convert, request, tensor, target))
     reading.run()
 
 
-def _convert(tensor: Chosen, target: Elements, index: tuple[slice, ...], elements: Elements) -> None:
+def _convert(request: Request, tensor: Chosen, target: Elements, index: tuple[slice, ...], elements: Elements) -> None:
     stored = tensor.source.tensor.dtype
     if tensor.dtype == WIDER.get(stored):
         target[index] = widen(elements, stored)
     else:
-        from ckptd_client.convert.to_torch import cast_elements  # loads torch
-
-        target[index] = cast_elements(elements, stored, tensor.dtype, tensor.path)
+        target[index] = request.cast(elements, stored, tensor.dtype, tensor.path)

@@ -6,16 +6,23 @@ from collections.abc import Callable, Iterable
 from ckptd.errors import MismatchError, NotFoundError, some
 from ckptd.format.values import TENSOR_TAGS, tag_of
 from ckptd.reading.catalog import Catalog, names_in
-
-Progress = Callable[[int, int], object]
+from ckptd.reading.targets import Elements
 
 _CASTABLE = ("bfloat16", "float16", "float32", "float64")
 """Narrower floats are codes that go with scales, and stay as they are."""
 
 
 class Request:
-    def __init__(self, catalog: Catalog, wanted: Iterable[str], dtype: str | None, progress: Progress | None) -> None:
-        self.catalog, self.dtype = catalog, dtype
+    def __init__(
+        self,
+        catalog: Catalog,
+        wanted: Iterable[str],
+        dtype: str | None,
+        cast: Callable[[Elements, str, str, str], Elements],
+        progress: Callable[[int, int], object] | None,
+    ) -> None:
+        """`cast` takes elements, their dtype, the new one, and the tensor's path."""
+        self.catalog, self.dtype, self.cast = catalog, dtype, cast
         self.wanted = list(dict.fromkeys(name.rstrip("/") for name in wanted))
         """Items, or paths within them. Empty for the format's default."""
         if unknown := [name for name in self.wanted if item_of(name) not in catalog.items]:
