@@ -19,6 +19,10 @@ class MismatchError(CkptdError):
     """The snapshot does not fit the objects that it was to be restored into."""
 
 
+class DisagreementError(MismatchError):
+    """The ranks saved different values of something of which one value is needed."""
+
+
 class NotFoundError(CkptdError, LookupError):
     """There is no such run, snapshot, tag or item."""
 
@@ -45,7 +49,7 @@ class SaveError(CkptdError):
 
 def rebuild(kind: str, message: str) -> CkptdError:
     """The error that another process reported by its class name."""
-    classes = {cls.__name__: cls for cls in CkptdError.__subclasses__()}
+    classes = {cls.__name__: cls for cls in (*CkptdError.__subclasses__(), *MismatchError.__subclasses__())}
     return classes.get(kind, CkptdError)(message)
 
 

@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 import msgspec
 
-from ckptd.errors import DamageError, MismatchError, NotFoundError, UsageError, name_ranks, printable, some
+from ckptd.errors import (
+    DamageError,
+    DisagreementError,
+    MismatchError,
+    NotFoundError,
+    UsageError,
+    name_ranks,
+    printable,
+    some,
+)
 from ckptd.format import keys
 from ckptd.format.boxes import Box, tiles
 from ckptd.format.metadata import Item, Part, Piece, Table, Tensor, parse, parse_part, parse_table
@@ -125,7 +134,7 @@ class Catalog:
             if len({msgspec.json.encode(node, order="sorted") for node, _ in held.versions}) == 1:
                 return held.versions[0][0], frozenset().union(*(ranks for _, ranks in held.versions))
             if not held.replicated:
-                raise MismatchError(self.disagreement(held.path, [min(ranks) for _, ranks in held.versions]))
+                raise DisagreementError(self.disagreement(held.path, [min(ranks) for _, ranks in held.versions]))
             self._overruled[held.path] = min(held.versions[0][1])
         return held.versions[0]
 

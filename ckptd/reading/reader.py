@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
-from ckptd.errors import MismatchError
+from ckptd.errors import DisagreementError
 from ckptd.format import keys
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
@@ -224,4 +224,4 @@ def check_matches(
     found = dict(zip(sources, digests_of(catalog, list(sources.values())), strict=True))
     for complaint, copies in checks:
         if len({found[source.rank, source.name] for source in copies}) > 1:
-            raise MismatchError(complaint)
+            raise DisagreementError(complaint)

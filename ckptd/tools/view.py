@@ -16,7 +16,7 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Suf
 from zarr.abc.store import Store as ZarrStore
 from zarr.core.buffer import Buffer, BufferPrototype
 
-from ckptd.errors import MismatchError, UsageError, name_ranks, printable
+from ckptd.errors import DisagreementError, UsageError, name_ranks, printable
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER, widen
@@ -144,7 +144,7 @@ class _View(ZarrStore):
                 continue
             conflict = f"{name_ranks([first.rank, other.rank])} saved different values of {printable(name)}"
             if first.tensor.role != "buffer" and not first.tensor.own:
-                raise MismatchError(f"{conflict}; choose one, as in open_zarr(..., rank={first.rank})")
+                raise DisagreementError(f"{conflict}; choose one, as in open_zarr(..., rank={first.rank})")
             if name not in self._warned:  # a restore on another layout takes these from the first rank too
                 self._warned.add(name)
                 log.warning("ckptd: %s, and this is rank %d's", conflict, first.rank)

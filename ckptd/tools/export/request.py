@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 
-from ckptd.errors import MismatchError, NotFoundError, some
+from ckptd.errors import DisagreementError, NotFoundError, some
 from ckptd.format.values import TENSOR_TAGS, tag_of
 from ckptd.reading.catalog import Catalog, names_in
 from ckptd.reading.targets import Elements
@@ -63,7 +63,9 @@ class Request:
         """The ranks saved different values. That only leaves `path` out if nobody is likely to miss it."""
         item = item_of(path)
         if self.wanted or self.is_model(item) or item in self._optimizers:
-            raise MismatchError(f"the ranks saved different values of {some([path])}; choose one rank's with --rank")
+            raise DisagreementError(
+                f"the ranks saved different values of {some([path])}; choose one rank's with --rank"
+            )
         self.left_out.append(f"{path} (differs between the ranks; choose one with --rank)")
 
     def not_found(self, wanted: str, present: Iterable[str]) -> NotFoundError:

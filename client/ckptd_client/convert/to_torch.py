@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ckptd.errors import MismatchError, UsageError, printable, some
+from ckptd.errors import DisagreementError, UsageError, printable, some
 from ckptd.format.values import NAMESPACES
 from ckptd.reading.reader import check_matches
 from ckptd.reading.targets import Elements
@@ -96,9 +96,7 @@ def _read(request: Request) -> dict[str, Any]:
                 plain_value(Filler(catalog, cpu_only=True), item)
             check_matches(catalog)
             items.append(item)
-        except MismatchError as error:
-            if "saved different values" not in str(error):
-                raise
+        except DisagreementError:
             catalog.must_match.clear()
             request.conflict(item)
     filler = Filler(catalog, cpu_only=True)

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ckptd.errors import MismatchError
+from ckptd.errors import DisagreementError
 from ckptd.format.values import Node, tag_of, tensor_nodes
 from ckptd.reading.catalog import Catalog, Held, names_in
 from ckptd_client.restore.filler import Filler
@@ -87,7 +87,7 @@ def _merge_groups(catalog: Catalog, held: Held) -> list[SavedGroup]:
             settings, keys = saved["settings"], list(dict.fromkeys(saved["params"][1:]))
             for other in (owner[key].settings.versions[0] for key in keys if key in owner and not lenient):
                 if other[0] != settings:
-                    raise MismatchError(catalog.disagreement(held.path, [min(other[1]), min(holders)]))
+                    raise DisagreementError(catalog.disagreement(held.path, [min(other[1]), min(holders)]))
             keys = [key for key in keys if key not in owner]
             same = index < len(groups) and groups[index].settings.versions[0][0] == settings
             if same and not any(tensor_nodes(settings, "")):
