@@ -42,7 +42,7 @@ def cp(
     """
     from ckptd.repository import Repository
     from ckptd.stores import open_store
-    from ckptd.tools.copy import Copier
+    from ckptd.tools.copy import RunCopy
 
     if run is not None and "/" in run:
         raise UsageError(f"{run!r} is not a run name; for another store, try: ckptd cp {ref} --to {run}")
@@ -53,13 +53,13 @@ def cp(
     history = find_history(source, ref) if everything else None
     snapshots = history.snapshots if history and history.snapshots else [find_snapshot(source, ref)]
     run = snapshots[0].run if run is None else run
-    copier = Copier(source, snapshots, target, run, force=force)
+    copying = RunCopy(source, snapshots, target, run, force=force)
     damage = list(history.damaged.values()) if history else []
     for fault in damage:
         complain(fault)
     done = []
     with progress_bar("copying", quiet or dry_run, sum(snapshot.bytes for snapshot in snapshots)) as advance:
-        for copied in copier.plan if dry_run else copier.run(recheck=recheck, progress=advance):
+        for copied in copying.plan if dry_run else copying.run(recheck=recheck, progress=advance):
             if copied.error and not everything:
                 raise copied.error
             if copied.error:

@@ -18,7 +18,7 @@ from ckptd.format.dtypes import DTYPES
 from ckptd.format.shard import CHUNK, SHARD, digest
 from ckptd.reading.catalog import Catalog, Located, Source
 from ckptd.reading.spans import Span
-from ckptd.reading.targets import Delivery, Elements, Put, Scatter
+from ckptd.reading.targets import ChunkTargets, Elements, Put, Scatter
 from ckptd.stores import Store
 from ckptd.system.pages import FreshMemory
 from ckptd.system.threads import run_each
@@ -52,7 +52,7 @@ class Reading:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._deliveries = defaultdict[_Chunk, Delivery](Delivery)
+        self._targets = defaultdict[_Chunk, ChunkTargets](ChunkTargets)
         self._owners: list[Put] = []
         self.buffer_bytes = catalog.buffers.size
         self.fresh = FreshMemory()
@@ -78,7 +78,7 @@ class Reading:
             for chunk in range((offset + first) // step, (offset + last - 1) // step + 1):
                 start, stop = max(offset + first, chunk * step), min(offset + last, (chunk + 1) * step)
                 if boxes := _boxes_between(located, start, stop, chunk * step):
-                    self._deliveries[rank, dtype, chunk].scatters.append(Scatter(boxes, dtype, box, put))
+                    self._targets[rank, dtype, chunk].scatters.append(Scatter(boxes, dtype, box, put))
 
     def add_array(self, source: Source, box: Box | None = None) -> Elements:
         """Ask for a box as a new array, which is filled by `run`."""
@@ -96,7 +96,7 @@ class Reading:
             return rank, dtype, shard, within // width, chunk - position
 
         snapshot, spans = self._catalog.snapshot, []
-        for _, members in itertools.groupby(enumerate(sorted(self._deliveries)), group):
+        for _, members in itertools.groupby(enumerate(sorted(self._targets)), group):
             chunks = [chunk for _, chunk in members]
             rank, dtype, first = chunks[0]
             array = self._catalog.parts[rank].arrays[dtype]
@@ -136,9 +136,9 @@ class Reading:
         step = self._catalog.parts[rank].arrays[dtype].chunk_bytes
         chunk, offset = divmod(start, step)
         while offset + nbytes > step:
-            self._deliveries[rank, dtype, chunk].moves.append((offset, step - offset, address))
+            self._targets[rank, dtype, chunk].moves.append((offset, step - offset, address))
             chunk, offset, nbytes, address = chunk + 1, 0, nbytes - step + offset, address + step - offset
-        self._deliveries[rank, dtype, chunk].moves.append((offset, nbytes, address))
+        self._targets[rank, dtype, chunk].moves.append((offset, nbytes, address))
 
     def _read_span(self, span: Span, chunks: list[_Chunk], store: Store, cache: Cache | None, lender: Lender) -> None:
         step = span.chunk_bytes
@@ -166,9 +166,9 @@ class Reading:
                         missed.append(index)
         return missed
 
-    def _prepared(self, chunk: _Chunk) -> Delivery:
-        self._deliveries[chunk].prepare(self.fresh)
-        return self._deliveries[chunk]
+    def _prepared(self, chunk: _Chunk) -> ChunkTargets:
+        self._targets[chunk].prepare(self.fresh)
+        return self._targets[chunk]
 
     def _damage(self, span: Span, fault: str) -> Exception:
         return self._catalog.repository.damage(self._catalog.snapshot, span.key, fault)

@@ -32,7 +32,7 @@ class Scatter(NamedTuple):
     put: Put
 
 
-class Delivery:
+class ChunkTargets:
     def __init__(self) -> None:
         self.moves: list[Move] = []
         self.scatters: list[Scatter] = []

@@ -18,7 +18,7 @@ from ckptd.repository.inventory import Sizes, loss, objects_of
 from ckptd.repository.snapshot import Snapshot
 from ckptd.system.memory import Buffers
 from ckptd.system.threads import run_each
-from ckptd.tools.verify import Progress, Shard, array_documents, check_shard, damage_in, shards_of
+from ckptd.tools.verify import Shard, array_documents, check_shard, damage_in, shards_of
 
 _MEMORY = 1 << 30
 """For shards in flight."""
@@ -39,7 +39,7 @@ class Copied:
     """The source is damaged, or was deleted meanwhile."""
 
 
-class Copier:
+class RunCopy:
     """Copies snapshots of one run, oldest first, into `run` of the `target`."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Copier:
         if new := [copied.id for copied in self.plan if not copied.existed]:
             self._spare_jobs(new[-1])
 
-    def run(self, *, recheck: bool = False, progress: Progress = int) -> Iterator[Copied]:
+    def run(self, *, recheck: bool = False, progress: Callable[[int], object] = int) -> Iterator[Copied]:
         """Copies that exist are mended where an object is missing or of the wrong size, or with `recheck`, wrong."""
         self._target.store.prepare()
         written: list[_Written] = [{}, {}]
@@ -98,7 +98,9 @@ class Copier:
                 f"(launch {earlier[-1]}) would fail at its next save; choose another run, or if none is, add --force"
             )
 
-    def _copy(self, copied: Copied, reusable: _Written, written: _Written, recheck: bool, progress: Progress) -> None:
+    def _copy(
+        self, copied: Copied, reusable: _Written, written: _Written, recheck: bool, progress: Callable[[int], object]
+    ) -> None:
         snapshot, run, id, store = copied.source, self._run, copied.id, self._target.store
         ranks = range(len(snapshot.commit.parts))
         part_documents = self._source.each(lambda rank: self._source.read_part(snapshot, rank), ranks)

@@ -19,9 +19,6 @@ from ckptd.stores import Store
 from ckptd.system.memory import Buffers
 from ckptd.system.threads import run_each
 
-Progress = Callable[[int], object]
-"""Is told of bytes as they are dealt with, from any thread."""
-
 _BATCH, _BATCH_BYTES = 32, 1 << 30
 """Small snapshots are checked several at a time, to keep the readers busy."""
 
@@ -133,9 +130,16 @@ def damage_in(repository: Repository, snapshot: Snapshot, shard: Shard, flaw: Fl
 
 
 def verify(
-    repository: Repository, snapshots: Sequence[Snapshot], *, structure: bool = False, progress: Progress = int
+    repository: Repository,
+    snapshots: Sequence[Snapshot],
+    *,
+    structure: bool = False,
+    progress: Callable[[int], object] = int,
 ) -> Iterator[Verdict]:
-    """Check each snapshot: every byte of it, or with `structure` all but the bytes of its tensors."""
+    """Check each snapshot: every byte of it, or with `structure` all but the bytes of its tensors.
+
+    `progress` is told of bytes as they are dealt with, from any thread.
+    """
     store = repository.store
     buffers = Buffers(store.read_size + 2 * PAGE)
 

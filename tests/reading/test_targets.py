@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ckptd.format.shard import CHUNK, digest
-from ckptd.reading.targets import Delivery
+from ckptd.reading.targets import ChunkTargets
 from ckptd.stores import open_store
 from ckptd.system import pages
 from ckptd.system.memory import HUGE_PAGE, MADV_COLLAPSE, MADV_HUGEPAGE
@@ -20,18 +20,18 @@ from support.states import assert_same, frozen_copy
 SIZES = [1, 4, 4095, 4096, 32 << 10, 300_000, 1 << 20, (1 << 20) + 1, CHUNK]
 
 
-def random_delivery(rng, chunk):
+def random_targets(rng, chunk):
     """With the memory that it fills, and what that has to hold afterwards."""
-    delivery, offset, position = Delivery(), 0, 1
+    targets, offset, position = ChunkTargets(), 0, 1
     memory, expected = np.zeros((2, 3 * CHUNK), np.uint8)
     overlaps = rng.random() < 0.3
     while (offset := offset + rng.choice([0, 0, 0, 7, 1 << 20])) < len(chunk) and position < 2 * CHUNK:
         nbytes = min(rng.choice(SIZES), len(chunk) - offset)
-        delivery.moves.append((offset, nbytes, memory.ctypes.data + position))
+        targets.moves.append((offset, nbytes, memory.ctypes.data + position))
         expected[position : position + nbytes] = chunk[offset : offset + nbytes]
         offset, position = offset + nbytes - overlaps * rng.randrange(nbytes), position + nbytes + 1
-    rng.shuffle(delivery.moves)
-    return delivery, memory, expected
+    rng.shuffle(targets.moves)
+    return targets, memory, expected
 
 
 def reader_of(cached):
@@ -48,16 +48,16 @@ def test_every_byte_goes_to_its_place_and_a_wrong_one_in_the_cache_is_a_miss(see
     rng, data = random.Random(seed), np.random.default_rng(seed).integers(1, 255, CHUNK, np.uint8)
     for _ in range(12):
         chunk = data[: rng.choice([4096, 1 << 20, CHUNK - 4096, CHUNK])]
-        delivery, memory, expected = random_delivery(rng, chunk)
+        targets, memory, expected = random_targets(rng, chunk)
         buffer = memoryview(bytearray(len(chunk)))
-        assert delivery.from_cache(reader_of(chunk), digest(chunk.data), buffer)
+        assert targets.from_cache(reader_of(chunk), digest(chunk.data), buffer)
         assert np.array_equal(memory, expected)
 
         flipped = chunk.copy()
         flipped[rng.choice([0, -1, rng.randrange(len(chunk))])] ^= 1
-        assert not delivery.from_cache(reader_of(flipped), digest(chunk.data), buffer)
-        assert not delivery.from_cache(lambda *_: False, digest(chunk.data), buffer)
-        delivery.from_buffer(chunk.data)
+        assert not targets.from_cache(reader_of(flipped), digest(chunk.data), buffer)
+        assert not targets.from_cache(lambda *_: False, digest(chunk.data), buffer)
+        targets.from_buffer(chunk.data)
         assert np.array_equal(memory, expected)
 
 
