@@ -1,7 +1,6 @@
 """A snapshot as a flat list of tensors and values, each with every version of it that the ranks saved."""
 
 import contextlib
-import fnmatch
 import logging
 import math
 from collections.abc import Container, Iterator, Sequence
@@ -28,6 +27,7 @@ from ckptd.format.values import (
 )
 from ckptd.reading.catalog import Catalog, Source
 from ckptd.reading.reader import Reading
+from ckptd.system import globs
 
 log = logging.getLogger("ckptd")
 
@@ -95,9 +95,7 @@ def entries(catalog: Catalog, patterns: Sequence[str] = ()) -> list[Entry]:
 
 
 def selects(pattern: str, name: str) -> bool:
-    """Whether `pattern` is `name`, a container that holds it, or a glob for one of those."""
-    stem = pattern.rstrip("/")
-    return f"{name}/".startswith(f"{stem}/") or any(fnmatch.fnmatchcase(name, stem + tail) for tail in ("", "/*"))
+    return globs.matches(pattern.rstrip("/"), name)
 
 
 def bytes_of(source: Source) -> int:

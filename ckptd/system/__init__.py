@@ -1,4 +1,4 @@
-"""Threads, raw memory, pages and units: what knows nothing of checkpoints.
+"""Threads, raw memory, pages, globs and units: what knows nothing of checkpoints.
 
 It imports nothing of ckptd but its errors.
 """

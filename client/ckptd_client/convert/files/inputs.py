@@ -1,7 +1,6 @@
 """What one import has read so far, and how its files are opened."""
 
 import contextlib
-import fnmatch
 import mmap
 import os
 import stat
@@ -10,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ckptd.errors import DamageError, NotFoundError, StoreError, UsageError, printable, some
+from ckptd.system import globs
 
 
 @dataclass
@@ -58,13 +58,14 @@ class Inputs:
         return changed
 
     def excludes(self, path: str) -> bool:
-        matched = any(path == pattern or fnmatch.fnmatchcase(path, pattern) for pattern in self.exclude)
+        """Not by what holds it: "train/loss" may be one key of a file, beside "train"."""
+        matched = any(globs.matches(pattern, path, below=False) for pattern in self.exclude)
         self._excluded += [path] * matched
         return matched
 
     def note_exclusions(self) -> None:
         for pattern in self.exclude:
-            if pattern not in self._excluded and not fnmatch.filter(self._excluded, pattern):
+            if not any(globs.matches(pattern, path, below=False) for path in self._excluded):
                 raise UsageError(f"--exclude {pattern!r} matches nothing in {shown(self.path)}")
         if self._excluded:
             self.notes.append(f"excluded: {some(dict.fromkeys(self._excluded))}")

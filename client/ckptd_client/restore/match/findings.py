@@ -1,11 +1,11 @@
 """What the match of a live state against a snapshot has found so far. Nothing live changes until it is complete."""
 
-import fnmatch
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ckptd.errors import UsageError, some
+from ckptd.system import globs
 from ckptd_client.restore.filler import Filler
 
 
@@ -57,7 +57,7 @@ class Match:
         """Whether any of the names of one thing is excluded, or lies in something that is."""
         for pattern in self.options.exclude:
             for path in paths:
-                if path == pattern or fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}/*"):
+                if globs.matches(pattern, path):
                     self.used_patterns.add(pattern)
                     self.skipped.append(paths[0])
                     return True
