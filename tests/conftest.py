@@ -17,4 +17,4 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
-pytest_plugins = ["support.daemons", "support.gpu", "support.s3"]
+pytest_plugins = [f"support.{name}" for name in ("daemons", "files", "gpu", "runs", "s3", "s3_store", "steps")]

@@ -1,12 +1,10 @@
-"""Trainers that exit, are interrupted or leave a client open, and daemons that die or freeze under them."""
+"""Trainers that exit, are killed or interrupted, or leave a client open."""
 
-import contextlib
 import errno
 import gc
 import inspect
 import itertools
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -17,13 +15,13 @@ import torch
 
 import ckptd
 import ckptd_client
-from ckptd import DaemonError, SaveError
+from ckptd import SaveError
 from ckptd_client import Client, load
-from support.daemons import daemon_of, frozen
+from support.daemons import daemon_of
 from support.disk import Disk
 from support.jobs import Job, die, eventually, run_alone
 from support.states import assert_same, frozen_copy, train, trained
-from support.steps import debris_in, repository_of, resumed_step, state_at, steps_in, whole_steps
+from support.steps import debris_in, resumed_step, state_at, steps_in, whole_steps
 
 SCRIPT = """
 import sys, torch
@@ -96,65 +94,6 @@ def test_a_restart_waits_for_the_save_that_a_killed_trainer_had_staged(s3_url, s
         assert steps_in(s3_url) == []
         threading.Timer(0.3, s3_proxy.heal).start()
         assert resumed_step(client) == 7
-
-
-def test_the_next_save_starts_another_daemon_after_a_kill(store):
-    with Client("run", store=store, keep_last=5) as client:
-        client.save(state_at(1), step=1).wait()
-        client.wait()
-        first = daemon_of(store).pid
-        os.kill(first, signal.SIGKILL)
-        with contextlib.suppress(psutil.NoSuchProcess):
-            eventually(lambda: (psutil.Process(first).status(), psutil.Process(first).num_threads()) == ("zombie", 1))
-        client.save(state_at(2), step=2).wait()
-        assert daemon_of(store).pid != first
-        assert resumed_step(client) == 2
-    assert whole_steps(store) == [1, 2]
-
-
-def test_saves_in_a_killed_daemon_are_reported_and_the_client_reconnects(s3_url, s3_proxy, serve):
-    daemon = serve(s3_url, name="fixed")
-    with Client("run", address=daemon.address) as client:
-        client.save(state_at(1), step=1).wait()
-        client.wait()
-        # The commit of step 2 lands, but the daemon is held before it can say so.
-        held = s3_proxy.inject("stall", "LIST", ".launches", skip=1)
-        landed, lost = (client.save(state_at(step), step=step) for step in (2, 3))
-        lost.wait_staged()
-        eventually(lambda: held.hits)
-        client.report(1, {"loss": 0.5})
-        daemon.kill()
-        assert landed.wait().step == 2
-
-        serve(s3_url, name="fixed")
-        with pytest.raises(SaveError, match=f"step 3 .* the daemon at {daemon.address} went away"):
-            client.save(state_at(4), step=4)
-    assert repository_of(s3_url).history("run").snapshots[0].metrics == {"loss": 0.5}
-    assert (whole_steps(s3_url), debris_in(s3_url)) == ([1, 2, 4], [])
-
-
-def test_a_frozen_daemon_is_named_within_the_timeout_and_works_once_it_thaws(store, serve):
-    daemon = serve(store)
-    Client("run", address=daemon.address).close()
-    with Client("run", address=daemon.address, timeout=1.5) as client:
-        with frozen(daemon.process.pid):
-            with pytest.raises(DaemonError, match=f"the daemon at {daemon.address} did not answer for 1.5 s"):
-                client.save(state_at(1), step=1)
-            with pytest.raises(DaemonError, match="did not answer"):
-                Client("other", address=daemon.address, timeout=0.2)
-        client.save(state_at(2), step=2)
-    assert (whole_steps(store), debris_in(store)) == ([2], [])
-    eventually(lambda: daemon.status().busy_bytes == 0)
-
-
-def test_close_does_not_hang_on_a_daemon_that_froze_with_a_save(s3_url, s3_proxy, serve):
-    daemon = serve(s3_url)
-    Client("run", address=daemon.address).close()
-    client = Client("run", address=daemon.address, timeout=2)
-    s3_proxy.inject("stall", "PUT", r"c\.0")
-    client.save(state_at(1), step=1).wait_staged()
-    with frozen(daemon.process.pid), pytest.raises(SaveError, match=f"step 1 .* {daemon.address} did not answer"):
-        client.close()
 
 
 class Interrupter:

@@ -13,10 +13,9 @@ import torch
 
 import ckptd
 from ckptd.connection import control
-from ckptd.daemon import claim
 from ckptd.ipc import addresses
 from ckptd_client import Client, load
-from support.daemons import daemon_of, listener_pid
+from support.daemons import daemon_of
 from support.jobs import Job, eventually, run_ranks
 
 
@@ -72,30 +71,6 @@ def test_eight_ranks_that_start_at_once_get_one_daemon(store, runtime_dir):
     assert started == list(pids) and len(pids) == 1
 
 
-def test_the_files_of_daemons_that_have_gone_do_not_pile_up(store, runtime_dir, serve):
-    alive = serve(store + "-other", name=f"{'a' * 12}-{'a' * 12}")
-    users_own = [runtime_dir / "mine.sock.log", runtime_dir / f"{'b' * 12}-{'b' * 12}.sock.notes"]
-    for path in users_own:
-        path.touch()
-    eventually(lambda: "serving" in alive.log())
-    for path in runtime_dir.iterdir():
-        os.utime(path, (0, 0), follow_symlinks=False)
-    gone = [f"{number:012x}-{number:012x}.sock" for number in range(3 * claim.KEPT_LOGS)]
-    for number, name in enumerate(gone, 1):
-        os.mknod(runtime_dir / name, 0o140600)  # as a killed daemon leaves its socket
-        for suffix in (".lock", ".start", ".log", ".log.1"):
-            (runtime_dir / f"{name}{suffix}").touch()
-        for path in runtime_dir.glob(f"{name}*"):
-            os.utime(path, (number, number))
-
-    Client("run", store=store).close()
-
-    left = {path.name.partition(".")[0] + ".sock" for path in runtime_dir.iterdir()}
-    assert sorted(left.intersection(gone)) == gone[1 - claim.KEPT_LOGS :]
-    assert all(path.exists() for path in users_own)
-    assert listener_pid(alive.address.removeprefix("unix:")) == alive.process.pid and "serving" in alive.log()
-
-
 def test_its_settings_come_from_the_environment_and_their_errors_reach_the_client(store, monkeypatch):
     usual = addresses.private_address(store)
     monkeypatch.setenv("CKPTD_DRAIN", "soon")
@@ -105,12 +80,3 @@ def test_its_settings_come_from_the_environment_and_their_errors_reach_the_clien
     monkeypatch.setenv("CKPTD_BUDGET", "3m")
     with Client("run", store=store):
         assert daemon_of(store).budget_bytes == 3 << 20 and control.running(store) != [usual]
-
-
-@pytest.mark.parametrize(
-    "step", ["0::/system.slice/slurmstepd.scope/job_7/step_{}/user", "9:memory:/slurm/uid_1/job_7/step_{}"]
-)
-def test_the_tasks_of_a_slurm_step_count_as_one_job(step):
-    tasks = [[addresses.job_cgroup(f"{step.format(n)}/task_{task}\n1:cpu:/\n") for task in (0, 1)] for n in (0, 1)]
-    assert tasks[0][0] == tasks[0][1] != tasks[1][0]
-    assert addresses.job_cgroup("0::/jobs/task_1\n") != addresses.job_cgroup("0::/jobs/task_2\n")

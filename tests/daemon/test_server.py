@@ -1,4 +1,4 @@
-"""A daemon as an operator sees it: its address, health, metrics and log, and how it stops."""
+"""A daemon as an operator sees it: its address and its log, and how it stops."""
 
 import contextlib
 import json
@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,7 +16,6 @@ import psutil
 import pytest
 import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from prometheus_client.parser import text_string_to_metric_families
 
 import ckptd
 from ckptd.connection import control, greeting
@@ -26,6 +24,7 @@ from ckptd.ipc import daemon_pb2 as pb
 from ckptd.ipc.addresses import PROTOCOL, Address
 from ckptd_client import Client, load
 from support.by_hand import ByHand
+from support.daemons import events, tcp_listeners
 from support.jobs import Job, eventually
 from support.steps import state_at, whole_steps
 
@@ -37,14 +36,6 @@ def health(daemon):
     with grpc.insecure_channel(Address.parse(daemon.address).grpc) as channel:
         check = health_pb2_grpc.HealthStub(channel).Check
         return {check(health_pb2.HealthCheckRequest(service=name), 60).status for name in ("", "ckptd.v1.Daemon")}
-
-
-def events(daemon, *names):
-    return [entry for entry in map(json.loads, daemon.log().splitlines()) if entry["event"] in names]
-
-
-def tcp_listeners(daemon):
-    return [tuple(each.laddr) for each in psutil.Process(daemon.process.pid).net_connections("inet")]
 
 
 def refusal(store, address, *options):
@@ -112,31 +103,6 @@ def test_what_cannot_work_is_refused_before_the_daemon_is_ready(store, runtime_d
     assert sorted(path.name for path in runtime_dir.rglob("*")) == ["notes.txt", "open"]
 
 
-def test_each_save_is_one_line_in_the_log_and_counts_in_the_metrics(store, serve):
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    daemon = serve(store, "--metrics", str(port), "--budget", "64m")
-    with Client("läuft", address=daemon.address, keep_last=1) as client:
-        snapshots = [client.save({"x": torch.ones(5000) * step}, step=step).wait() for step in (1, 2)]
-        with pytest.raises(ckptd.UnsupportedError):
-            client.save({"x": {'\n{"event": "committed"}\n': object()}}, step=3)
-        eventually(lambda: events(daemon, "failed"))
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}") as page:
-            families = list(text_string_to_metric_families(page.read().decode()))
-    assert [(e["run"], e["id"], e["step"], e["bytes"], e["healthy"]) for e in events(daemon, "committed")] == [
-        ("läuft", snapshot.id, snapshot.step, snapshot.bytes, True) for snapshot in snapshots
-    ]
-    assert [json.loads(line)["level"] for line in daemon.log().splitlines()] == ["info"] * 3 + ["error"]
-
-    metrics = {sample.name: sample.value for family in families for sample in family.samples}
-    assert (metrics["ckptd_commits_total"], metrics["ckptd_failures_total"], metrics["ckptd_clients"]) == (2, 1, 1)
-    assert metrics["ckptd_written_bytes_total"] > 40000 and metrics["ckptd_saves_in_flight"] == 0
-    assert metrics["process_resident_memory_bytes"] > 0
-    assert {ip for ip, _ in tcp_listeners(daemon)} == {"127.0.0.1"}
-    manual = (Path(__file__).parents[2] / "docs/daemon.md").read_text()
-    assert [name for name in metrics if name.startswith("ckptd_") and f"`{name}`" not in manual] == []
-
-
 def test_the_log_is_only_json_on_s3_too(s3_url, serve):
     daemon = serve(s3_url)
     with Client("run", address=daemon.address) as client:
@@ -144,20 +110,6 @@ def test_the_log_is_only_json_on_s3_too(s3_url, serve):
     eventually(lambda: "committed" in daemon.log())
     entries = map(json.loads, daemon.log().splitlines())
     assert [entry["event"] for entry in entries if entry["level"] != "warning"] == ["serving", "committed"]
-
-
-def test_health_can_be_watched_and_knows_no_other_service(store, serve):
-    daemon = serve(store)
-    with grpc.insecure_channel(daemon.address) as channel, Client("run", address=daemon.address):
-        stub, other = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest(service="other")
-        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
-            stub.Check(other, 60)
-        assert next(stub.Watch(other, 60)).status == health_pb2.HealthCheckResponse.SERVICE_UNKNOWN
-        watch = stub.Watch(health_pb2.HealthCheckRequest(), 60)
-        assert next(watch).status == SERVING
-        daemon.process.terminate()
-        assert next(watch).status == NOT_SERVING
-    assert daemon.process.wait(60) == 0
 
 
 def test_sigterm_leaves_time_for_a_last_save_and_ends_when_the_clients_have(store, serve):

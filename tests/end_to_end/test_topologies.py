@@ -23,8 +23,6 @@ from support.jobs import run_ranks
 from support.layouts import Net, contents, lay_out, mesh, sharded, step, whole
 from support.states import assert_same, make_model, seed_all, train
 
-pytest_plugins = ["support.runs"]
-
 WORLDS = {
     None: ["plain", "data parallel"],
     2: ["ddp", "tp", "pipeline", "zero"],

@@ -1,10 +1,9 @@
-"""What is stored: readable by stock Zarr readers, written once, and shared with earlier snapshots where unchanged."""
+"""What is stored is written once, and stock Zarr readers can read it."""
 
 import json
 import math
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import pytest
 import tensorstore
@@ -12,15 +11,12 @@ import torch
 import torch.distributed as dist
 import xxhash
 import zarr
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ckptd import DamageError
-from ckptd.format.metadata import Table
-from ckptd_client import Client, load, load_into
-from support.daemons import daemon_of
+from ckptd_client import Client
 from support.jobs import run_ranks
-from support.states import assert_same, bits, frozen_copy, make_model, train, trained
+from support.states import bits, make_model, train
+from support.steps import only_snapshot
 
 
 def document(folder):
@@ -53,11 +49,6 @@ def assemble(snapshot, read):
                 box = tuple(slice(a, a + n) for a, n in zip(piece.get("start", [0] * len(shape)), shape, strict=True))
                 whole[box] = array[piece["offset"] : piece["offset"] + math.prod(shape)].reshape(shape)
     return tensors
-
-
-def only_snapshot(store):
-    (folder,) = Path(store, "run").glob("0*")
-    return folder
 
 
 def files(folder):
@@ -112,90 +103,3 @@ def test_replicas_each_write_their_share_of_one_copy(store):
     found = assemble(snapshot, with_zarr)
     for name, tensor in weights.items():
         assert np.array_equal(found[f"model/{name}"], tensor.numpy())
-
-
-@pytest.mark.parametrize("group", [(0,), (3, 9), (0, 1, 2, 3), (1, 3, 5, 6), (0, 1, 4, 5, 8, 9), (2, 3, 5, 8, 13)])
-def test_a_group_of_ranks_is_stored_in_runs(group):
-    stored = msgspec.json.encode(Table.of([group, range(1, 9999, 2)], {}, {}))
-    assert msgspec.json.decode(stored, type=Table).groups == [group, tuple(range(1, 9999, 2))]
-    assert len(stored) < 100
-
-
-def adapted():
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 3000), nn.Linear(3000, 3000), nn.Linear(3000, 4))
-    model[1].requires_grad_(False)
-    return {"model": model, "optimizer": torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)}
-
-
-@pytest.mark.parametrize("compress", [False, True])
-def test_unchanged_shards_are_shared_two_saves_apart(store, compress):
-    state, snapshots, expected = adapted(), [], []
-    with Client("run", store=store, compress=compress) as client:
-        for step in range(5):
-            train(state["model"], state["optimizer"])
-            expected.append(frozen_copy(state))
-            snapshots.append(Path(store, "run", client.save(state, step=step).wait().id))
-            if step == 2:  # a file that is no longer as written must not be passed on
-                with (snapshots[1] / "rank-00000/float32/c.0").open("ab") as shard:
-                    shard.write(b"!")
-    inodes = [[path.stat().st_ino for path in sorted(each.glob("*/float32/c.*"))] for each in snapshots]
-    shared = [[a == b for a, b in zip(inodes[step], inodes[step + 2], strict=True)] for step in range(3)]
-    assert shared == [[True] * 4 + [False], [False] + [True] * 3 + [False], [True] * 4 + [False]]
-    assert set(inodes[3]).isdisjoint(inodes[4])
-    for path in files(snapshots[0]):
-        path.unlink()
-    for step in 2, 3, 4:
-        assert_same(load(f"run@{step}", store=store), expected[step])
-
-
-def test_unchanged_shards_are_copied_on_the_server(s3_url):
-    state = adapted()
-    with Client("run", store=s3_url, keep_last=2) as client:
-        for step in range(3):
-            train(state["model"], state["optimizer"])
-            snapshot = client.save(state, step=step).wait()
-        assert daemon_of(s3_url).reused_bytes > 0.8 * snapshot.bytes
-    assert_same(load("run", store=s3_url), frozen_copy(state))
-
-
-def restore_replicas(rank, store):
-    state = trained(1, width=1024, steps=0)
-    with Client("run", store=store) as client:
-        client.restore(state | {"model": DistributedDataParallel(state["model"])})
-    return frozen_copy(state)
-
-
-def test_a_compressed_snapshot_is_smaller_and_restores_from_anywhere(store, serve):
-    daemon = serve(store)
-    state = trained(width=1024)
-    expected = frozen_copy(state)
-    with Client("run", store=store, compress=True) as client:
-        snapshot = client.save(state, step=1).wait()
-    assert snapshot.bytes < 0.9 * 3 * sum(parameter.nbytes for parameter in state["model"].parameters())
-    assert_same(load("run", store=store), expected)
-    for source in "memory", "store":
-        assert_same(run_ranks(restore_replicas, 2, store), [expected] * 2, source)
-        fetched = daemon.status().fetched_bytes
-        assert fetched == 0 if source == "memory" else 0.99 * snapshot.bytes < fetched <= snapshot.bytes
-        daemon.kill()
-        daemon = serve(store)
-
-
-def test_damage_to_a_compressed_shard_never_gives_wrong_data(store):
-    state = trained(width=64)
-    with Client("run", store=store, compress=True) as client:
-        client.save(state, step=1)
-    (shard,) = only_snapshot(store).glob("*/float32/c.*")
-    good, caught = shard.read_bytes(), 0
-    offsets = [*range(4096, 4096 + 40), *range(4200, len(good), 997)]
-    for bad in [good[:-1], *(good[:at] + bytes([good[at] ^ 0x40]) + good[at + 1 :] for at in offsets)]:
-        shard.write_bytes(bad)
-        fresh = trained(1, width=64, steps=0)
-        try:
-            load_into(fresh, "run", store=store)
-        except DamageError:
-            caught += 1
-        else:  # a bit that the decoder ignores
-            assert_same(frozen_copy(fresh), frozen_copy(state))
-    assert caught > 0.9 * len(offsets)

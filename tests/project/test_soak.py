@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 
-from soak.__main__ import main
-from soak.trainee import Trainee
+from tests.soak.__main__ import main
+from tests.soak.trainee import Trainee
 
 
 @pytest.mark.parametrize(

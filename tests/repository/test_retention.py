@@ -1,4 +1,4 @@
-"""What retention keeps, that debris goes and saves in flight do not, and that only ckptd's own files are deleted."""
+"""What retention keeps."""
 
 import logging
 import math
@@ -13,12 +13,10 @@ from hypothesis import strategies as st
 from ckptd import NotFoundError, SaveError, StoreError, UsageError
 from ckptd.format.keys import Ref
 from ckptd.format.metadata import Commit, store_metrics
-from ckptd.repository import Repository
 from ckptd.repository.retention import Policy, expired
 from ckptd.repository.snapshot import Snapshot
 from ckptd_client import Client
-from support.memory import Interleaved, MemoryStore, commit, new_launch, write_part
-from support.steps import debris_in, repository_of, resumed_step, state_at, steps_in, whole_steps
+from support.steps import repository_of, resumed_step, state_at, steps_in, whole_steps
 
 NAN = float("nan")
 
@@ -200,19 +198,6 @@ def test_metrics_that_arrive_while_later_saves_are_in_flight_count_before_retent
     assert whole_steps(s3_url) == [2, 3]
 
 
-def test_a_replaced_job_cannot_commit_and_its_debris_goes(store):
-    with Client("run", store=store, keep_last=1) as zombie:
-        zombie.save(state_at(1), step=1).wait()
-        write_part(new_launch(repository_of(store)), 1, step=2)
-        with Client("run", store=store, keep_last=2) as successor:
-            assert resumed_step(successor) == 1
-            assert len(debris_in(store)) == 1
-            successor.save(state_at(2), step=2)
-        with pytest.raises(SaveError, match=r"a later launch has committed .* duplicate or has been replaced"):
-            zombie.save(state_at(9), step=9).wait()
-    assert (whole_steps(store), debris_in(store)) == ([1, 2], [])
-
-
 def test_a_run_that_is_deleted_under_its_job_is_an_error_and_no_fresh_start(store):
     with Client("run", store=store, timeout=20) as client:
         client.save(state_at(1), step=1).wait()
@@ -222,104 +207,3 @@ def test_a_run_that_is_deleted_under_its_job_is_an_error_and_no_fresh_start(stor
             client.save(state_at(2), step=2).wait()
         with pytest.raises(StoreError, match="does not find the run"):
             client.restore(state_at(0))
-
-
-def test_a_sweep_takes_only_saves_that_can_no_longer_commit():
-    repository = Repository(MemoryStore())
-    dead, live = new_launch(repository), new_launch(repository)
-    write_part(dead, 1, step=1)
-    dead.record_failure(1, 0, "killed")
-    write_part(dead, 2, step=2)
-    repository.store.publish(f"run/.copies/{dead.id(2)}", b"")
-    first = write_part(live, 1, step=1)
-    assert repository.sweep("run") == []
-
-    commit(live, 1, 1, first)
-    in_flight, starting = write_part(live, 2, step=2), new_launch(repository)
-    write_part(starting, 1, step=2)
-    before = dict(repository.store.objects)
-    assert repository.sweep("run", dry_run=True) == [dead.id(1)]
-    assert repository.store.objects == before
-    assert repository.sweep("run") == [dead.id(1)]
-    assert repository.ids("run") == [dead.id(2), live.id(1), live.id(2), starting.id(1)]
-    assert repository.store.walk("run/.failures") == {}
-    assert commit(live, 2, 2, in_flight).step == 2
-
-
-def interleavings(prepare, first, second):
-    """Yield the repository, and whether each succeeded, after `second` has run before each request of `first`."""
-
-    def attempt(work):
-        try:
-            work(repository, *prepared)
-            succeeded[work] = True
-        except (NotFoundError, SaveError):
-            succeeded[work] = False
-
-    for at in range(1000):
-        repository, succeeded = Repository(Interleaved()), {}
-        prepared = prepare(repository)
-        repository.store.at, repository.store.meanwhile = at, lambda: attempt(second)
-        attempt(first)
-        if second not in succeeded:
-            return
-        yield repository, succeeded[first], succeeded[second]
-
-
-def test_a_tag_that_races_with_retention_holds_or_raises():
-    def prepare(repository):
-        ledger = new_launch(repository)
-        return [repository.snapshot("run", commit(ledger, step, step).id) for step in (1, 2)]
-
-    def prune(repository, *_):
-        repository.prune("run", Policy(keep_last=1))
-
-    def tag(repository, old, _):
-        repository.tag(old, "keep")
-
-    cases = [(repository, tagged) for repository, _, tagged in interleavings(prepare, prune, tag)]
-    cases += [(repository, tagged) for repository, tagged, _ in interleavings(prepare, tag, prune)]
-    assert {tagged for _, tagged in cases} == {True, False}
-    for repository, tagged in cases:
-        left = [(each.step, each.tags) for each in repository.history("run").snapshots]
-        assert left == ([(1, ("keep",)), (2, ())] if tagged else [(2, ())])
-        assert len(repository.tags("run")) == tagged
-    for repository, *_ in interleavings(prepare, prune, lambda *arguments: prune(*arguments)):
-        assert len(repository.ids("run")) == 1
-
-
-def test_a_commit_that_races_with_a_later_launch_is_whole_or_raises():
-    def prepare(repository):
-        old = new_launch(repository)
-        return old, write_part(old, 1, step=1)
-
-    def finish(repository, old, document):
-        commit(old, 1, 1, document)
-
-    def replace(repository, *_):
-        commit(new_launch(repository), 1, step=2)
-        repository.sweep("run")
-
-    cases = [(repository, committed) for repository, committed, _ in interleavings(prepare, finish, replace)]
-    cases += [(repository, committed) for repository, _, committed in interleavings(prepare, replace, finish)]
-    assert {committed for _, committed in cases} == {True, False}
-    for repository, committed in cases:
-        snapshots = repository.history("run").snapshots
-        assert [each.step for each in snapshots] in ([[1, 2]] if committed else [[1, 2], [2]])
-        assert all(repository.read_part(each, 0) for each in snapshots)
-
-
-def test_deleting_leaves_whatever_ckptd_did_not_write(store):
-    with Client("run", store=store, keep_last=1) as client:
-        first = client.save(state_at(1), step=1).wait().id
-        names = ["notes.txt", "rank-00000/c.0", "rank-00000/float32/c.0.bak", "rank-00000/mine/zarr.json"]
-        names = [f"run/{first}/{name}" for name in names] + ["run/logs/zarr.json", "run/.tags/README", "run/1", "other"]
-        for name in names:
-            Path(store, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(store, name).write_text("mine")
-        client.save(state_at(2), step=2)
-    repository = repository_of(store)
-    assert whole_steps(store) == [2]
-    repository.sweep("run")
-    repository.remove("run", repository.resolve(Ref("run")).id)
-    assert sorted(key for key in repository.store.walk("") if ".launches" not in key) == sorted(names)

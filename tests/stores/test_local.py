@@ -1,25 +1,27 @@
-"""A shared directory with NFS's caches and stale handles, and a mount that hangs."""
+"""A directory with planted links, with NFS's caches and stale handles, and on a mount that hangs."""
 
 import errno
 import os
 import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
-from ckptd import StoreError
+from ckptd import DamageError, StoreError
 from ckptd.format.keys import Ref
 from ckptd.reading.catalog import Catalog
 from ckptd.reading.reader import Reading
 from ckptd.repository import Repository
 from ckptd.repository.retention import Policy
-from ckptd.stores import deadline, local, open_store
-from ckptd_client import Client
+from ckptd.stores import local, open_store
+from ckptd_client import Client, load
 from support.jobs import eventually, run_ranks
 from support.memory import commit, new_launch, write_part
 from support.nfs import mount  # noqa: F401
-from support.steps import resumed_step, state_at, whole_steps
+from support.steps import files_below, repository_of, resumed_step, state_at, whole_steps
 
 # ruff: noqa: F811
 
@@ -161,17 +163,83 @@ def test_a_restore_from_a_mount_that_hangs_raises(mount):
         assert resumed_step(client) == 1
 
 
-def test_work_that_is_left_behind_makes_no_further_call():
-    release, calls, ended = threading.Event(), [], threading.Event()
+def test_links_in_a_run_are_neither_read_nor_deleted_through(tmp_path, store, folders):
+    outside, repository = tmp_path / "outside", repository_of(store)
+    newest = folders[1]
+    places = [newest / name for name in ("rank-00000/int64/c.0", "rank-00000/int64", "rank-00000", "zarr.json", "")]
+    shutil.copytree(newest, tmp_path / "spare")
+    with Client("run", store=store) as client:
+        for place in places:
+            outside.mkdir()
+            place.symlink_to(place.rename(outside / "target"))
+            before = files_below(outside)
+            with pytest.raises(DamageError, match=f"{place} is a symbolic link"):
+                load("run", store=store)
+            assert resumed_step(client) == 1
+            if place == newest:
+                with pytest.raises(DamageError, match="is a symbolic link"):
+                    repository.remove("run", newest.name)
+                assert repository.prune("run", Policy(keep_last=1)) == repository.sweep("run") == []
+                newest.unlink()
+            else:
+                repository.remove("run", newest.name)
+            assert files_below(outside) == before
+            shutil.rmtree(outside)
+            shutil.rmtree(newest, ignore_errors=True)
+            shutil.copytree(tmp_path / "spare", newest)
 
-    def work():
-        try:
-            deadline.bounded(0.1, "wait", release.wait)
-            deadline.bounded(0.1, "delete", lambda: calls.append("delete"))
-        finally:
-            ended.set()
+    outside.mkdir()
+    snapshot = repository.resolve(Ref("run"))
+    Path(store, "run/.tags").symlink_to(outside)
+    with pytest.raises(DamageError, match="is a symbolic link"):
+        repository.tag(snapshot, "tag")
+    assert os.listdir(outside) == []
 
-    with pytest.raises(StoreError, match="did not answer"):
-        deadline.bounded(0.1, "work", work)
-    release.set()
-    assert ended.wait(30) and not calls
+
+def test_special_and_vast_files_neither_hang_a_reader_nor_fill_its_memory(store, folders):
+    for name in ("zarr.json", "rank-00000/zarr.json", "rank-00000/int64/c.0"):
+        data = (path := folders[1] / name).read_bytes()
+        for make, unmake in ((os.mkfifo, os.unlink), (os.mkdir, os.rmdir)):
+            path.unlink()
+            make(path)
+            with pytest.raises(DamageError, match="is not a regular file"):
+                load("run", store=store)
+            unmake(path)
+            path.write_bytes(data)
+    os.truncate(folders[1] / "zarr.json", 1 << 40)
+    with pytest.raises(DamageError, match="is not a ckptd document"):
+        load("run", store=store)
+
+
+def test_the_store_and_a_run_may_be_links(tmp_path, store, folders):
+    Path(store, "run").symlink_to(Path(store, "run").rename(tmp_path / "elsewhere"))
+    (tmp_path / "link").symlink_to(store)
+    with Client("run", store=tmp_path / "link", keep_last=1) as client:
+        assert resumed_step(client) == 2
+        client.save(state_at(3), step=3)
+    assert whole_steps(store) == [3]
+
+
+def test_a_batch_of_reads_keeps_one_file_open_and_then_none(tmp_path):
+    store, buffer, process = open_store(tmp_path), memoryview(bytearray(4)), psutil.Process()
+    for name in "abc":
+        store.write(f"run/{name}", name.encode() * 6)
+    before = process.num_fds()
+    with store.batch() as batch:
+        for name in "aabcb":
+            assert batch.read_into(f"run/{name}", 3, buffer) == 3 and buffer[:3] == name.encode() * 3
+            assert process.num_fds() == before + 1
+        assert batch.read_into("run/absent", 0, buffer) == 0
+        assert batch.read_into("run/a", 0, buffer) == 4
+        os.unlink(tmp_path / "run/a")
+        assert store.read_into("run/a", 0, buffer) == 0
+    assert process.num_fds() == before
+
+
+def test_a_directory_that_has_gone_is_not_made_again(tmp_path):
+    store = open_store(tmp_path / "mount")
+    store.prepare()
+    (tmp_path / "mount").rmdir()
+    with pytest.raises(StoreError, match="cannot write"):
+        store.write("run/c.0", b"x")
+    assert list(tmp_path.iterdir()) == []

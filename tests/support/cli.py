@@ -72,3 +72,9 @@ def flip(path, offset):
     data[offset] ^= 1
     path.unlink()
     path.write_bytes(data)
+
+
+def row(name, text):
+    """The words of the one line that has `name` among them."""
+    (found,) = (words for line in text.splitlines() if name in (words := line.replace("│", "").split()))
+    return " ".join(found[found.index(name) + 1 :])

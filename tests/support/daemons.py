@@ -1,6 +1,7 @@
 """Real daemons for tests. Each test has its own folder of sockets, and leaves no daemon behind."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from ckptd.connection import control
@@ -108,3 +110,11 @@ def serve(runtime_dir):
     yield start
     for daemon in started:
         daemon.kill()
+
+
+def events(daemon, *names):
+    return [entry for entry in map(json.loads, daemon.log().splitlines()) if entry["event"] in names]
+
+
+def tcp_listeners(daemon):
+    return [tuple(each.laddr) for each in psutil.Process(daemon.process.pid).net_connections("inet")]

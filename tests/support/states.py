@@ -90,3 +90,33 @@ def assert_train_alike(new, old):
             train(state["model"], state["optimizer"])
             state["scheduler"].step()
     assert_same(frozen_copy(new), frozen_copy(old))
+
+
+def compiled(module):
+    return torch.compile(module, backend=lambda graph, _: graph)  # like "eager", without a second of imports
+
+
+def with_adam(model, steps=2):
+    """Steps that need no forward pass, and are the same on every rank."""
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(steps):
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach() + 1
+        optimizer.step()
+    return {"model": model, "optimizer": optimizer}
+
+
+def normalised(seed):
+    return nn.Sequential(make_model(seed), nn.BatchNorm1d(4))
+
+
+class Calling:
+    def __init__(self, call):
+        self.call = call
+
+    def state_dict(self):
+        self.call()
+        return {}
+
+    def load_state_dict(self, state):
+        self.call()

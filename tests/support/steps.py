@@ -2,7 +2,9 @@
 
 import functools
 import os
+from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -11,6 +13,8 @@ from ckptd.reading.reader import Reading
 from ckptd.repository import Repository
 from ckptd.stores import open_store
 from ckptd.tools.verify import verify
+from ckptd_client import Client
+from support.daemons import stop_daemons
 from support.states import assert_same, frozen_copy
 
 
@@ -67,3 +71,21 @@ def whole_steps(store, run="run"):
 
 def debris_in(store, run="run"):
     return repository_of(store).history(run).uncommitted
+
+
+def files_below(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def folders(store):
+    """Those of two snapshots, of steps 1 and 2, which no daemon has in memory."""
+    with Client("run", store=store) as client:
+        ids = [client.save(state_at(step), step=step).wait().id for step in (1, 2)]
+    stop_daemons(store)
+    return [Path(store, "run", id) for id in ids]
+
+
+def only_snapshot(store):
+    (folder,) = Path(store, "run").glob("0*")
+    return folder

@@ -1,25 +1,21 @@
-"""Signals at every line of a save, a step and a wait, and calls that overlap in other ways."""
+"""Signals at every line of a save, a step and a wait."""
 
 import contextlib
 import itertools
-import multiprocessing
 import os
 import signal
 import sys
 import threading
-import time
 
 import pytest
 import torch
 
 import ckptd
 import ckptd_client
-from ckptd import UsageError
 from ckptd_client import Client, load
-from ckptd_client.job.preemption import SignalWatch
 from ckptd_client.save.capture import Capture
 from support.jobs import run_alone
-from support.states import assert_same, frozen_copy, trained
+from support.states import assert_same, frozen_copy
 from support.steps import debris_in, steps_in
 
 ROOTS = tuple(os.path.dirname(package.__file__) for package in (ckptd, ckptd_client))
@@ -146,81 +142,3 @@ def test_a_signal_at_any_line_of_the_next_step_loses_no_save(store, number):
 
 def test_a_second_ctrl_c_goes_through_and_still_loses_no_save(store):
     run_alone(signals_in_the_next_step, store, signal.SIGINT, 2)
-
-
-class Calling:
-    def __init__(self, call):
-        self.call = call
-
-    def state_dict(self):
-        self.call()
-        return {}
-
-    def load_state_dict(self, state):
-        self.call()
-
-
-def test_a_call_from_inside_another_is_refused_by_name(store):
-    with Client("run", store=store) as client:
-        client.save({"hook": Calling(int)}, step=1)
-        for inner, call in {"save": lambda: client.save({}, step=9), "close": client.close}.items():
-            with pytest.raises(UsageError, match=f"{inner} was called in the middle of save"):
-                client.save({"hook": Calling(call)}, step=2)
-            with pytest.raises(ckptd.MismatchError, match=f"{inner} was called in the middle of restore"):
-                client.restore({"hook": Calling(call)})
-        client.save({}, step=3)
-    assert steps_in(store) == [1, 3]
-
-
-def test_saves_from_several_threads_run_one_after_the_other(store):
-    def save(first):
-        for step in range(first, 24, 4):
-            client.save(state | {"step": torch.full((1 << 18,), step)}, step=step).wait()
-
-    state = trained(width=512)
-    with Client("run", store=store) as client:
-        threads = [threading.Thread(target=save, args=(first,)) for first in range(4)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    for step in range(24):
-        assert_same(load(f"run@{step}", store=store), frozen_copy(state) | {"step": torch.full((1 << 18,), step)})
-
-
-def terminate_children(rank, store):
-    def terminate():
-        for _ in range(10):
-            child = multiprocessing.Process(target=time.sleep, args=(60,))
-            child.start()
-            child.terminate()
-            child.join(30)
-            assert child.exitcode == -signal.SIGTERM
-
-    with Client("run", store=store) as client:
-        client.should_stop()
-        terminate()
-        client.save({"forking": Calling(terminate)}, step=1)
-        assert not client.should_stop()
-        signal.raise_signal(signal.SIGTERM)
-        assert client.should_stop()
-
-
-def test_a_child_that_is_terminated_as_it_starts_ends(store):
-    run_alone(terminate_children, store)
-
-
-def watch_in_a_child(rank):
-    def watch_for_a_while():
-        SignalWatch().close()
-        signal.raise_signal(signal.SIGTERM)
-
-    with contextlib.closing(SignalWatch()):
-        child = multiprocessing.Process(target=watch_for_a_while)
-        child.start()
-        child.join()
-    return child.exitcode
-
-
-def test_a_child_whose_own_watch_has_closed_can_be_terminated():
-    assert run_alone(watch_in_a_child) == -signal.SIGTERM

@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
-from ckptd import UnsupportedError
 from ckptd_client import Client, load
-from ckptd_client.runtime import _torch, tensors
+from ckptd_client.runtime import _torch
 from ckptd_client.save.gate import Gate
 from support.jobs import run_alone, run_ranks
 from support.states import assert_same, frozen_copy, make_model, train, trained
@@ -84,15 +83,6 @@ def resume_by_public_calls(rank, store):
 
 def test_a_sharded_job_resumes_with_every_slower_way(store):
     run_ranks(resume_by_public_calls, 2, store)
-
-
-def test_a_dtype_that_this_torch_lacks_is_named_and_other_items_still_load(store, monkeypatch):
-    with Client("run", store=store) as client:
-        client.save({"narrow": torch.ones(3).to(torch.float8_e5m2), "plain": torch.ones(3)}, step=1)
-    monkeypatch.delitem(tensors.TORCH_DTYPES, "float8_e5m2")
-    with pytest.raises(UnsupportedError, match=r"dtype float8_e5m2, which torch .* lacks"):
-        load("run", store=store)
-    assert_same(load("run", store=store, items="plain"), {"plain": torch.ones(3)})
 
 
 def test_the_trials_draw_no_random_number_and_work_in_any_mode():

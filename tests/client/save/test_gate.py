@@ -9,6 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from ckptd import SaveError
 from ckptd_client import Client, load
@@ -68,8 +69,6 @@ LATER = {
     "dict": lambda state: dict(state["optimizer"].state)[big(state["optimizer"])]["exp_avg"].zero_(),
     "drop": lambda state: state.clear(),
 }
-
-
 needs_the_gate = pytest.mark.skipif(
     _torch.is_alone is _torch.FALLBACKS["is_alone"], reason="this torch cannot count a storage's owners"
 )
@@ -286,3 +285,16 @@ def test_what_is_kept_between_saves_follows_every_change_of_structure(store):
             saved = load(str(client.save(state, step=step).wait()), store=store)
             assert_same(saved, frozen_copy(state), f"change {step}")
     assert saved["model"]["4.bias"] is saved["model"]["0.bias"]
+
+
+def test_a_weight_that_a_forward_pass_rescales_is_never_deferred(runs):
+    model = nn.Sequential(*(nn.Embedding(1 << 16, 64, max_norm=1) for _ in range(2)))
+    model[1].requires_grad_(False)
+    state = {"model": model, "optimizer": torch.optim.SGD(model[0].parameters())}
+    expected = frozen_copy(state)
+    with runs.client(overlap="all") as client:
+        client.save(state, step=1)
+        assert not client._saver._schedule.deferred
+        for layer in model:
+            layer(torch.arange(1 << 16))
+    assert_same(runs.load(client.run), expected)

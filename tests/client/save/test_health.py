@@ -13,8 +13,6 @@ from support.jobs import run_ranks
 from support.states import make_model, trained
 from support.steps import steps_in
 
-pytest_plugins = ["support.runs"]
-
 NAN = float("nan")
 
 

@@ -1,17 +1,12 @@
 """Plans and schedules for states of any size, checked without the memory that they would take."""
 
 import itertools
-import os
 import random
-import signal
-import threading
-import time
 
 import pytest
 import torch
 
 from ckptd.format.shard import HEADER, SHARD
-from ckptd.system.threads import run_each
 from ckptd_client import Client, load
 from ckptd_client.save.plan import Plan
 from ckptd_client.save.schedule import Schedule
@@ -70,23 +65,3 @@ def test_a_state_of_full_size_shards_comes_back(store):
     state.clear()
     stop_daemons(store)
     assert all(torch.equal(tensor, numbered(i)) for i, tensor in enumerate(load("run", store=store)["tensors"]))
-
-
-def test_an_interrupt_waits_for_the_threads_that_are_still_copying():
-    both, ended = threading.Barrier(2), []
-
-    def work(_):
-        both.wait(30)
-        if threading.current_thread() is not threading.main_thread():
-            time.sleep(0.1)
-            os.kill(os.getpid(), signal.SIGINT)
-            time.sleep(0.2)
-            ended.append(True)
-
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            run_each(work, range(2), 2, brief=True)
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    assert ended

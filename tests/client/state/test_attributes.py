@@ -15,8 +15,6 @@ from ckptd_client import load
 from ckptd_client.importing import import_checkpoint
 from support.states import assert_same
 
-pytest_plugins = ["support.runs"]
-
 
 class Statistics:
     def __init__(self, seed):

@@ -19,8 +19,6 @@ from support.jobs import run_ranks
 from support.layouts import mesh, whole
 from support.states import assert_same, frozen_copy, make_model, train, trained
 
-pytest_plugins = ["support.runs"]
-
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 

@@ -7,9 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckptd.errors import UnsupportedError
 from support.jobs import run_ranks
-from support.states import assert_same, make_model, train
-
-pytest_plugins = ["support.runs"]
+from support.states import assert_same, frozen_copy, make_model, train
 
 
 class Owning(torch.optim.Optimizer):
@@ -94,3 +92,23 @@ def shared_or_refused(rank, runs):
 
 def test_replicated_state_is_still_stored_once_and_rank_zero_alone_cannot_save_a_part(runs):
     run_ranks(shared_or_refused, 2, runs)
+
+
+def split_by_hand(rank, runs):
+    """Each rank keeps the state of some parameters, as distributed Muon does."""
+
+    def build(seed):
+        model = DistributedDataParallel(make_model(seed))
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    train(*(saved := build(0)).values())
+    for parameter in list(saved["model"].parameters())[rank::2]:
+        del saved["optimizer"].state[parameter]
+    for form in (saved, saved | {"optimizer": saved["optimizer"].state_dict()}):
+        runs.save(form, "split")
+        runs.restore(live := build(1), "split")
+        assert_same(frozen_copy(live), frozen_copy(saved))
+
+
+def test_optimizer_state_that_is_split_by_hand_under_ddp_is_never_stored_in_part(runs):
+    run_ranks(split_by_hand, 2, runs)

@@ -1,24 +1,14 @@
-"""Slots take only memory that is free, whatever the budget allows."""
+"""The default budget, and how much memory the machine and its cgroups leave."""
 
 import os
-import threading
-from collections import Counter
-from pathlib import Path
 
 import pytest
-import torch
 
-from ckptd import DaemonError
-from ckptd.daemon.memory import budget, pool
-from ckptd.daemon.server import Settings, serve
-from ckptd.format.shard import HEADER
-from ckptd.ipc.addresses import Address
-from ckptd_client import Client, load
-from support.daemons import daemon_of
-from support.jobs import Job, eventually
+from ckptd import UsageError
+from ckptd.daemon.memory import budget
 
-MIB = 1 << 20
-SLOT = 4 * MIB + HEADER
+MIB, GIB = 1 << 20, 1 << 30
+MACHINE = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @pytest.mark.parametrize(
@@ -65,63 +55,32 @@ def test_what_is_free_is_the_least_of_the_machine_and_the_cgroups(tmp_path, memb
     assert budget.free_memory(tmp_path / "cgroup", tmp_path, tmp_path / "meminfo") == free * MIB
 
 
-class Node:
-    """A pool under a memory limit, of which others use a part."""
-
-    def __init__(self, monkeypatch, limit, budget, used):
-        monkeypatch.setattr(pool, "memory_limit", lambda: limit * MIB)
-        monkeypatch.setattr(pool, "free_memory", lambda: (limit - self.used) * MIB - self.pool.total)
-        self.used, self.pool = used, pool.Pool(budget * MIB, threading.RLock())
-        self.arena = self.pool.attach(0, ("run", 0), lambda _: None)
-        self.arena.plan = Counter({SLOT: 100})
-
-    def warmed(self):
-        while self.pool.warm(self.arena):
-            pass
-        return len(self.arena.slots)
-
-
 @pytest.mark.parametrize(
-    ("limit", "budget", "used", "slots"), [(168, 42, 40, 10), (168, 42, 142, 3), (168, 42, 165, 0), (50, 42, 4, 10)]
+    ("membership", "files", "expected"),
+    [
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": 64 * MIB}, 64 * MIB),
+        ("0::/job/step", {"job/step/memory.max": 32 * MIB, "job/memory.max": 64 * MIB}, 32 * MIB),
+        ("0::/a:b.service", {"a:b.service/memory.max": "max", "a:b.service/memory.high": 48 * MIB}, 48 * MIB),
+        ("0::/", {"memory.max": 64 * MIB}, 64 * MIB),
+        ("0::/job", {"job/memory.max": "max", "other/memory.max": MIB}, MACHINE),
+        ("5:cpu:/x\n4:memory:/slurm/job\n0::/", {"memory/slurm/memory.limit_in_bytes": 64 * MIB}, 64 * MIB),
+        # A container on cgroup v1 sees the host's path, and has its own group mounted as the root.
+        ("4:memory:/docker/abc", {"memory/memory.limit_in_bytes": 64 * MIB}, 64 * MIB),
+        ("4:memory:/", {"memory/memory.limit_in_bytes": 9223372036854771712}, MACHINE),
+        ("1:name=systemd:/x\n0::/x", {}, MACHINE),
+    ],
 )
-def test_warming_leaves_room_for_the_trainer(monkeypatch, limit, budget, used, slots):
-    node = Node(monkeypatch, limit, budget, used)
-    assert node.warmed() == slots
-    node.pool.detach(node.arena, keep=False)
+def test_the_memory_limit_is_the_lowest_of_the_cgroups(tmp_path, membership, files, expected):
+    (tmp_path / "cgroup").write_text(membership + "\n")
+    for name, value in files.items():
+        (tmp_path / "fs" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "fs" / name).write_text(f"{value}\n")
+    assert budget.memory_limit(tmp_path / "cgroup", tmp_path / "fs") == expected
 
 
-def test_idle_slots_go_back_when_the_trainer_grows_and_one_is_enough_to_save(monkeypatch):
-    node = Node(monkeypatch, 168, 42, 40)
-    assert node.warmed() == 10
-    for node.used, slots in ((100, 10), (118, 6), (118, 6), (162, 0)):
-        node.pool.trim()
-        assert len(node.arena.slots) == slots
-    (slot,) = node.pool.take(node.arena, [SLOT] * 3)
-    assert node.pool.take(node.arena, [SLOT]) == []
-    node.pool.give_back(slot)
-    node.used = 165
-    node.pool.trim()
-    with pytest.raises(DaemonError, match=r"needs 4\.0 MiB for a slot, and only 3\.0 MiB"):
-        node.pool.take(node.arena, [SLOT])
-    node.pool.detach(node.arena, keep=False)
-
-
-def serve_with_little_free(_, store, path):
-    def free():
-        held = (os.stat(link) for link in Path("/proc/self/fd").iterdir() if "memfd" in os.path.realpath(link))
-        return 24 * MIB - sum(status.st_blocks * 512 for status in held)
-
-    pool.free_memory = free
-    serve(Settings(store, Address(path), 1024 * MIB), Path(f"{path}.ready").touch)
-
-
-def test_a_state_streams_through_what_is_free(store, runtime_dir):
-    state = {"weights": torch.randn(16 * MIB)}
-    with Job(serve_with_little_free, None, store, str(runtime_dir / "d.sock")):
-        eventually((runtime_dir / "d.sock.ready").exists)
-        with Client("run", store=store) as client:
-            client.restore(state)
-            for step in (1, 2):
-                client.save(state, step=step).wait()
-                assert 0 < daemon_of(store).slot_bytes <= 13 * MIB
-    assert torch.equal(load("run", store=store)["weights"], state["weights"])
+def test_the_budget_is_a_quarter_of_the_limit_and_never_above_it(monkeypatch):
+    monkeypatch.setattr(budget, "memory_limit", lambda: 8 * GIB)
+    assert [budget.choose_budget(setting) for setting in (None, "", "6g")] == [2 * GIB, 2 * GIB, 6 * GIB]
+    for setting in ("9g", "8"):
+        with pytest.raises(UsageError, match=r"between 1\.0 MiB and the 8\.0 GiB"):
+            budget.choose_budget(setting)

@@ -1,23 +1,26 @@
-"""The way from a trainer's memory to the daemon's: the budget, slow ranks, kills and forks."""
+"""Slots stay within the budget and what is free, whatever slow ranks, kills and forks do."""
 
-import gc
 import os
 import random
 import resource
-import signal
+import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
 
+from ckptd import DaemonError
+from ckptd.daemon.memory import pool
+from ckptd.daemon.server import Settings, serve
+from ckptd.format.shard import HEADER
+from ckptd.ipc.addresses import Address
 from ckptd_client import Client, load
-from ckptd_client.save import capture
 from ckptd_client.save.copier import Copier
-from support.daemons import daemon_of, frozen
+from support.daemons import daemon_of
 from support.jobs import Job, die, eventually, run_alone, run_ranks
 from support.states import assert_same, frozen_copy, train, trained
 
@@ -113,42 +116,6 @@ def test_each_snapshot_holds_one_step_when_ranks_outrun_a_small_budget(store, mo
         assert {float(value) for tensor in saved.values() for value in tensor.unique()} == {step}
 
 
-def forking_workers(rank, store):
-    state = trained(width=1024)
-    with Client("run", store=store, keep_last=1) as client:
-        for epoch in range(25):
-            client.save(state, step=epoch)
-            assert sum(int(batch) for batch in DataLoader(range(4), num_workers=2)) == 6
-    return load("run", store=store, items="model")["model"].keys() == state["model"].state_dict().keys()
-
-
-def test_forked_loader_workers_cause_no_hang_and_no_noise(store):
-    with Job(forking_workers, None, store) as job:
-        assert job.results() == [True]
-        assert job.output() == ""
-
-
-class Forking:
-    def state_dict(self):
-        if not (child := os.fork()):
-            os._exit(gc.isenabled())
-        return {"collects": os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])}
-
-
-def save_forking(rank, store):
-    with Client("run", store=store) as client:
-        client.save({"loader": Forking()}, step=1)
-        after = gc.isenabled()
-        gc.disable()
-        client.save({}, step=2)
-    return after, gc.isenabled()
-
-
-def test_the_garbage_collector_is_left_as_it_was_also_for_a_child(store):
-    assert run_alone(save_forking, store) == (True, False)
-    assert load("run@1", store=store) == {"loader": {"collects": 1}}
-
-
 def leaving_a_child_behind(rank, store, note):
     Client("run", store=store).save(trained(), step=1).wait()
     if not (child := os.fork()):
@@ -171,17 +138,6 @@ def test_a_child_neither_hides_its_parents_death_nor_holds_its_slots(store, tmp_
             child.kill()
 
 
-def test_a_frozen_daemon_holds_up_no_optimizer_step(store):
-    state = trained(width=1024)
-    expected = frozen_copy(state)
-    with Client("run", store=store) as client:
-        pid = daemon_of(store).pid
-        pending = client.save(state, step=1)
-        with frozen(pid):
-            train(state["model"], state["optimizer"], 2)
-        assert_same(load(str(pending.wait()), store=store), expected)
-
-
 def test_slots_are_warm_before_the_first_save(store):
     state = trained(width=1024, steps=0)
     with Client("run", store=store) as client:
@@ -193,48 +149,67 @@ def test_slots_are_warm_before_the_first_save(store):
         assert daemon_of(store).slot_bytes == warm
 
 
-def test_the_daemon_tells_of_a_backlog_only_when_it_has_one(store, monkeypatch):
-    def stage(*arguments, real=capture.Capture._stage, **options):
-        backlogs.append((response := real(*arguments, **options)).backlog)
-        return response
+MIB = 1 << 20
+SLOT = 4 * MIB + HEADER
 
-    monkeypatch.setattr(capture.Capture, "_stage", stage)
-    for elements, expected in (1, False), (32 << 20, True):
-        state, backlogs = {"weights": torch.ones(elements)}, []
-        with Client(f"run-{elements}", store=store) as client:
-            for step in range(3):
+
+class Node:
+    """A pool under a memory limit, of which others use a part."""
+
+    def __init__(self, monkeypatch, limit, budget, used):
+        monkeypatch.setattr(pool, "memory_limit", lambda: limit * MIB)
+        monkeypatch.setattr(pool, "free_memory", lambda: (limit - self.used) * MIB - self.pool.total)
+        self.used, self.pool = used, pool.Pool(budget * MIB, threading.RLock())
+        self.arena = self.pool.attach(0, ("run", 0), lambda _: None)
+        self.arena.plan = Counter({SLOT: 100})
+
+    def warmed(self):
+        while self.pool.warm(self.arena):
+            pass
+        return len(self.arena.slots)
+
+
+@pytest.mark.parametrize(
+    ("limit", "budget", "used", "slots"), [(168, 42, 40, 10), (168, 42, 142, 3), (168, 42, 165, 0), (50, 42, 4, 10)]
+)
+def test_warming_leaves_room_for_the_trainer(monkeypatch, limit, budget, used, slots):
+    node = Node(monkeypatch, limit, budget, used)
+    assert node.warmed() == slots
+    node.pool.detach(node.arena, keep=False)
+
+
+def test_idle_slots_go_back_when_the_trainer_grows_and_one_is_enough_to_save(monkeypatch):
+    node = Node(monkeypatch, 168, 42, 40)
+    assert node.warmed() == 10
+    for node.used, slots in ((100, 10), (118, 6), (118, 6), (162, 0)):
+        node.pool.trim()
+        assert len(node.arena.slots) == slots
+    (slot,) = node.pool.take(node.arena, [SLOT] * 3)
+    assert node.pool.take(node.arena, [SLOT]) == []
+    node.pool.give_back(slot)
+    node.used = 165
+    node.pool.trim()
+    with pytest.raises(DaemonError, match=r"needs 4\.0 MiB for a slot, and only 3\.0 MiB"):
+        node.pool.take(node.arena, [SLOT])
+    node.pool.detach(node.arena, keep=False)
+
+
+def serve_with_little_free(_, store, path):
+    def free():
+        held = (os.stat(link) for link in Path("/proc/self/fd").iterdir() if "memfd" in os.path.realpath(link))
+        return 24 * MIB - sum(status.st_blocks * 512 for status in held)
+
+    pool.free_memory = free
+    serve(Settings(store, Address(path), 1024 * MIB), Path(f"{path}.ready").touch)
+
+
+def test_a_state_streams_through_what_is_free(store, runtime_dir):
+    state = {"weights": torch.randn(16 * MIB)}
+    with Job(serve_with_little_free, None, store, str(runtime_dir / "d.sock")):
+        eventually((runtime_dir / "d.sock.ready").exists)
+        with Client("run", store=store) as client:
+            client.restore(state)
+            for step in (1, 2):
                 client.save(state, step=step).wait()
-        assert any(backlogs) == expected
-
-
-def test_a_slot_that_has_changed_is_only_a_miss(store):
-    state = trained(width=1024)
-    with Client("run", store=store) as client:
-        client.save(state, step=1).wait()
-        for mapping in client._link.attachment._mappings.values():
-            mapping.view[5000:5008] = b"garbled!"
-        fresh = trained(1, width=1024, steps=0)
-        client.restore(fresh)
-    assert_same(frozen_copy(fresh), frozen_copy(state))
-
-
-def interrupted_while_closing(rank, store, interrupted):
-    os.environ["CKPTD_BUDGET"] = f"{8 + rank}MiB"  # so that each rank starts a daemon of its own
-    client = Client("run", store=store)
-    if rank:
-        eventually(interrupted.exists)
-        time.sleep(1.5)  # for a failure record to take effect, if there were one
-        client.save({"own": torch.ones(4)}, step=1).wait()
-        return
-    client.save({"own": torch.zeros(4)}, step=1).wait_staged()
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.3)
-    with pytest.raises(KeyboardInterrupt):
-        client.close()
-    interrupted.touch()
-    time.sleep(0.5)  # for the watcher thread to see the socket close
-
-
-def test_an_interrupted_close_leaves_its_staged_part_to_be_committed(store, tmp_path):
-    run_ranks(interrupted_while_closing, 2, store, tmp_path / "interrupted")
-    assert_same(load("run@1", store=store, rank=0), {"own": torch.zeros(4)})
+                assert 0 < daemon_of(store).slot_bytes <= 13 * MIB
+    assert torch.equal(load("run", store=store)["weights"], state["weights"])

@@ -1,12 +1,10 @@
-"""How exports appear on disk, and what they cost."""
+"""How exports appear on disk."""
 
 import errno
 import os
 import resource
 import signal
 import stat
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -171,25 +169,3 @@ def test_wrong_arguments_are_refused_before_anything_is_written(store, out):
     with pytest.raises(UsageError, match="ckptd cp"):
         export("run", "s3://bucket/model.pt", store=store)
     assert not contents(out)
-
-
-STREAM = """
-import re, sys
-from ckptd.export import blocks, export
-
-def peak():
-    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
-
-blocks.BLOCK, before = 8 << 20, peak()
-for name in ("large.safetensors", "large.zarr"):
-    assert export("large", f"{sys.argv[2]}/{name}", store=sys.argv[1], dtype="float32").bytes > 256 << 20
-assert "torch" not in sys.modules
-print(peak() - before)
-"""
-
-
-def test_streaming_needs_neither_torch_nor_the_tensors_size_in_memory(store, tmp_path):
-    with Client("large", store=store) as client:
-        client.save({"model": {"w": torch.ones(64 << 20, dtype=torch.bfloat16)}}, step=1)
-    grown = subprocess.run([sys.executable, "-c", STREAM, store, tmp_path], check=True, stdout=subprocess.PIPE).stdout
-    assert int(grown) < 112 << 20

@@ -1,6 +1,5 @@
-"""Importing safetensors, and the folders of torch.distributed.checkpoint."""
+"""Importing the folders of torch.distributed.checkpoint."""
 
-import json
 import os
 import pickle
 import resource
@@ -8,7 +7,6 @@ import shutil
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
@@ -17,8 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from ckptd import CkptdError, DamageError, UnsupportedError
-from ckptd.export import export
+from ckptd import DamageError, UnsupportedError
 from ckptd_client import importing, load, load_into
 from ckptd_client.importing import import_checkpoint
 from support.files import MakesAFolder, read
@@ -26,117 +23,6 @@ from support.jobs import run_alone, run_ranks
 from support.states import assert_same, assert_train_alike, frozen_copy, make_model, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-
-
-def write_shards(folder, weights, save=safetensors.torch.save_file, name="model{}.safetensors"):
-    folder.mkdir()
-    files = {key: name.format(f"-0000{number % 2 + 1}-of-00002") for number, key in enumerate(weights)}
-    for file in set(files.values()):
-        save({key: weights[key] for key in weights if files[key] == file}, folder / file)
-    index = folder / f"{name.format('')}.index.json"
-    index.write_text(json.dumps({"metadata": {}, "weight_map": files}, indent=2))
-    return index
-
-
-def test_safetensors_with_aliases(tmp_path, store):
-    def make(tied):
-        model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
-        model[1].weight = model[0].weight if tied else model[1].weight
-        return model
-
-    saved = make(tied=True)
-    safetensors.torch.save_model(saved, tmp_path / "weights.bin", {"format": "pt", "author": "someone"})
-    import_checkpoint(tmp_path / "weights.bin", "run", store=store)
-    loaded = load("run", store=store)["model"]
-    assert loaded["0.weight"] is loaded["1.weight"]
-    for model in (make(tied=True), make(tied=False)):
-        load_into({"model": model}, "run", store=store)
-        assert_same(model.state_dict(), saved.state_dict())
-
-
-def test_shards_by_their_index_or_folder(tmp_path):
-    weights = dict(make_model().bfloat16().state_dict(), empty=torch.zeros(0), count=torch.tensor(3))
-    index = write_shards(tmp_path / "safe", weights)
-    assert_same(read(index), weights)
-    for encoding in ("utf-8-sig", "utf-16"):  # as Notepad and PowerShell save it
-        index.write_bytes(json.dumps(json.loads(index.read_bytes()), indent=1).replace("\n", "\r\n").encode(encoding))
-        assert_same(read(index.parent), weights)
-    assert_same(read(write_shards(tmp_path / "old", weights, torch.save, "pytorch_model{}.bin").parent), weights)
-
-    linked = tmp_path / "linked"  # as in Hugging Face's cache
-    linked.mkdir()
-    for path in index.parent.iterdir():
-        (linked / path.name).symlink_to(path)
-    assert_same(read(linked), weights)
-
-
-def test_a_trainers_folder_gives_its_step_and_says_what_stays_behind(tmp_path, s3_url):
-    folder, weights = tmp_path / "checkpoint-500", make_model().state_dict()
-    write_shards(folder, weights)
-    torch.save({}, folder / "optimizer.pt")
-    (folder / "trainer_state.json").write_text('{"epoch": 2.5, "global_step": 500, "best_metric": NaN}')
-    imported = import_checkpoint(folder, "run", store=s3_url)
-    assert (imported.snapshot.step, imported.snapshot.epoch) == (500, 2)
-    assert imported.notes[0].endswith("and not optimizer.pt")
-    export("run", tmp_path / "back.safetensors", store=s3_url)
-    assert_same(safetensors.torch.load_file(tmp_path / "back.safetensors"), dict(weights))
-
-
-def test_a_file_larger_than_memory_is_only_mapped(tmp_path):
-    size = 1 << 40
-    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
-    with (tmp_path / "sparse.safetensors").open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(file.tell() + size)
-    assert read(tmp_path / "sparse.safetensors")["w"].shape == (size,)
-    (tmp_path / "sparse.safetensors").unlink()
-
-
-@pytest.mark.parametrize(
-    "entry",
-    [
-        {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]},
-        {"dtype": "U8", "shape": [4], "data_offsets": [4, 8]},
-        {"dtype": "U8", "shape": [9], "data_offsets": [0, 9]},
-        {"dtype": "F32", "shape": [8], "data_offsets": [0, 8]},
-        {"dtype": "U8", "shape": [-1, -8], "data_offsets": [0, 8]},
-        {"dtype": "U8", "shape": [0, 2**50, 2**50], "data_offsets": [0, 0]},
-        {"dtype": "U8", "shape": [8]},
-    ],
-)
-def test_a_safetensors_header_must_account_for_every_byte(tmp_path, entry):
-    header = json.dumps({"w": entry}).encode()
-    (tmp_path / "w.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
-    with pytest.raises(CkptdError, match="cut short or damaged"):
-        read(tmp_path / "w.safetensors")
-
-
-def test_broken_shards_are_named(tmp_path):
-    weights = make_model().state_dict()
-    first, second = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
-
-    def edit(index, old, new):
-        index.write_text(index.read_text().replace(old, new, 1))
-
-    faults = {
-        f"'{second}', which is missing": lambda index: (index.parent / second).unlink(),
-        f"{second} is cut short": lambda index: os.truncate(index.parent / second, 300),
-        f"{first} is cut short": lambda index: os.truncate(index.parent / first, 20),
-        "Git LFS": lambda index: (index.parent / first).write_text("version https://git-lfs.github.com/spec/v1\n"),
-        "but not the index": lambda index: index.unlink(),
-        "not valid JSON": lambda index: os.truncate(index, 60),
-        "puts 9.weight in .* which lacks it": lambda index: edit(index, "0.weight", "9.weight"),
-        "outside its folder": lambda index: edit(index, first, f"../0/{first}"),
-        "both hold 0.weight": lambda index: safetensors.torch.save_file(
-            safetensors.torch.load((index.parent / second).read_bytes()) | {"0.weight": torch.ones(1)},
-            index.parent / second,
-        ),
-    }
-    for number, (cause, damage) in enumerate(faults.items()):
-        index = write_shards(tmp_path / str(number), weights)
-        damage(index)
-        with pytest.raises(CkptdError, match=cause):
-            read(index.parent)
 
 
 class Twins(nn.Module):

@@ -11,8 +11,6 @@ from ckptd.errors import MismatchError, UnsupportedError
 from support.jobs import run_alone, run_ranks
 from support.states import assert_same, frozen_copy, make_model, train
 
-pytest_plugins = ["support.runs"]
-
 
 def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"{package} is not installed")

@@ -1,0 +1,53 @@
+"""Unchanged shards are shared with earlier snapshots."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from ckptd_client import Client, load
+from support.daemons import daemon_of
+from support.states import assert_same, frozen_copy, train
+
+
+def files(folder):
+    return [path for path in Path(folder).rglob("*") if path.is_file()]
+
+
+def adapted():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 3000), nn.Linear(3000, 3000), nn.Linear(3000, 4))
+    model[1].requires_grad_(False)
+    return {"model": model, "optimizer": torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)}
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_unchanged_shards_are_shared_two_saves_apart(store, compress):
+    state, snapshots, expected = adapted(), [], []
+    with Client("run", store=store, compress=compress) as client:
+        for step in range(5):
+            train(state["model"], state["optimizer"])
+            expected.append(frozen_copy(state))
+            snapshots.append(Path(store, "run", client.save(state, step=step).wait().id))
+            if step == 2:  # a file that is no longer as written must not be passed on
+                with (snapshots[1] / "rank-00000/float32/c.0").open("ab") as shard:
+                    shard.write(b"!")
+    inodes = [[path.stat().st_ino for path in sorted(each.glob("*/float32/c.*"))] for each in snapshots]
+    shared = [[a == b for a, b in zip(inodes[step], inodes[step + 2], strict=True)] for step in range(3)]
+    assert shared == [[True] * 4 + [False], [False] + [True] * 3 + [False], [True] * 4 + [False]]
+    assert set(inodes[3]).isdisjoint(inodes[4])
+    for path in files(snapshots[0]):
+        path.unlink()
+    for step in 2, 3, 4:
+        assert_same(load(f"run@{step}", store=store), expected[step])
+
+
+def test_unchanged_shards_are_copied_on_the_server(s3_url):
+    state = adapted()
+    with Client("run", store=s3_url, keep_last=2) as client:
+        for step in range(3):
+            train(state["model"], state["optimizer"])
+            snapshot = client.save(state, step=step).wait()
+        assert daemon_of(s3_url).reused_bytes > 0.8 * snapshot.bytes
+    assert_same(load("run", store=s3_url), frozen_copy(state))

@@ -1,0 +1,25 @@
+"""Tidying up between a launch's saves."""
+
+from ckptd.daemon.launch import Launch
+from ckptd.daemon.resources import Resources
+from ckptd.format import keys
+from ckptd.repository.retention import Policy
+from support.jobs import eventually
+from support.memory import MemoryStore, commit, new_launch
+
+
+def test_a_long_prune_counts_as_progress_for_the_saves_behind_it():
+    class Watched(MemoryStore):
+        def delete(self, doomed):
+            seen.extend(launch.progress for key in doomed if key in commits)
+            super().delete(doomed)
+
+    resources, seen = Resources(Watched(), 1 << 20), []
+    ledger = new_launch(resources.repository)
+    commits = [keys.commit_key("run", commit(ledger, step, step).id) for step in range(1, 6)]
+    with resources.lock:
+        launch = Launch(resources, "run", ledger.launch, 1, 60, lambda: None)
+        launch.policy, launch._lineage = Policy(keep_last=1), "line"
+        launch._tidy_soon()
+    eventually(lambda: launch.finished)
+    assert len(set(seen)) == 4
