@@ -39,8 +39,8 @@ def tie_optimizers(state: dict[str, Any], notes: list[str], keep_names: bool) ->
     optimizers = {item: value for item, value in state.items() if is_optimizer(value)}
     for item, saved in optimizers.items():
         names = _parameter_names(saved)
-        spellings = [names] if keep_names else [dict(zip(names, bare_names(names.values()).values(), strict=False))]
-        fits = {model: each for model in models for each in (names, *spellings) if _fits(saved, each, models[model])}
+        bare = names if keep_names else dict(zip(names, bare_names(names.values()).values(), strict=False))
+        fits = {model: each for model in models for each in (names, bare) if _fits(saved, each, models[model])}
         owner = next(iter(fits)) if len(fits) == 1 else "model" if len(optimizers) == 1 else None
         if owner not in fits or saved.keys() != {"state", "param_groups"}:
             reason = "its names do not single out a model in the file" if names else "the file does not name them"

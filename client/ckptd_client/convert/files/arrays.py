@@ -22,38 +22,13 @@ from ckptd_client.state.composites import put_together
 
 CONSTANTS = {f"torch.{name}": each for name, each in vars(torch).items() if type(each) in (torch.dtype, torch.qscheme)}
 
-_STORAGES = {
-    "Untyped": torch.uint8,
-    "Bool": torch.bool,
-    "Byte": torch.uint8,
-    "Char": torch.int8,
-    "Short": torch.int16,
-    "Int": torch.int32,
-    "Long": torch.int64,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Float": torch.float32,
-    "Double": torch.float64,
-    "ComplexFloat": torch.complex64,
-    "ComplexDouble": torch.complex128,
-    "QInt8": torch.int8,
-    "QUInt8": torch.uint8,
-    "QUInt4x2": torch.uint8,
-    "QUInt2x4": torch.uint8,
-    "QInt32": torch.int32,
-}
 _MOST_REPEATED = 4 << 30
 """Bytes by which an expanded tensor may outgrow its storage."""
-_REFUSALS = {
-    "torch._utils._rebuild_meta_tensor_no_storage": "was saved on the meta device, so it has no values",
-}
 
 
 class Storage(NamedTuple):
     data: torch.Tensor
     dtype: torch.dtype
-    kind: str = ""
-    """The name of its class, which alone tells the quantized dtypes apart."""
 
 
 def as_bytes(data: memoryview) -> torch.Tensor:
@@ -67,12 +42,9 @@ def elements_of(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return data[: count * dtype.itemsize].view(dtype) if count else torch.empty(0, dtype=dtype)
 
 
-def storage_kind(storage_type: Any) -> str:
-    return str(name_of(storage_type)).rpartition(".")[2].removesuffix("Storage")
-
-
 def storage_dtype(storage_type: Any) -> torch.dtype:
-    return _STORAGES[storage_kind(storage_type)]
+    name = str(name_of(storage_type)).rpartition(".")[2]
+    return torch.uint8 if name == "UntypedStorage" else torch.serialization.StorageType(name).dtype
 
 
 def attributes(record: Record) -> dict[Any, Any]:
@@ -86,7 +58,8 @@ def refusal(record: Record) -> str | None:
     kinds = [str(name_of(each)) for each in (record, *record.args[:2])]
     if any(kind.endswith((".DTensor", ".ShardedTensor")) for kind in kinds):
         return "is one rank's piece of a sharded tensor (import a DCP folder or a full state_dict instead)"
-    return _REFUSALS.get(record.name)
+    meta = record.name == "torch._utils._rebuild_meta_tensor_no_storage"
+    return "was saved on the meta device, so it has no values" if meta else None
 
 
 def essentials(record: Record) -> tuple[str, tuple[Any, ...], Any]:
@@ -106,6 +79,8 @@ def essentials(record: Record) -> tuple[str, tuple[Any, ...], Any]:
 
 def _tensor(storage: Storage, offset: int, size: Any, stride: Any, learns: bool = False, *rest: Any) -> torch.Tensor:
     dtype = next((each for each in rest if isinstance(each, torch.dtype)), storage.dtype)
+    if str(dtype).startswith("torch.q"):  # torch makes such a view, and crashes when it is used
+        raise ValueError(f"{dtype} without a scale")
     flags = rest[-1] if len(rest) > 1 and isinstance(rest[-1], dict) else {}
     flat = elements_of(storage.data, dtype)
     tensor = flat.as_strided(size, stride, offset + flat.storage_offset())
@@ -123,13 +98,15 @@ def _sparse(layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
 
 
 def _quantized(storage: Storage, offset: int, size: Any, stride: Any, scheme: tuple[Any, ...], *_: Any) -> Any:
-    packed = storage.kind in ("QUInt4x2", "QUInt2x4")
-    codes = storage.data if packed else _tensor(storage, offset, size, stride).contiguous()
+    name = str(storage.dtype).removeprefix("torch.")
+    integers = torch.int32 if storage.dtype.itemsize == 4 else torch.uint8
+    packed = name in ("quint4x2", "quint2x4")
+    codes = storage.data if packed else _tensor(Storage(storage.data, integers), offset, size, stride).contiguous()
     kinds = (torch.float64, torch.int64)
     scales, zeros = (
         torch.as_tensor(each, dtype=None if scheme[3:] else k) for each, k in zip(scheme[1:3], kinds, strict=True)
     )
-    details = [storage.kind.lower(), list(size), scheme[3] if scheme[3:] else None]
+    details = [name, list(size), scheme[3] if scheme[3:] else None]
     return put_together("quantized", [codes, scales, zeros], details, torch.device("cpu"))
 
 

@@ -1,4 +1,7 @@
-"""A folder that `torch.distributed.checkpoint` wrote, on any number of ranks. Its metadata is read as records."""
+"""A folder that `torch.distributed.checkpoint` wrote, on any number of ranks.
+
+DCP's own reader runs code from the folder: it unpickles the metadata, and every value that is not a tensor.
+"""
 
 import mmap
 import os
@@ -11,13 +14,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckptd.errors import CkptdError, DamageError, StoreError, UnsupportedError, printable, some
+from ckptd.errors import DamageError, StoreError, UnsupportedError, printable, some
 from ckptd.format import limits
 from ckptd.format.boxes import Box, tiles
-from ckptd.format.decoder import MALFORMED
 from ckptd.system.units import format_size
 from ckptd_client.convert.files.arrays import CONSTANTS
-from ckptd_client.convert.files.inputs import Inputs, beside, shown
+from ckptd_client.convert.files.inputs import Inputs, as_damage, beside, shown
 from ckptd_client.convert.files.pickles import name_of, unpickle
 from ckptd_client.convert.files.torch_file import ZIP, read_torch
 from ckptd_client.runtime.tensors import as_bits
@@ -59,7 +61,7 @@ def read_dcp(inputs: Inputs, folder: Path) -> Any:
     if name_of(metadata) != "torch.distributed.checkpoint.metadata.Metadata":
         found = printable(name_of(metadata) or type(metadata).__name__)
         raise UnsupportedError(f"{shown(listing)} is a pickled {found:.200}, not DCP's Metadata; none of it was run")
-    try:
+    with as_damage(f"{shown(listing)} is malformed"):
         entries = [entry for entry in _entries(metadata.state) if not _is_excluded(inputs, entry.path)]
         state = _Flattened()
         for entry, value in zip(entries, _Reader(inputs, listing).values(entries), strict=True):
@@ -68,10 +70,6 @@ def read_dcp(inputs: Inputs, folder: Path) -> Any:
                 inner = inner.setdefault(key, _Flattened())
             inner[entry.path[-1]] = value
         return _unflattened(state, "", inputs.notes)
-    except CkptdError:
-        raise
-    except MALFORMED as error:
-        raise DamageError(f"{shown(listing)} is malformed: {error!r:.200}") from error
 
 
 def _entries(metadata: dict[str, Any]) -> list[_Entry]:

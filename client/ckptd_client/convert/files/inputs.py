@@ -4,11 +4,13 @@ import contextlib
 import mmap
 import os
 import stat
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ckptd.errors import DamageError, NotFoundError, StoreError, UsageError, printable, some
+from ckptd.errors import CkptdError, DamageError, NotFoundError, StoreError, UsageError, printable, some
+from ckptd.format.decoder import MALFORMED
 from ckptd.system import globs
 
 
@@ -50,10 +52,8 @@ class Inputs:
         for path, before in self._opened.items():
             with contextlib.suppress(OSError):
                 now = os.stat(path)
-                if now.st_ino == before.st_ino and (now.st_size, now.st_mtime_ns) != (
-                    before.st_size,
-                    before.st_mtime_ns,
-                ):
+                touched = now.st_size != before.st_size or now.st_mtime_ns != before.st_mtime_ns
+                if touched and now.st_ino == before.st_ino:
                     changed.append(path)
         return changed
 
@@ -79,6 +79,17 @@ def beside(listing: Path, name: str) -> Path:
     if not os.path.exists(listing.parent / relative):
         raise DamageError(f"{shown(listing)} names {name!r:.200}, which is missing from its folder")
     return listing.parent / relative
+
+
+@contextlib.contextmanager
+def as_damage(message: str, *others: type[Exception]) -> Iterator[None]:
+    """Report what a file of the wrong shape raises on its way through."""
+    try:
+        yield
+    except CkptdError:
+        raise
+    except (*MALFORMED, *others) as error:
+        raise DamageError(f"{message}: {error!r:.200}") from error
 
 
 def shown(path: Path) -> str:

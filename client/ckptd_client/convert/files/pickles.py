@@ -2,6 +2,11 @@
 
 Every name in it stands for an inert class, and every call gives a record of that call. So nothing is imported, and
 no object of the program is reachable. `ckptd_client.convert.files.rebuild` then makes values of the records it knows.
+
+`torch.load(weights_only=True, mmap=True)` cannot do this job, even with safe globals (torch 2.7 and 2.13). It refuses
+protocols 4 and 5, deques and the form before torch 1.6, and cannot leave out a value that needs code. It returns wrong
+tensors from an archive that was packed again, and its writable mapping must fit in memory. It calls what it allows with
+the file's arguments, so a small file can ask `bytearray` for any amount of memory, or `ndarray` for raw pointers.
 """
 
 import io

@@ -16,12 +16,11 @@ from typing import Any
 
 import torch
 
-from ckptd.errors import CkptdError, DamageError, UnsupportedError, printable, some
+from ckptd.errors import UnsupportedError, printable, some
 from ckptd.format import limits
-from ckptd.format.decoder import MALFORMED
 from ckptd.format.values import FACTORIES
 from ckptd_client.convert.files import arrays
-from ckptd_client.convert.files.inputs import Inputs
+from ckptd_client.convert.files.inputs import Inputs, as_damage
 from ckptd_client.convert.files.pickles import Persistent, Record, name_of
 from ckptd_client.runtime import _torch
 
@@ -115,12 +114,8 @@ class Rebuilder:
         """The first name that is not data, by the path where it is used."""
 
     def run(self, root: Any, path: str = "") -> Any:
-        try:
+        with as_damage(f"{self._where} holds a malformed value", MemoryError):
             value = self._value(root, path, 0)
-        except CkptdError:
-            raise
-        except (*MALFORMED, MemoryError) as error:
-            raise DamageError(f"{self._where} holds a malformed value: {error!r:.200}") from error
         if "" in self._needed:
             raise UnsupportedError(
                 f"{self._where} is a pickled {printable(self._needed['']):.200}, and loading that would run code. "
@@ -245,7 +240,7 @@ class Rebuilder:
         dtype, data = arrays.storage_dtype(storage_type), self._storages[key]
         if view := rest[2] if len(rest) > 2 else None:  # before torch 0.4.1, a storage could be part of another
             data = data[view[1] * dtype.itemsize : (view[1] + view[2]) * dtype.itemsize]
-        return arrays.Storage(data, dtype, arrays.storage_kind(storage_type))
+        return arrays.Storage(data, dtype)
 
     def _needs(self, name: str, path: str) -> object:
         """Go on without the value, so that one message can name all that is needed."""

@@ -1,7 +1,7 @@
 """A safetensors file: the header's length, a JSON header, and the tensors end to end.
 
-The library's own tensors would need a writable mapping, which must fit in memory, and it takes a type that is newer
-than itself for damage.
+The library's tensors need a writable mapping, which must fit in memory. Its header reader does not tell where a tensor
+lies, and takes a type that is newer than itself for damage.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""What `torch.save` writes: a zip archive, or before torch 1.6 a row of pickles. Tensors stay in the file."""
+"""What `torch.save` writes: a zip archive, or before torch 1.6 a row of pickles. Tensors stay in the file.
+
+torch's own zip reader is private, copies what it reads, and does not verify the checksums.
+"""
 
 import struct
 import zipfile
@@ -6,17 +9,17 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from ckptd.errors import CkptdError, DamageError, UnsupportedError, UsageError, printable, some
-from ckptd.format.decoder import MALFORMED
+from ckptd.errors import DamageError, UnsupportedError, UsageError, printable, some
 from ckptd.system.threads import run_each
 from ckptd_client.convert.files.arrays import storage_dtype
-from ckptd_client.convert.files.inputs import Inputs
+from ckptd_client.convert.files.inputs import Inputs, as_damage
 from ckptd_client.convert.files.pickles import Window, unpickle
 from ckptd_client.convert.files.rebuild import Rebuilder
 
 ZIP = b"PK\x03\x04"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _CHECKERS = 8
+_BIG_ENDIAN = "was saved on a big-endian machine; load it with torch and save it again"
 
 _Contents = tuple[Any, Callable[[str], memoryview]]
 """A pickle's records, and the bytes of each storage by key."""
@@ -24,12 +27,8 @@ _Contents = tuple[Any, Callable[[str], memoryview]]
 
 def read_torch(inputs: Inputs, data: memoryview, where: str, path: str = "") -> Any:
     """The value in `data`, which stands at `path` of what is imported."""
-    try:
+    with as_damage(f"{where} is cut short or damaged", zipfile.BadZipFile, zlib.error, EOFError):
         root, storage = _zipped(data, where) if data[:4] == ZIP else _legacy(data, where)
-    except CkptdError:
-        raise
-    except (*MALFORMED, zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise DamageError(f"{where} is cut short or damaged: {error!r:.200}") from error
     return Rebuilder(inputs, where, storage).run(root, path)
 
 
@@ -52,13 +51,13 @@ def _zipped(data: memoryview, where: str) -> _Contents:
     contents = {name: _member(archive, data, member) for name, member in members.items()}
 
     def check(name: str) -> None:
-        # torch.load does not look at these. They are zero if the writer had them turned off.
+        # Checksums are zero if the writer had them turned off.
         if members[name].CRC and zlib.crc32(contents[name]) != members[name].CRC:
             raise DamageError(f"{where} is damaged: its record {printable(name):.200} does not match its checksum")
 
     run_each(check, members, _CHECKERS if len(data) > 16 << 20 else 1)
     if bytes(contents.get("byteorder", b"")) == b"big":
-        raise UnsupportedError(f"{where} was saved on a big-endian machine; load it with torch and save it again")
+        raise UnsupportedError(f"{where} {_BIG_ENDIAN}")
     return unpickle(contents["data.pkl"], where)[0], lambda key: contents[f"data/{key}"]
 
 
@@ -78,7 +77,7 @@ def _legacy(data: memoryview, where: str) -> _Contents:
     _, position = unpickle(data, where, position)
     system, position = unpickle(data, where, position)
     if not system["little_endian"]:
-        raise UnsupportedError(f"{where} was saved on a big-endian machine; load it with torch and save it again")
+        raise UnsupportedError(f"{where} {_BIG_ENDIAN}")
     references: list[Any] = []
     root, position = unpickle(data, where, position, references)
     keys, position = unpickle(data, where, position)

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from ckptd import DamageError, UnsupportedError
-from ckptd_client import importing, load, load_into
+from ckptd_client import load, load_into
 from ckptd_client.importing import import_checkpoint
 from support.files import MakesAFolder, read
 from support.jobs import run_alone, run_ranks
@@ -66,7 +66,7 @@ def test_a_sharded_dcp_restores_by_name(tmp_path, store, monkeypatch):
         restored = {name: (p.detach(), optimizer.state[p]["exp_avg"]) for name, p in model.named_parameters()}
         assert_same(restored, expected)
         assert optimizer.param_groups[0]["lr"] == 0.25
-        monkeypatch.setattr(importing.dcp, "JOIN_IN_MEMORY", 0)
+        monkeypatch.setattr("ckptd_client.convert.files.dcp.JOIN_IN_MEMORY", 0)
     others = {"columns": torch.arange(20.0).view(4, 5).bfloat16(), "best": np.float32(0.5)}
     assert_same(load("nested", store=store, items=others), others)
     with pytest.raises(UnsupportedError, match="one rank's piece"):
