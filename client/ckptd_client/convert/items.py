@@ -130,7 +130,7 @@ def _without_wrappers(value: Any, item: str, notes: list[str]) -> Any:
     notes.append(f"dropped wrapper names in {item} (--keep-names to avoid it): {some(changed, 2)}")
     bare: Any = OrderedDict((new, value[old]) for old, new in names.items())
     if isinstance(versions := getattr(value, "_metadata", None), dict):
-        bare._metadata = _versions(versions, names)
+        bare._metadata = _versions(versions, names)  # noqa: SLF001
     return bare
 
 

@@ -79,7 +79,7 @@ def essentials(record: Record) -> tuple[str, tuple[Any, ...], Any]:
 
 def _tensor(storage: Storage, offset: int, size: Any, stride: Any, learns: bool = False, *rest: Any) -> torch.Tensor:
     dtype = next((each for each in rest if isinstance(each, torch.dtype)), storage.dtype)
-    if str(dtype).startswith("torch.q"):  # torch makes such a view, and crashes when it is used
+    if str(dtype).startswith("torch.q"):  # torch would make the view, and fail only when it is used
         raise ValueError(f"{dtype} without a scale")
     flags = rest[-1] if len(rest) > 1 and isinstance(rest[-1], dict) else {}
     flat = elements_of(storage.data, dtype)

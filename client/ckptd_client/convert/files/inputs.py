@@ -88,7 +88,7 @@ def as_damage(message: str, *others: type[Exception]) -> Iterator[None]:
         yield
     except CkptdError:
         raise
-    except (*MALFORMED, *others) as error:
+    except MALFORMED + others as error:
         raise DamageError(f"{message}: {error!r:.200}") from error
 
 
