@@ -5,7 +5,8 @@ import math
 from typing import Any
 
 from ckptd.errors import some
-from ckptd_client.convert.items import is_lightning, is_optimizer, unwrapped
+from ckptd_client.convert.items import is_lightning, unwrapped
+from ckptd_client.state.optimizers import is_optimizer_state
 
 _STEPS = ("global_step", "global_steps", "step", "steps", "iteration", "iter", "iter_num", "num_updates", "num_steps")
 _EPOCHS = ("epoch", "current_epoch", "last_epoch")
@@ -80,7 +81,8 @@ def _count(value: Any) -> int | None:
 
 
 def _optimizer_steps(saved: dict[Any, Any]) -> int | None:
-    states = [state for each in (saved, *saved.values()) if is_optimizer(each) for state in each["state"].values()]
+    optimizers = filter(is_optimizer_state, (saved, *saved.values()))
+    states = [state for each in optimizers for state in each["state"].values()]
     counts = [_count(state.get("step")) for state in states if isinstance(state, dict)]
     return max((count for count in counts if count is not None), default=None)
 

@@ -11,8 +11,8 @@ from ckptd.errors import UnsupportedError, UsageError, printable, some
 from ckptd.format import limits
 from ckptd_client.convert import lightning_items
 from ckptd_client.convert.files.inputs import Inputs, shown
-
-_NEVER_A_USERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+from ckptd_client.runtime._torch import PARALLEL, PRIVATE_WRAPPERS
+from ckptd_client.state.optimizers import is_optimizer_state
 
 
 def is_weights(value: Any) -> bool:
@@ -22,15 +22,6 @@ def is_weights(value: Any) -> bool:
         and any(isinstance(each, torch.Tensor) for each in value.values())
         and all(isinstance(key, str) for key in value)
         and (hasattr(value, "_metadata") or all(_is_weight(key, each) for key, each in value.items()))
-    )
-
-
-def is_optimizer(value: Any) -> bool:
-    groups = value.get("param_groups") if isinstance(value, dict) else None
-    return (
-        isinstance(groups, list)
-        and isinstance(value.get("state"), dict)
-        and all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups)
     )
 
 
@@ -50,8 +41,8 @@ def unwrapped(saved: Any) -> tuple[Any, str]:
 def into_items(saved: Any, inputs: Inputs, item: str | None, keep_names: bool) -> dict[str, Any]:
     if isinstance(saved, dict) and not saved:
         raise UsageError(f"{shown(inputs.path)} holds nothing to import")
-    if item is not None or not isinstance(saved, dict) or is_optimizer(saved):
-        state = {item if item is not None else "optimizer" if is_optimizer(saved) else "value": saved}
+    if item is not None or not isinstance(saved, dict) or is_optimizer_state(saved):
+        state = {item if item is not None else "optimizer" if is_optimizer_state(saved) else "value": saved}
     elif is_lightning(saved) and not keep_names:
         state = lightning_items.split(saved, torch.nn.Module())
         inputs.notes.append(f"a Lightning checkpoint, so its items are those of a Lightning run: {some(state)}")
@@ -70,11 +61,11 @@ def bare_names(names: Iterable[str]) -> dict[str, str]:
     """
     parts = {name: name.split(".") for name in names}
     parts = {
-        name: [part for part in each[:-1] if part not in _NEVER_A_USERS] + each[-1:] for name, each in parts.items()
+        name: [part for part in each[:-1] if part not in PRIVATE_WRAPPERS] + each[-1:] for name, each in parts.items()
     }
     depth = int("n_averaged" in parts)
     inner = [each for name, each in parts.items() if name != "n_averaged"]
-    if all(each[:-1][: depth + 1] == ["module"] * (depth + 1) for each in inner):
+    if all(each[:-1][: depth + 1] == [PARALLEL] * (depth + 1) for each in inner):
         for each in inner:
             del each[0]
     return {name: ".".join(each) for name, each in parts.items()}
@@ -130,7 +121,7 @@ def _without_wrappers(value: Any, item: str, notes: list[str]) -> Any:
     notes.append(f"dropped wrapper names in {item} (--keep-names to avoid it): {some(changed, 2)}")
     bare: Any = OrderedDict((new, value[old]) for old, new in names.items())
     if isinstance(versions := getattr(value, "_metadata", None), dict):
-        bare._metadata = _versions(versions, names)  # noqa: SLF001
+        bare._metadata = _versions(versions, names)
     return bare
 
 

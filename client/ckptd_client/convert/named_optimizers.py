@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckptd_client.convert.items import bare_names, is_optimizer, is_weights
+from ckptd_client.convert.items import bare_names, is_weights
+from ckptd_client.state.optimizers import is_optimizer_state
 
 
 class ImportedModule(nn.Module):
@@ -36,7 +37,7 @@ class ImportedOptimizer(torch.optim.Optimizer):
 def tie_optimizers(state: dict[str, Any], notes: list[str], keep_names: bool) -> None:
     """Replace each such optimizer in `state`, and its model, with a stand-in."""
     models = {item: value for item, value in state.items() if is_weights(value)}
-    optimizers = {item: value for item, value in state.items() if is_optimizer(value)}
+    optimizers = {item: value for item, value in state.items() if is_optimizer_state(value)}
     for item, saved in optimizers.items():
         names = _parameter_names(saved)
         bare = names if keep_names else dict(zip(names, bare_names(names.values()).values(), strict=False))

@@ -26,6 +26,7 @@ from ckptd_client.state.placement import Placements
 
 Place = Callable[[Source, Any], torch.Tensor]
 """Gives the tensor that a stored one goes into, given the live value in its position."""
+ON_META = "is on the meta device: call to_empty(device=...) before restoring"
 
 
 class Filler(Decoder):
@@ -66,6 +67,11 @@ class Filler(Decoder):
         self._sharers = ()
         self._attributes(tree, tensor, tensor, 0)
 
+    def layer_versions(self, held: Held) -> dict[str, Any]:
+        """The `_metadata` of a saved state_dict, merged over the ranks."""
+        attributes = [self.decode(node[2]) or {} for node, _ in held.versions if tag_of(node) == "OrderedDict"]
+        return {key: value for each in attributes for key, value in (each.get("_metadata") or {}).items()}
+
     def source(self, name: str, holders: frozenset[int], live: Any, sharers: Collection[int] = ()) -> Source:
         return self.catalog.source(name, holders, (live is not None and self.sharers_of(live, name)) or sharers)
 
@@ -93,7 +99,7 @@ class Filler(Decoder):
             return False
         local, box = self._local(target, path)
         if local.is_meta:
-            self.problems.append(f"{printable(path)} is on the meta device: call to_empty(device=...) before restoring")
+            self.problems.append(f"{printable(path)} {ON_META}")
             return False
         if type(local) not in PLAIN or local.layout is not torch.strided or local.is_quantized:
             raise UnsupportedError(f"cannot restore into {printable(path)}: it is not a plain, dense tensor")

@@ -1,4 +1,4 @@
-"""Every use of torch's private or optional parts. Where one is missing or behaves otherwise, a slower way is taken."""
+"""The use of torch's private or optional parts. Where one is missing or behaves otherwise, a slower way is taken."""
 
 import contextlib
 import sys
@@ -14,18 +14,14 @@ from torch.optim import Optimizer
 F = TypeVar("F", bound=Callable[..., Any])
 
 _USUAL = frozenset([torch.Tensor, nn.Parameter, type(None)])
-_MARKS: tuple[str, ...] = (
-    "__",
-    "_ckptd",
-    "_is_param",
-    "_dynamo",
-    "_fsdp",
-    "_in_backward_",
-    "_optimizer_",
-    "_is_hf_",
-    "_hf_",
-)
-_MARKS += ("ds_", "_hp_mapping", "_index_in_param_group", "param_idx_in_group", "grad_accum", "cpu_data", "main_grad")
+_TORCH_MARKS = ("_is_param", "_dynamo", "_fsdp", "_in_backward_", "_optimizer_")
+_ENGINE_MARKS = ("ds_", "_hp_mapping", "_index_in_param_group", "param_idx_in_group", "grad_accum", "cpu_data")
+_MARKS = ("__", "_ckptd", "_is_hf_", "_hf_", "main_grad", *_TORCH_MARKS, *_ENGINE_MARKS)
+
+PARALLEL, COMPILED, RECOMPUTED = "module", "_orig_mod", "_checkpoint_wrapped_module"
+"""What DDP, `torch.compile` and activation checkpointing call the module that they wrap."""
+PRIVATE_WRAPPERS = (COMPILED, RECOMPUTED, "_fsdp_wrapped_module")
+"""Unlike `PARALLEL`, these are never a user's own names."""
 
 FALLBACKS: dict[str, Callable[..., Any]] = {}
 """By name, what stands in for each function here that this torch might not support."""
@@ -130,79 +126,15 @@ def describe_placement(placement: Any) -> tuple[str, int, int]:
 def wrapper_children() -> list[tuple[tuple[type, ...], str]]:
     """The classes that only wrap a module, each with the name that it gives to that module."""
     return [
-        ((nn.DataParallel, nn.parallel.DistributedDataParallel), "module"),
-        (loaded("torch._dynamo.eval_frame", "OptimizedModule"), "_orig_mod"),
-        (
-            loaded("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"),
-            "_checkpoint_wrapped_module",
-        ),
+        ((nn.DataParallel, nn.parallel.DistributedDataParallel), PARALLEL),
+        (loaded("torch._dynamo.eval_frame", "OptimizedModule"), COMPILED),
+        (loaded("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"), RECOMPUTED),
     ]
-
-
-def fsdp1_classes() -> tuple[type, ...]:
-    return loaded("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
-
-
-def is_in_fsdp(module: nn.Module) -> bool:
-    """Whether FSDP1 or FSDP2 manages this module."""
-    return "_is_fsdp_managed_module" in vars(module)
-
-
-def fsdp_slots() -> dict[int, Any] | None:
-    """FSDP2's record of each parameter that it shards, with its group, by `id`. None if they cannot be found."""
-    slots: dict[int, Any] = {}
-    if not (kinds := loaded("torch.distributed.fsdp", "FSDPModule")):
-        return slots
-    try:
-        for module in list(sys.modules["torch.distributed._composable_state"]._module_state_mapping):
-            state = module._get_fsdp_state() if isinstance(module, kinds) else None  # type: ignore[attr-defined]
-            groups = state and getattr(state, "_fsdp_param_groups", None)
-            for group in filter(None, [state and state._fsdp_param_group] if groups is None else groups):
-                for each in group.fsdp_params:
-                    _ = each.unsharded_accumulated_grad, each.init_unsharded_param, group._partial_reduce_output
-                    slots[id(each.sharded_param)] = each, group
-    except (AttributeError, KeyError):
-        return None
-    return slots
-
-
-def unreduced_gradient(slot: Any) -> torch.Tensor | None:
-    """What a rank has accumulated while `set_requires_gradient_sync` was off."""
-    unsharded, waiting = getattr(slot[0], "_unsharded_param", None), vars(slot[0]).get("_ckptd_gradient")
-    places = slot[0].unsharded_accumulated_grad, waiting if unsharded is None else unsharded.grad
-    return next((each for each in places if each is not None), None)
-
-
-def is_half_reduced(slot: Any) -> bool:
-    """Whether a rank has accumulated gradients while `set_requires_all_reduce` was off."""
-    return slot[1]._partial_reduce_output is not None
-
-
-def set_unreduced_gradient(slot: Any, gradient: torch.Tensor | None) -> None:
-    """The newest torch keeps it only on the unsharded parameter, which the first forward pass makes."""
-    record, group = slot
-    group._partial_reduce_output = None
-    if "unsharded_accumulated_grad" in vars(record):
-        record.unsharded_accumulated_grad, gradient = gradient, None
-
-    def make_unsharded() -> None:
-        del record.init_unsharded_param
-        record.init_unsharded_param()
-        record._unsharded_param.grad = vars(record).pop("_ckptd_gradient")
-
-    if hasattr(record, "_unsharded_param"):
-        record._unsharded_param.grad = gradient
-    elif gradient is not None or "_ckptd_gradient" in vars(record):
-        record._ckptd_gradient, record.init_unsharded_param = gradient, make_unsharded
 
 
 def has_synced_gradients(ddp: Any) -> bool:
     """Whether DDP's last forward pass was one whose gradients it averages."""
     return bool(getattr(ddp, "require_forward_param_sync", False) and getattr(ddp, "require_backward_grad_sync", False))
-
-
-def is_flat_parameter(tensor: torch.Tensor) -> bool:
-    return bool(getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False))
 
 
 def _public_children(module: nn.Module) -> dict[str, Any]:
@@ -220,9 +152,7 @@ def _public_registered(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any
     return dict(module.named_parameters(**own)), dict(module.named_buffers(**own))
 
 
-@_if(
-    lambda registered: list(map(list, registered(_module()))) == [["weight"], ["saved", "unsaved"]], _public_registered
-)
+@_if(lambda own: list(map(list, own(_module()))) == [["weight"], ["saved", "unsaved"]], _public_registered)
 def registered(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """A module's own parameters and buffers."""
     return module._parameters, module._buffers
@@ -261,11 +191,7 @@ def loads_by_copying(module: nn.Module) -> bool:
 _WRAPPER_HOOKS = ("torch.distributed.", "torch._dynamo.", "torch.nn.modules.lazy")
 
 
-def _sees_own_loaders(has_own_loader: Callable[[nn.Module], bool]) -> bool:
-    return _sees_load_hooks(lambda module: not has_own_loader(module))
-
-
-@_if(_sees_own_loaders, lambda module: True)
+@_if(lambda has_own: _sees_load_hooks(lambda module: not has_own(module)), lambda module: True)
 def has_own_loader(module: nn.Module) -> bool:
     """Whether `load_state_dict` may take other names or shapes than this module has. torch's wrappers never do."""
     hooks = (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values())
@@ -436,12 +362,3 @@ def sparse_components(tensor: torch.Tensor) -> list[torch.Tensor]:
 @_if(lambda _: dist.distributed_c10d._get_default_store, lambda: dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
 def rendezvous_store() -> Any:
     return dist.distributed_c10d._get_default_store()
-
-
-def register_host_memory(address: int, size: int) -> bool:
-    portable = 1
-    return int(torch.cuda.cudart().cudaHostRegister(address, size, portable)) == 0
-
-
-def unregister_host_memory(address: int) -> None:
-    torch.cuda.cudart().cudaHostUnregister(address)

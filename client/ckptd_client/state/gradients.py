@@ -1,4 +1,4 @@
-"""Which gradients no optimizer step has used yet.
+"""Which gradients no optimizer step has used yet, and a module's by name, for a framework that keeps them itself.
 
 Nothing in a tensor tells, so from `watch_steps` on, every step marks the gradients that it has used.
 """
@@ -7,14 +7,17 @@ import contextlib
 import contextvars
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ckptd.errors import MismatchError, some
 from ckptd_client.runtime import _torch
+from ckptd_client.state.naming import name_module
 from ckptd_client.state.optimizers import parameters_of
 
 _USED = "_ckptd_used"
@@ -44,6 +47,30 @@ def left_to_caller() -> Iterator[None]:
         yield
     finally:
         wanted.reset(token)
+
+
+def gradients_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: each.grad.detach() for name, each in named_parameters(module).items() if each.grad is not None}
+
+
+def set_gradients(module: nn.Module, gradients: Mapping[str, torch.Tensor]) -> None:
+    parameters = named_parameters(module)
+    if odd := [n for n, each in gradients.items() if n not in parameters or parameters[n].shape != each.shape]:
+        raise MismatchError(f"the checkpoint has accumulated gradients that fit no parameter here: {some(odd)}")
+    for name, gradient in gradients.items():
+        parameter = parameters[name]
+        if gradient.is_sparse:
+            parameter.grad = gradient.to(parameter.device, parameter.dtype)
+        else:  # in the parameter's layout, as autograd makes them
+            parameter.grad = torch.empty_like(parameter, requires_grad=False).copy_(gradient)
+
+
+def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Each once, by its name without wrappers."""
+    first: dict[int, tuple[str, nn.Parameter]] = {}
+    for name, parameter in name_module(module, "model").parameters():
+        first.setdefault(id(parameter), (name, parameter))
+    return dict(first.values())
 
 
 def unused(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor] | None:

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from ckptd.errors import UnsupportedError, printable
-from ckptd_client.runtime import _torch
+from ckptd_client.runtime import _torch, fsdp
 from ckptd_client.state.placement import Placement, ddp_placement, flat_parameters
 
-_WRAPPER_NAMES = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_WRAPPER_NAMES = (_torch.PARALLEL, *_torch.PRIVATE_WRAPPERS)
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Naming:
 
     def layer(self, key: str) -> str:
         """The bare name for a key of `_metadata`, in which the activation wrapper leaves its own."""
-        return self.bare(f"{key}.".replace("_checkpoint_wrapped_module.", "").removeprefix("."))[:-1]
+        return self.bare(f"{key}.".replace(f"{_torch.RECOMPUTED}.", "").removeprefix("."))[:-1]
 
     def wrapped_keys(self, names: Iterable[str]) -> list[str]:
         """The inverse of `bare_keys`, for names that need not be in the module."""
@@ -66,10 +66,8 @@ class Naming:
 
     def rescaled(self) -> set[str]:
         """The weights that a forward pass writes to, in the rows that this rank looks up."""
-        embeddings = (
-            (prefix, each) for prefix, each in self.modules if isinstance(each, nn.Embedding | nn.EmbeddingBag)
-        )
-        return {f"{prefix}weight" for prefix, each in embeddings if each.max_norm is not None}
+        kinds = nn.Embedding, nn.EmbeddingBag
+        return {f"{at}weight" for at, each in self.modules if isinstance(each, kinds) and each.max_norm is not None}
 
 
 def innermost(name: str, prefixes: Collection[str]) -> str | None:
@@ -90,7 +88,7 @@ def module_state(module: nn.Module) -> dict[str, Any]:
 
 
 def name_module(root: nn.Module, item: str) -> Naming:
-    naming, wrappers, fsdp1 = Naming(), _torch.wrapper_children(), _torch.fsdp1_classes()
+    naming, wrappers, fsdp1 = Naming(), _torch.wrapper_children(), fsdp.flat_wrappers()
     special = (*fsdp1, *(kind for kinds, _ in wrappers for kind in kinds))
 
     def visit(module: nn.Module, bare: str, raw: set[str], ddp: tuple[Any, Placement, str] | None) -> None:
@@ -120,12 +118,12 @@ def name_module(root: nn.Module, item: str) -> Naming:
                 inner = module, shared, ""
                 naming.ddp.append(module)
             # The activation wrapper takes its own name out of the state_dict.
-            visit(child, bare, raw if name == "_checkpoint_wrapped_module" else paths, inner)
+            visit(child, bare, raw if name == _torch.RECOMPUTED else paths, inner)
 
     visit(root, "", {""}, None)
     # A module inside FSDP1's wrapper shows its parameters as slices of flat ones.
-    for name, parameter in naming.parameters() if _torch.is_in_fsdp(root) else ():
-        if _torch.is_flat_parameter(parameter):
+    for name, parameter in naming.parameters() if fsdp.manages(root) else ():
+        if fsdp.is_flat(parameter):
             raise flat_parameters(f"{item}/{name}")
     return naming
 
@@ -153,6 +151,6 @@ def match_ready_made(saved: Collection[str], live: Collection[str]) -> dict[str,
     candidates = [list(saved)]
     while all("." in name and name.partition(".")[0] in _WRAPPER_NAMES for name in candidates[-1]) and saved:
         candidates.append([name.partition(".")[2] for name in candidates[-1]])
-    candidates += [without(names, _WRAPPER_NAMES[1:]) for names in candidates] + [without(saved, _WRAPPER_NAMES)]
+    candidates += [without(names, _torch.PRIVATE_WRAPPERS) for names in candidates] + [without(saved, _WRAPPER_NAMES)]
     one_to_one = [names for names in candidates if len(set(names)) == len(names)]
     return dict(zip(saved, max(one_to_one, key=lambda names: sum(name in live for name in names)), strict=True))

@@ -69,17 +69,22 @@ def read_optimizer(optimizer: Optimizer, item: str) -> Contents:
         pairs = zip(parameters_of(holder), indices, strict=True)
         owned = {id(parameter): loose.pop(index) for parameter, index in pairs if index in loose}
         groups = saved if holder is optimizer else groups
-    return Contents(
-        owned, [{k: value for k, value in group.items() if k != "params"} for group in groups], loose, extra
+    settings = [{name: value for name, value in group.items() if name != "params"} for group in groups]
+    return Contents(owned, settings, loose, extra)
+
+
+def is_optimizer_state(value: Any) -> bool:
+    """Whether `value` is laid out as the state_dicts of torch's optimizers are."""
+    groups = value.get("param_groups") if isinstance(value, dict) else None
+    return (
+        isinstance(groups, list)
+        and isinstance(value.get("state"), dict)
+        and all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups)
     )
 
 
 def _is_laid_out_by_parameter(state_dict: Any, optimizer: Optimizer) -> bool:
-    groups = state_dict.get("param_groups") if isinstance(state_dict, dict) else None
-    return (
-        isinstance(groups, list)
-        and isinstance(state_dict.get("state"), dict)
-        and all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups)
-        and [len(group["params"]) for group in groups] == [len(group["params"]) for group in groups_of(optimizer)]
-        and all(type(index) is int for group in groups for index in group["params"])
-    )
+    if not is_optimizer_state(state_dict):
+        return False
+    saved, live = ([group["params"] for group in each] for each in (state_dict["param_groups"], groups_of(optimizer)))
+    return list(map(len, saved)) == list(map(len, live)) and all(type(index) is int for each in saved for index in each)

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from ckptd_client.integrations.common.gradients import gradients_of, parameters_of, set_gradients
+from ckptd_client.state.gradients import named_parameters, set_gradients
+from ckptd_client.state.optimizers import parameters_of
 
 log = logging.getLogger("ckptd")
 
@@ -38,30 +39,23 @@ class Accumulation:
     def state(self) -> list[Gradients]:
         """Collective. On rank 0: each rank's unused gradients, or their mean alone, or nothing if there are none."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        waiting = {
-            id(each) for optimizer in self._waiting for group in optimizer.param_groups for each in group["params"]
-        }
-        parameters = parameters_of(module) if waiting else {}
-        mine = (
-            {name: each for name, each in gradients_of(module).items() if id(parameters[name]) in waiting}
-            if waiting
-            else {}
-        )
+        waiting = {id(each) for optimizer in self._waiting for each in parameters_of(optimizer)}
+        parameters = named_parameters(module) if waiting else {}
+        mine = {name: p.grad.detach() for name, p in parameters.items() if id(p) in waiting and p.grad is not None}
         if trainer.world_size == 1 or not dist.is_initialized():
             return [mine] if mine else []
         held: list[Any] = [None] * trainer.world_size
         dist.all_gather_object(held, list(mine))
         if not (names := list(dict.fromkeys(name for each in held for name in each))):
             return []
-        parameters = parameters_of(module)
+        parameters = named_parameters(module)
         if sum(parameters[name].nbytes for name in names) * trainer.world_size > MOST_BYTES:
             return [{name: self._mean(mine.get(name), parameters[name]) for name in names}]
         ranks: list[Gradients] = [{} for _ in held]
         for name in names:  # one at a time, since NCCL takes them through the GPU
             found: list[Any] = [None] * trainer.world_size
-            dist.gather_object(
-                mine[name].cpu().clone() if name in mine else None, found if trainer.is_global_zero else None
-            )
+            sent = mine[name].cpu().clone() if name in mine else None
+            dist.gather_object(sent, found if trainer.is_global_zero else None)
             for gradients, each in zip(ranks, found, strict=True):
                 gradients |= {} if each is None else {name: each}
         return ranks
@@ -84,9 +78,8 @@ class Accumulation:
             log.warning("ckptd: the resume is not exact: each rank gets the mean of the accumulated gradients")
         mean: Gradients = {}
         for gradients in ranks:
-            mean |= {
-                n: mean[n] + each / len(ranks) if n in mean else each / len(ranks) for n, each in gradients.items()
-            }
+            for name, each in gradients.items():
+                mean[name] = mean[name] + each / len(ranks) if name in mean else each / len(ranks)
         self._saved = [mean]
 
     def start(self) -> None:

@@ -1,4 +1,4 @@
-"""Lightning's checkpoints as snapshots: `Trainer(callbacks=[CkptdCallback("run"), ModelCheckpoint(...)])`."""
+"""The callback that follows a fit, and the plugin through which its checkpoints are written and read."""
 
 import contextlib
 import inspect
@@ -33,18 +33,11 @@ from ckptd_client.integrations.lightning.position import Position
 from ckptd_client.integrations.lightning.requeue import Requeue
 from ckptd_client.load import load
 
-__all__ = ["CkptdCallback", "CkptdIO", "load_from_checkpoint"]
-
 M = TypeVar("M", bound=LightningModule)
 
 log = logging.getLogger("ckptd")
 
-_RELIED_ON = (
-    "_checkpoint_connector.resume_start",
-    *position.RELIED_ON,
-    *identity.RELIED_ON,
-    *requeue.RELIED_ON,
-)
+_RELIED_ON = ("_checkpoint_connector.resume_start", *position.RELIED_ON, *identity.RELIED_ON, *requeue.RELIED_ON)
 
 
 class CkptdIO(TorchCheckpointIO):
@@ -139,9 +132,8 @@ class CkptdIO(TorchCheckpointIO):
 
     def teardown(self) -> None:
         keeper, error = self._keeper, self.error
-        self._keeper = self._trainer = self._first = self.position = self.accumulation = self.requeue = self.error = (
-            None
-        )
+        self._keeper = self._trainer = self._first = self.error = None
+        self.position = self.accumulation = self.requeue = None
         self._wraps.close()
         if keeper:
             self._lineage = keeper.lineage

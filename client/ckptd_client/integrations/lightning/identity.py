@@ -140,9 +140,9 @@ def _dataset(data: Any, depth: int = 0) -> Any:
         for each in value if isinstance(value, tuple) and len(value) != len(data) else [value]:
             if isinstance(each, Dataset):
                 found.append((name, _dataset(each, depth + 1)))
-            elif (table := _table(getattr(each, "index", None) if hasattr(each, "iloc") else each)) and len(
-                each
-            ) == len(data):
+                continue
+            table = _table(getattr(each, "index", None) if hasattr(each, "iloc") else each)
+            if table and len(each) == len(data):
                 found.append((name, table))
     return found
 

@@ -17,7 +17,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ckptd_client.integrations.common.hooks import wrapped
-from ckptd_client.integrations.lightning import data as data
+from ckptd_client.integrations.lightning import data
 from ckptd_client.state import rng
 
 log = logging.getLogger("ckptd")
@@ -108,11 +108,8 @@ class Position:
 
     def _left(self) -> str:
         trainer, inner = self._trainer, self._loop.epoch_loop
-        epoch, batch, validation = (
-            self._loop.epoch_progress.current,
-            inner.batch_progress,
-            inner.val_loop.batch_progress,
-        )
+        epoch = self._loop.epoch_progress.current
+        batch, validation = inner.batch_progress, inner.val_loop.batch_progress
         if epoch.started == epoch.processed:
             if batch.current.ready and not inner._num_ready_batches_reached():
                 return "epoch" if trainer.global_step == trainer.max_steps else "nothing"

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from ckptd_client.integrations.common.gradients import gradients_of, set_gradients
 from ckptd_client.integrations.common.hooks import wrapped
+from ckptd_client.state.gradients import gradients_of, set_gradients
 
 log = logging.getLogger("ckptd")
 

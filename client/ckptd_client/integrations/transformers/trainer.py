@@ -31,8 +31,6 @@ from ckptd_client.integrations.transformers.step import Step
 from ckptd_client.state import rng
 from ckptd_client.state.items import Replicated, is_stateful
 
-__all__ = ["CkptdTrainer"]
-
 log = logging.getLogger("ckptd")
 
 _RELIED_ON = (

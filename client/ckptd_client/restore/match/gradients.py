@@ -9,7 +9,7 @@ from ckptd.format.values import tensor_nodes
 from ckptd.reading.catalog import Held, Source
 from ckptd_client.restore.match.findings import Match
 from ckptd_client.restore.match.saved_optimizer import SavedOptimizer
-from ckptd_client.runtime import _torch
+from ckptd_client.runtime import _torch, fsdp
 from ckptd_client.state import gradients
 from ckptd_client.state.items import LiveItem
 
@@ -18,13 +18,13 @@ def match_gradients(match: Match, item: LiveItem, saved: SavedOptimizer, paramet
     """`parameters` are the live ones that have a counterpart, by its key."""
     if (saved.gradients or saved.unreduced) and match.excludes(f"{item.name}/gradients"):
         return
-    rank, slots = match.filler.catalog.rank, _torch.fsdp_slots() or {}
+    rank, sharded = match.filler.catalog.rank, fsdp.sharded_parameters() or {}
     reduced, unreduced = (
         {key: held for key, held in each.items() if key in parameters and _concerns(held, rank, key in saved.own)}
         for each in (saved.gradients, saved.unreduced)
     )
     fits = all(_fits(match, held, parameters[key], saved.synced) for key, held in reduced.items())
-    if not fits or not all(held.has(rank) and id(parameters[key]) in slots for key, held in unreduced.items()):
+    if not fits or not all(held.has(rank) and id(parameters[key]) in sharded for key, held in unreduced.items()):
         reduced, unreduced = {}, {}
         match.note(
             f"the resume is not exact: {item.name} was saved between the micro-batches of a step, with gradients that "
@@ -38,12 +38,12 @@ def match_gradients(match: Match, item: LiveItem, saved: SavedOptimizer, paramet
         # Used gradients are the loop's to clear, unless this is the middle of a step, where it will not.
         for parameter in live if saved.gradients or saved.unreduced else gradients.unused(live) or ():
             parameter.grad = None
-        for key, parameter in zip(parameters, live, strict=True) if built or slots else ():
+        for key, parameter in zip(parameters, live, strict=True) if built or sharded else ():
             if key in built:
                 # A new object: if the collector finds a DTensor in this match's garbage, torch 2.7 lets it be emptied.
                 parameter.grad = built[key].detach()
-            if id(parameter) in slots:
-                _torch.set_unreduced_gradient(slots[id(parameter)], apart.get(key))
+            if id(parameter) in sharded:
+                sharded[id(parameter)].set_unreduced_gradient(apart.get(key))
         gradients.note_restored(item.value)
 
     match.changes.append((item.name, install))

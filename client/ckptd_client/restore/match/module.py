@@ -11,8 +11,9 @@ from torch import nn
 from ckptd.errors import printable, some
 from ckptd.format.values import attributes_in, tag_of
 from ckptd.reading.catalog import Held, names_in
+from ckptd_client.restore.filler import ON_META
 from ckptd_client.restore.match.findings import Match
-from ckptd_client.restore.match.module_loaders import Load, Loaders
+from ckptd_client.restore.match.module_loaders import ModuleLoaders
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN
 from ckptd_client.state.adapters import deepspeed
@@ -20,7 +21,7 @@ from ckptd_client.state.attributes import attributes_of
 from ckptd_client.state.items import LiveItem
 from ckptd_client.state.naming import Naming, innermost, match_ready_made, module_state, name_module
 
-_WRAPPED_LAYER = re.compile(r"^_checkpoint_wrapped_module\.?|\._checkpoint_wrapped_module(\._orig_mod)?")
+_WRAPPED_LAYER = re.compile(rf"^{_torch.RECOMPUTED}\.?|\.{_torch.RECOMPUTED}(\.{_torch.COMPILED})?")
 _DENSE = ("tensor", "parameter")
 
 
@@ -43,7 +44,7 @@ def match_module(match: Match, item: LiveItem, naming: Naming, live: dict[str, A
     catalog, names = match.filler.catalog, dict(zip(naming.bare_keys(live, item.name), live, strict=True))
     deepspeed.refuse_partitioned((f"{item.name}/{name}", live[key]) for name, key in names.items())
     saved, versions = _saved_entries(match, item.name, names)
-    loaders, load = Loaders(item.value, naming), Load(match, item.name, item.value, naming, live)
+    loaders = ModuleLoaders(match, item, naming, live)
     if names and saved and names.keys().isdisjoint(saved) and any(loaders.over(name) is None for name in names):
         match.problem(f"nothing in {item.name} matches: it has {some(names, 3)}, and the snapshot {some(saved, 3)}")
         return
@@ -54,7 +55,7 @@ def match_module(match: Match, item: LiveItem, naming: Naming, live: dict[str, A
     if match.options.exclude:
         skipped = {name for name in names | saved if match.excludes(f"{item.name}/{name}")}
         names, saved = ({k: v for k, v in each.items() if k not in skipped} for each in (names, saved))  # type: ignore[assignment]
-    unnamed = _leave_to_loaders(load, loaders, names, saved, versions) if loaders.prefixes else set()
+    unnamed = _leave_to_loaders(loaders, names, saved, versions) if loaders.prefixes else set()
     if left := {name: live[key] for name, key in everything.items() if name not in saved and name not in unnamed}:
         _account_for(match, item.name, left, names, [live[key] for name, key in names.items() if name in saved])
     match.unclaimed[item.name] = [
@@ -64,20 +65,20 @@ def match_module(match: Match, item: LiveItem, naming: Naming, live: dict[str, A
         and name not in unnamed
         and (match.collective or catalog.rank is None or saved[name].has(catalog.rank))
     ]
-    _fill(load, loaders, {name: (key, saved[name]) for name, key in names.items() if name in saved})
+    _fill(loaders, {name: (key, saved[name]) for name, key in names.items() if name in saved})
     _note_unsaved_buffers(match, item.name, naming)
-    if load.loaded or loaders.needed:
-        match.changes.append((item.name, load.run))
+    if loaders.loaded or loaders.needed:
+        match.changes.append((item.name, loaders.run))
 
 
 def _leave_to_loaders(
-    load: Load, loaders: Loaders, names: dict[str, str], saved: dict[str, Held], versions: dict[str, Any] | None
+    loaders: ModuleLoaders, names: dict[str, str], saved: dict[str, Held], versions: dict[str, Any] | None
 ) -> set[str]:
     """Find the loaders that have something to convert. Returns the names on one side only that are left to them."""
-    match, live, catalog = load.match, load.live, load.match.filler.catalog
+    match, live, catalog = loaders.match, loaders.live, loaders.match.filler.catalog
     covered = {id(live[key]) for name, key in names.items() if name in saved and isinstance(live[key], torch.Tensor)}
     missing = [n for n in names if n not in saved and id(live[names[n]]) not in covered and loaders.over(n) is not None]
-    modules = {prefix for prefix, _ in load.naming.modules}
+    modules = {prefix for prefix, _ in loaders.naming.modules}
 
     def is_ours(name: str) -> bool:
         """Rather than another pipeline stage's."""
@@ -90,25 +91,20 @@ def _leave_to_loaders(
     missing = missing if extra or match.options.strict else []
     renaming = {prefix for name in missing + extra if (prefix := loaders.over(name)) is not None}
     loaders.busy |= renaming
-    load.absent = {names[name] for name in missing}
-    for name, key in zip(extra, load.naming.wrapped_keys(extra), strict=True):
-        load.loaded[key] = match.filler.build(saved[name])
-    match.renamed.update(f"{load.item}/{name}" for name in missing + extra)
+    loaders.absent = {names[name] for name in missing}
+    for name, key in zip(extra, loaders.naming.wrapped_keys(extra), strict=True):
+        loaders.loaded[key] = match.filler.build(saved[name])
+    match.renamed.update(f"{loaders.item}/{name}" for name in missing + extra)
     for name, key in names.items():
         if name in saved and (prefix := loaders.over(name)) is not None and _is_resized(match, saved[name], live[key]):
             loaders.busy.add(prefix)
             match.resized.add(id(live[key]))
     for key, here in getattr(live, "_metadata", {}).items():
-        if (prefix := f"{load.naming.layer(key)}.".removeprefix(".")) in loaders.prefixes:
-            there = (
-                versions.get(prefix[:-1], {"version": 1})
-                if versions is not None
-                else {}
-                if prefix in renaming
-                else here
-            )
+        if (prefix := f"{loaders.naming.layer(key)}.".removeprefix(".")) in loaders.prefixes:
+            unknown = {} if prefix in renaming else here
+            there = unknown if versions is None else versions.get(prefix[:-1], {"version": 1})
             if there != here and any(name.startswith(prefix) for name in saved):
-                load.versions[key] = there
+                loaders.versions[key] = there
                 loaders.busy.add(prefix)
     return {*missing, *extra}
 
@@ -120,13 +116,13 @@ def _is_resized(match: Match, held: Held, live: Any) -> bool:
     return match.filler.catalog.source_in(node[1], min(holders)).tensor.shape != live.shape
 
 
-def _fill(load: Load, loaders: Loaders, entries: dict[str, tuple[str, Held]]) -> None:
+def _fill(loaders: ModuleLoaders, entries: dict[str, tuple[str, Held]]) -> None:
     """The entries that both sides have."""
-    match, live, filler = load.match, load.live, load.match.filler
-    own = {id(t) for _, module in load.naming.modules for kind in _torch.registered(module) for t in kind.values()}
-    registered, cast, dressed = functools.cache(lambda: dict(load.naming.tensors())), [], []
+    match, live, filler = loaders.match, loaders.live, loaders.match.filler
+    own = {id(t) for _, module in loaders.naming.modules for kind in _torch.registered(module) for t in kind.values()}
+    registered, cast, dressed = functools.cache(lambda: dict(loaders.naming.tensors())), [], []
     for name, (key, held) in entries.items():
-        value, path = live[key], f"{load.item}/{name}"
+        value, path = live[key], f"{loaders.item}/{name}"
         node, holders = filler.catalog.pick(held)
         is_tensor = isinstance(value, torch.Tensor) and not name.endswith("_extra_state")
         in_place = is_tensor and id(value) in own and tag_of(node) in _DENSE and _is_dense(value)
@@ -143,7 +139,7 @@ def _fill(load: Load, loaders: Loaders, entries: dict[str, tuple[str, Held]]) ->
         # Whatever the module's hooks made up, or has no memory yet, goes through its load_state_dict.
         lazy = is_tensor and nn.parameter.is_lazy(value)
         lent = _torch.unmarked(value).detach() if is_tensor and not lazy else None if lazy else value
-        saved = load.loaded[key] = filler.build(held, lent, None, match.sharers.get(id(value), ()))
+        saved = loaders.loaded[key] = filler.build(held, lent, None, match.sharers.get(id(value), ()))
         match.through_loaders.add(id(value))
         if is_tensor and not lazy and name in registered():
             _check_same_kind(match, path, value, saved, shape=loaders.over(name) is None)
@@ -151,12 +147,12 @@ def _fill(load: Load, loaders: Loaders, entries: dict[str, tuple[str, Held]]) ->
                 match.cast_from[id(value)] = DTYPE_NAMES[saved.dtype]
                 cast.append(name)
     if cast:
-        match.note(f"cast to the dtype that {load.item} has here: {some(cast)}")
+        match.note(f"cast to the dtype that {loaders.item} has here: {some(cast)}")
     if dressed:
-        _fill_attributes(match, load.item, dressed, live)
+        _fill_attributes(match, loaders.item, dressed, live)
 
 
-def _is_for_loader(loaders: Loaders, name: str, value: torch.Tensor) -> bool:
+def _is_for_loader(loaders: ModuleLoaders, name: str, value: torch.Tensor) -> bool:
     """A loader may clear its own buffers before it copies into them, so they cannot be their own source."""
     own_buffer = not isinstance(value, nn.Parameter) and name[: name.rfind(".") + 1] in loaders.prefixes
     return own_buffer or innermost(name, loaders.busy) is not None
@@ -210,8 +206,7 @@ def _saved_entries(match: Match, item: str, names: dict[str, str]) -> tuple[dict
     if kind == "optimizer" or any(names_in(node) is None for node, _ in held.versions):
         return {}, None
     saved = held.entries()
-    layers = [match.filler.decode(node[2]) or {} for node, _ in held.versions if tag_of(node) == "OrderedDict"]
-    versions = {key: dict(value) for each in layers for key, value in (each.get("_metadata") or {}).items()}
+    versions = {key: dict(value) for key, value in match.filler.layer_versions(held).items()}
     versions |= {_WRAPPED_LAYER.sub("", key): value for key, value in versions.items()}
     if kind == "module" or saved.keys() <= names.keys():
         return saved, versions if kind == "module" else versions or None
@@ -223,7 +218,7 @@ def _saved_entries(match: Match, item: str, names: dict[str, str]) -> tuple[dict
 
 def _check_same_kind(match: Match, path: str, live: torch.Tensor, saved: Any, *, shape: bool) -> None:
     if live.is_meta:
-        match.problem(f"{printable(path)} is on the meta device: call to_empty(device=...) before restoring")
+        match.problem(f"{printable(path)} {ON_META}")
     elif shape and not isinstance(saved, torch.Tensor):
         match.problem(f"{printable(path)} is a tensor here, but was saved as {type(saved).__name__}")
     elif shape and not live.is_nested and (saved.shape, saved.layout) != (live.shape, live.layout):

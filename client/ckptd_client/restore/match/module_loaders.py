@@ -3,7 +3,6 @@
 import inspect
 from collections import OrderedDict
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,44 +11,38 @@ from torch import nn
 from ckptd.errors import MismatchError, some
 from ckptd_client.restore.match.findings import Match
 from ckptd_client.runtime import _torch
+from ckptd_client.state.items import LiveItem
 from ckptd_client.state.naming import Naming, innermost, module_state
 
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
-class Loaders:
-    """A module's loader sees its descendants' entries too."""
+class ModuleLoaders:
+    """Those in one item, and the call of `load_state_dict` that runs them. Each sees its descendants' entries too.
 
-    def __init__(self, root: nn.Module, naming: Naming) -> None:
+    Names are bare, while keys have the wrappers' names in them.
+    """
+
+    def __init__(self, match: Match, item: LiveItem, naming: Naming, live: dict[str, Any]) -> None:
+        self.match, self.item, self._module, self.naming, self.live = match, item.name, item.value, naming, live
         hooked = [(prefix, module) for prefix, module in naming.modules if not _torch.loads_by_copying(module)]
-        self.overridden = type(root).load_state_dict is not nn.Module.load_state_dict
-        self.needed = self.overridden or bool(hooked)
+        self._overridden = type(item.value).load_state_dict is not nn.Module.load_state_dict
+        self.needed = self._overridden or bool(hooked)
         """Whether `load_state_dict` does more than copy."""
         self.prefixes = {prefix for prefix, module in hooked if _torch.has_own_loader(module)}
-        self.prefixes |= {""} if self.overridden else set()
+        self.prefixes |= {""} if self._overridden else set()
         self.busy: set[str] = set()
         """The prefixes of those that have something to convert. Nothing below them is filled in place."""
+        self.loaded: dict[str, Any] = {}
+        """The saved entries that are not filled in place."""
+        self.absent: set[str] = set()
+        """The live keys that a loader is left to find a value for."""
+        self.versions: dict[str, Any] = {}
+        """Where the layers' versions were saved otherwise than they are here."""
 
     def over(self, name: str) -> str | None:
         """The prefix of the nearest one."""
         return innermost(name, self.prefixes)
-
-
-@dataclass
-class Load:
-    """One call of a module's `load_state_dict`. Its keys have the wrappers' names in them."""
-
-    match: Match
-    item: str
-    module: nn.Module
-    naming: Naming
-    live: dict[str, Any]
-    loaded: dict[str, Any] = field(default_factory=dict)
-    """The saved entries that are not filled in place."""
-    absent: set[str] = field(default_factory=set)
-    """The live keys that a loader is left to find a value for."""
-    versions: dict[str, Any] = field(default_factory=dict)
-    """Where the layers' versions were saved otherwise than they are here."""
 
     def run(self) -> None:
         """Tensors that were filled in place are given as themselves, which copies nothing."""
@@ -75,8 +68,8 @@ class Load:
 
     def _call(self, state: dict[str, Any]) -> tuple[list[str], list[str]]:
         """The missing and the unexpected keys. An override is called as its author expects, and may raise instead."""
-        load = self.module.load_state_dict
-        if type(self.module).load_state_dict is nn.Module.load_state_dict:
+        load = self._module.load_state_dict
+        if not self._overridden:
             return load(state, strict=False)  # type: ignore[no-any-return]
         if self.match.options.strict or "strict" not in inspect.signature(load).parameters:
             load(state)
@@ -87,12 +80,12 @@ class Load:
     def _not_taken(self, keys: set[str]) -> list[str]:
         """Of entries that a module's state_dict has and its loader does not know, those that still differ."""
         keys &= self.loaded.keys()
-        now = module_state(self.module) if keys else {}
+        now = module_state(self._module) if keys else {}
         for key in keys:
             here, saved = now.get(key), self.loaded[key]
             if _facts(here) == _facts(saved) is not None and not _same(here, saved):
                 here.detach().copy_(saved)  # type: ignore[union-attr]
-        now = module_state(self.module) if keys else {}
+        now = module_state(self._module) if keys else {}
         return sorted(key for key in keys if key not in now or not _same(now[key], self.loaded[key]))
 
     def _unmatched(self, keys: Collection[str], what: str) -> None:

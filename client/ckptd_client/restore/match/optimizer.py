@@ -100,7 +100,7 @@ def _match_by_parameter(
         for parameter in group["params"]:
             key = keys.get(id(parameter))
             if key in saved.state and id(parameter) in held_here:
-                state[parameter] = _parameter_state(match, item, saved, key, parameter, group, holder)
+                state[parameter] = _parameter_state(match, saved, key, parameter, group, holder)
     if _torch.is_stock(holder) and any(key in saved.state for key in map(keys.get, match.cast_from)):
         match.note(f"the state of {item.name} is cast with its parameters, since a step needs one dtype for both")
     state |= _build_beside(match, saved, saved.loose, parameters)
@@ -133,13 +133,7 @@ def _restore_unnamed(match: Match, item: LiveItem, saved: SavedOptimizer, key: s
 
 
 def _parameter_state(
-    match: Match,
-    item: LiveItem,
-    saved: SavedOptimizer,
-    key: str,
-    parameter: torch.Tensor,
-    group: dict[str, Any],
-    holder: Optimizer,
+    match: Match, saved: SavedOptimizer, key: str, parameter: torch.Tensor, group: dict[str, Any], holder: Optimizer
 ) -> Any:
     filler, held, live = match.filler, saved.state[key], getattr(holder, "state", {}).get(parameter)
     sharers = filler.sharers_of(parameter, key) or match.sharers.get(id(parameter), ())
@@ -198,11 +192,7 @@ def _reuse_or_new(
 
 
 def _install(
-    optimizer: Optimizer,
-    holder: Optimizer,
-    state: dict[Any, Any],
-    settings: list[dict[str, Any]],
-    extra: dict[str, Any],
+    optimizer: Optimizer, holder: Optimizer, state: dict[Any, Any], settings: list[dict[str, Any]], extra: Any
 ) -> None:
     for each in {id(optimizer): optimizer, id(holder): holder}.values():
         for group, saved in zip(each.param_groups, settings, strict=True):

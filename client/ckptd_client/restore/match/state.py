@@ -53,18 +53,13 @@ def match_state(
         else:
             _match_value(match, item, state, place)
     _check_engines(match, restored)
-    if lacking := [name for name in _lacking_gradients(catalog) if any(name == item.name for item in restored)]:
+    flagged = dict.fromkeys(name for part in catalog.parts for name, item in part.items.items() if item.lacks_gradients)
+    if lacking := [name for name in flagged if any(name == item.name for item in restored)]:
         match.note(
             f"the resume may not be exact: {some(lacking)} was saved between the micro-batches of a step, "
             "without the gradients so far"
         )
     return match
-
-
-def _lacking_gradients(catalog: Catalog) -> list[str]:
-    return list(
-        dict.fromkeys(name for part in catalog.parts for name, item in part.items.items() if item.lacks_gradients)
-    )
 
 
 def _check_engines(match: Match, restored: list[LiveItem]) -> None:
@@ -92,8 +87,7 @@ def plain_value(filler: Filler, name: str, live: Any = None) -> Any:
         return filler.build(held, live)
     lent = live if isinstance(live, Mapping) else {}
     union: Any = OrderedDict((key, filler.build(entry, lent.get(key))) for key, entry in held.entries().items())
-    layers = [filler.decode(node[2]) or {} for node, _ in held.versions if tag_of(node) == "OrderedDict"]
-    union._metadata = {key: value for each in layers for key, value in each.get("_metadata", {}).items()}
+    union._metadata = filler.layer_versions(held)
     return union
 
 

@@ -10,12 +10,11 @@ from pathlib import Path
 
 import torch
 
-from ckptd_client.runtime import _torch
 from ckptd_client.runtime.devices.base import Device, Wait
 
 log = logging.getLogger("ckptd")
 
-_NON_BLOCKING, _RELAXED = 1, 2
+_NON_BLOCKING, _PORTABLE, _RELAXED = 1, 1, 2
 _PIN_PATIENCE = 10.0
 
 
@@ -52,14 +51,14 @@ class Cuda(Device):
         def register() -> None:
             try:
                 with self._entered():
-                    pinned.append(_torch.register_host_memory(address, nbytes))
+                    pinned.append(int(torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE)) == 0)
             finally:
                 tried.set()
 
         def unregister() -> None:
             if any(pinned):
                 with contextlib.suppress(RuntimeError), self._entered():  # after a fault on the GPU, every call raises
-                    _torch.unregister_host_memory(address)
+                    torch.cuda.cudart().cudaHostUnregister(address)
 
         # A failure leaves an error for the thread's next CUDA call to raise, so this thread makes no other.
         try:

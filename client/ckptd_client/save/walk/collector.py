@@ -14,8 +14,9 @@ from ckptd.errors import UnsupportedError, printable
 from ckptd.format import limits
 from ckptd.format.metadata import extent
 from ckptd.format.values import Encoder, Node, is_text
-from ckptd_client.runtime import _torch
+from ckptd_client.runtime import _torch, fsdp
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN, Ties
+from ckptd_client.state import rng
 from ckptd_client.state.adapters import deepspeed
 from ckptd_client.state.attributes import attributes_of, is_object
 from ckptd_client.state.composites import STORAGES, is_composite, take_apart
@@ -101,7 +102,7 @@ class Collector(Encoder):
         if kind in (torch.dtype, torch.device, torch.layout, torch.qscheme):
             return [f"torch.{kind.__name__}", str(value).removeprefix("torch.")]
         if kind is torch.Generator:
-            return ["torch.Generator", self.encode([value.device.type, value.get_state().numpy().tobytes()], path)]
+            return ["torch.Generator", self.encode([value.device.type, rng.state_bytes(value)], path)]
         if kind is Replicated or is_stateful(value):
             self.refuse(value, path, "give it a name of its own in the state, or have its owner store its state_dict()")
         return super().other(value, path, depth)
@@ -258,7 +259,7 @@ class Collector(Encoder):
     ) -> tuple[torch.Tensor, Placement | None]:
         if nn.parameter.is_lazy(tensor):
             self.refuse(tensor, path, "it has no values yet; run a forward pass first")
-        if _torch.is_flat_parameter(tensor):
+        if fsdp.is_flat(tensor):
             raise flat_parameters(path)
         if _torch.is_dtensor(tensor):
             placement = self._placements.of(tensor, path)

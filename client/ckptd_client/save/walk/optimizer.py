@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from ckptd.errors import UnsupportedError
 from ckptd.format.values import Node
-from ckptd_client.runtime import _torch
+from ckptd_client.runtime import _torch, fsdp
+from ckptd_client.runtime.tensors import PLAIN
 from ckptd_client.save import gate
 from ckptd_client.save.walk.collector import FROZEN, GRADIENT, OPTIMIZER, TRAINABLE, VALUE, Collector
 from ckptd_client.state import gradients, partitions
@@ -100,7 +101,7 @@ class OptimizerWalk:
         collector, ours = self._collector, {id(each) for each in self._optimizers}
         others = (parameters_of(each) for each in gradients.known_optimizers() if id(each) not in ours)
         parameters = [each for each in itertools.chain.from_iterable(others) if id(each) not in self._held]
-        if not self._optimizers and not parameters and any(map(_is_optimizer_state, self._items)):  # before any step
+        if not self._optimizers and not parameters and any(map(_is_ready_made, self._items)):  # before any step
             parameters = [each for item in self._items if item.kind == "module" for each in item.value.parameters()]
         if waiting := gradients.unused(parameters):
             addresses = {_torch.local_tensor(each).data_ptr() for each in waiting} - {0}
@@ -168,12 +169,12 @@ class OptimizerWalk:
         waiting, unreduced = gradients.unused(parameters), {}
         synced = bool(modules) and all(map(_torch.has_synced_gradients, (w for m in modules for w in self.ddp[m])))
         reason = "this torch does not show which have been used" if waiting is None else None
-        if (slots := _torch.fsdp_slots()) is None and any(map(_torch.is_dtensor, parameters)):
+        if (sharded := fsdp.sharded_parameters()) is None and any(map(_torch.is_dtensor, parameters)):
             reason = "this torch's FSDP2 keeps them out of sight"
-        for parameter in keys.keys() & slots.keys() if slots else ():
-            assert slots
-            gradient = _torch.unreduced_gradient(slots[parameter])
-            if _torch.is_half_reduced(slots[parameter]) or _torch.is_dtensor(gradient):
+        for parameter in keys.keys() & sharded.keys() if sharded else ():
+            assert sharded
+            gradient = sharded[parameter].unreduced_gradient()
+            if sharded[parameter].is_half_reduced() or _torch.is_dtensor(gradient):
                 reason = "FSDP2 has reduced them in part"
             elif gradient is not None:
                 unreduced[keys[parameter][0]] = gradient
@@ -217,13 +218,12 @@ class OptimizerWalk:
                 others = {id(each): path for path, each in reversed(list(_all_parameters(self._items)))}
             key = others.get(id(parameter), f"#{len(unnamed)}")
             path = f"{item.name}/params/{key}"
-            if _torch.is_flat_parameter(parameter):
+            if fsdp.is_flat(parameter):
                 raise flat_parameters(path)
-            index = collector.add(
-                parameter, path, TRAINABLE if parameter.requires_grad else FROZEN, collector.placement
-            )
+            purpose = TRAINABLE if parameter.requires_grad else FROZEN
+            index = collector.add(parameter, path, purpose, collector.placement)
             keys[id(parameter)], unnamed[key] = (key, index), ["tensor", collector.leaves[index].name]
-            if type(parameter) not in (torch.Tensor, torch.nn.Parameter):
+            if type(parameter) not in PLAIN:
                 unnamed[key] = collector.with_attributes(unnamed[key], parameter, path)
         return keys, unnamed
 
@@ -261,5 +261,5 @@ def _all_parameters(items: list[LiveItem]) -> Iterator[tuple[str, torch.Tensor]]
             yield from loose_parameters(item.value, item.name)
 
 
-def _is_optimizer_state(item: LiveItem) -> bool:
+def _is_ready_made(item: LiveItem) -> bool:
     return isinstance(item.value, dict) and "param_groups" in item.value
