@@ -19,6 +19,7 @@ from ckptd.cli.options import (
 )
 from ckptd.cli.output import complain, counted, print_json, say, table
 from ckptd.errors import CkptdError, NotFoundError, UsageError, printable, some
+from ckptd.format.keys import Ref, check_tag
 from ckptd.system.units import format_size
 
 if TYPE_CHECKING:
@@ -43,8 +44,6 @@ def tag(
     Example:
       ckptd tag gpt2@best release
     """
-    from ckptd.format.keys import check_tag
-
     check_tag(name)
     repository = open_repository(store)
     snapshot = find_snapshot(repository, ref)
@@ -74,8 +73,6 @@ def untag(
     Example:
       ckptd untag gpt2@release
     """
-    from ckptd.format.keys import Ref, check_tag
-
     run = Ref.parse(ref).run
     if name is None and "@" not in ref:
         raise UsageError(f"say which tag to remove, as in: ckptd untag {run}@TAG")
@@ -115,7 +112,6 @@ def rm(
     Example:
       ckptd rm gpt2@100 gpt2@200
     """
-    from ckptd.format.keys import Ref
     from ckptd.repository.removal import remove_launches
 
     if wrong := [ref for ref in refs if ("@" in ref) == everything]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ckptd.errors import CkptdError, NotFoundError, UsageError
+from ckptd.format.keys import ID, Ref, is_name
 
 if TYPE_CHECKING:
     from ckptd.repository import Repository
@@ -71,8 +72,6 @@ def open_repository(location: str | None) -> "Repository":
 
 
 def find_snapshot(repository: "Repository", ref: str) -> "Snapshot":
-    from ckptd.format.keys import Ref
-
     _refuse_path(repository, ref.partition("@")[0])
     return repository.resolve(Ref.parse(ref))
 
@@ -87,8 +86,6 @@ def find_history(repository: "Repository", run: str) -> "History":
 
 def pick_id(repository: "Repository", ref: str) -> str:
     """The id that a ref names. Unlike `find_snapshot`, it also finds what is damaged, and by id what is uncommitted."""
-    from ckptd.format.keys import Ref
-
     run, selector = Ref.parse(ref)
     ids = repository.ids(run)
     if selector == "latest":
@@ -100,8 +97,6 @@ def pick_id(repository: "Repository", ref: str) -> str:
 
 def _refuse_path(repository: "Repository", word: str) -> None:
     """Other tools take a checkpoint's path. If that was given for a run, say what to write instead."""
-    from ckptd.format.keys import is_name
-
     if word.startswith("s3://"):
         raise UsageError(f"{word!r} is not a run name; name the store with --store, and the run by itself")
     if not os.path.exists(word) or (is_name(word) and repository.ids(word)):
@@ -115,8 +110,6 @@ def _refuse_path(repository: "Repository", word: str) -> None:
 
 def _how_to_name(folder: str) -> str | None:
     """The arguments that stand for the folder of a snapshot, a run or a store."""
-    from ckptd.format.keys import ID
-
     path = Path(os.path.abspath(folder))
     if _is_run(path):
         words = [path.name, "--store", str(path.parent)]

@@ -1,4 +1,8 @@
-"""The values of the narrow floats that NumPy lacks."""
+"""The values of the narrow floats that NumPy lacks.
+
+ml_dtypes gives the same values, but widens most float8 types a third as fast. It also has float8_e8m0fnu only from 0.5,
+which TensorFlow 2.18 forbids in its environment, and 0.7 needs NumPy 2: too much to ask of users for these few lines.
+"""
 
 import functools
 from typing import Any

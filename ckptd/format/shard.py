@@ -8,6 +8,7 @@ import msgspec
 import xxhash
 
 from ckptd.format import compression
+from ckptd.format.boxes import Shape
 from ckptd.format.dtypes import DTYPES
 
 PAGE = 4096
@@ -15,6 +16,8 @@ HEADER = PAGE
 """A shard's index, padded so that the chunks stay aligned for O_DIRECT."""
 CHUNK = 4 << 20
 SHARD = 64 << 20
+PLAIN = {"name": "bytes", "configuration": {"endian": "little"}}
+"""Zarr's codec for elements as they are."""
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
@@ -22,6 +25,10 @@ Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 
 def digest(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
+
+
+def whole_pages(nbytes: int) -> int:
+    return nbytes + -nbytes % PAGE
 
 
 class Array(msgspec.Struct, omit_defaults=True):
@@ -74,11 +81,10 @@ class Array(msgspec.Struct, omit_defaults=True):
     def stored_length(self, chunk: int) -> int:
         return self._length_of(range(chunk, chunk + 1))
 
-    def unpack(self, chunk: int, stored: memoryview) -> memoryview | None:
-        """A chunk's elements, or None if `stored` is not that chunk."""
+    def is_chunk(self, chunk: int, stored: memoryview) -> bool:
+        """Whether `stored` is what was written of a chunk. Readers, who want its elements, use `Span.fetch`."""
         data = memoryview(bytearray(self.chunk_bytes)) if self.lengths else stored
-        whole = not self.lengths or compression.decompress(stored, data)
-        return data if whole and digest(data) == self.digests[chunk] else None
+        return (not self.lengths or compression.decompress(stored, data)) and digest(data) == self.digests[chunk]
 
     def place(self, chunk: int) -> tuple[int, int]:
         """The shard that holds a chunk, and the chunk's offset in that object."""
@@ -92,29 +98,29 @@ class Array(msgspec.Struct, omit_defaults=True):
 
     def zarr_json(self, dtype: str) -> bytes:
         size, stored_as, _ = DTYPES[dtype]
-        plain = {"name": "bytes", "configuration": {"endian": "little"}}
         sharding = {
             "chunk_shape": [self.chunk_bytes // size],
-            "codecs": [plain, compression.codec(size)] if self.lengths else [plain],
-            "index_codecs": [plain, {"name": "crc32c"}],
+            "codecs": [PLAIN, compression.codec(size)] if self.lengths else [PLAIN],
+            "index_codecs": [PLAIN, {"name": "crc32c"}],
             "index_location": "start",
         }
-        return msgspec.json.encode(
-            {
-                "zarr_format": 3,
-                "node_type": "array",
-                "shape": [self.nbytes // size],
-                "data_type": stored_as,
-                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [self.shard_bytes // size]}},
-                "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-                "fill_value": fill_value(stored_as),
-                "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-            }
-        )
+        codec = {"name": "sharding_indexed", "configuration": sharding}
+        document = array_document((self.nbytes // size,), stored_as, (self.shard_bytes // size,), codec)
+        return msgspec.json.encode(document)
 
     def _length_of(self, chunks: range) -> int:
         return sum(self.lengths[chunks.start : chunks.stop]) if self.lengths else len(chunks) * self.chunk_bytes
 
 
-def fill_value(zarr_type: str) -> object:
-    return False if zarr_type == "bool" else [0, 0] if zarr_type.startswith("complex") else 0
+def array_document(shape: Shape, data_type: str, chunk_shape: Shape, codec: object) -> dict[str, object]:
+    """What a Zarr array's zarr.json says."""
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape,
+        "data_type": data_type,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": False if data_type == "bool" else [0, 0] if data_type.startswith("complex") else 0,
+        "codecs": [codec],
+    }

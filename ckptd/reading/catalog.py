@@ -104,8 +104,7 @@ class Catalog:
     @classmethod
     def open(cls, ref: str, store: Location, rank: int | None = None) -> "Catalog":
         """For a reader that is no part of a job."""
-        repository = Repository(open_store(store))
-        snapshot = repository.resolve(keys.Ref.parse(ref))
+        repository, snapshot = find(ref, store)
         if rank is not None and rank not in range(len(snapshot.commit.parts)):
             raise UsageError(f"{snapshot} has no rank {rank!r}; it has {len(snapshot.commit.parts)}")
         return cls(repository, snapshot, rank)
@@ -167,15 +166,16 @@ class Catalog:
     def group(self, source: Source) -> tuple[int, ...]:
         return self.table(source.rank).groups[source.tensor.group]
 
-    def is_one_piece(self, source: Source) -> bool:
-        """Whether the reader gets the tensor's only piece, which is all of it."""
-        pieces = source.tensor.pieces
-        return len(pieces) == 1 and pieces[0].shape is None and not source.tensor.own
+    def is_one_piece(self, source: Source, box: Box | None = None) -> bool:
+        """Whether the reader gets the only piece in its source's table, and that is the box or the whole tensor."""
+        tensor, pieces = source.tensor, source.tensor.pieces
+        alone = len(pieces) == 1 and not tensor.own
+        return alone and (tensor.box(pieces[0]) == box if box else pieces[0].shape is None)
 
     def locate(self, source: Source, box: Box) -> list[Located]:
         """The stored pieces that together hold a box of a tensor."""
         name, tensor, rank = source
-        if len(tensor.pieces) == 1 and not tensor.own and tensor.box(tensor.pieces[0]) == box:
+        if self.is_one_piece(source, box):
             return [Located(rank, tensor.pieces[0].offset, box, box)]
         for candidates in self._piece_sets(source):
             found = [
@@ -238,6 +238,11 @@ class Catalog:
 
     def _where(self, rank: int) -> str:
         return self.repository.where(keys.part_key(self.snapshot.run, self.snapshot.id, rank))
+
+
+def find(ref: str, store: Location) -> tuple[Repository, Snapshot]:
+    repository = Repository(open_store(store))
+    return repository, repository.resolve(keys.Ref.parse(ref))
 
 
 def names_in(node: Node) -> dict[str, Node] | None:

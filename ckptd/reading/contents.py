@@ -26,7 +26,7 @@ from ckptd.format.values import (
     tag_of,
 )
 from ckptd.reading.catalog import Catalog, Source
-from ckptd.reading.reader import Reading
+from ckptd.reading.reader import read_arrays
 from ckptd.system import globs
 
 log = logging.getLogger("ckptd")
@@ -75,6 +75,10 @@ class Entry(NamedTuple):
     @property
     def name(self) -> str:
         return "/".join(self.path)
+
+    def seen_by(self, rank: int | None) -> list[Version]:
+        """The rank's own version, or all of them if it has none."""
+        return [version for version in self.versions if rank in version.ranks] or self.versions
 
 
 def entries(catalog: Catalog, patterns: Sequence[str] = ()) -> list[Entry]:
@@ -127,10 +131,9 @@ def small_tensors(catalog: Catalog, found: Sequence[Entry]) -> dict[tuple[str, i
         for _, content in versions:
             if isinstance(content, Source) and content.tensor.shape in ((), (1,)) and is_numeric(content):
                 by_item.setdefault(path[0], []).append(content)
-    reading = Reading(catalog)
-    read = [(source, reading.add_array(source)) for few in by_item.values() if len(few) <= 16 for source in few]
+    sources = [source for few in by_item.values() if len(few) <= 16 for source in few]
     try:
-        reading.run()
+        read = zip(sources, read_arrays(catalog, ((source, None) for source in sources)), strict=True)
     except DamageError as error:
         log.warning("%s, so no tensor's value is shown", error)
         return {}

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from ckptd.format import keys
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.shard import CHUNK, SHARD, digest
+from ckptd.reading import batches
 from ckptd.reading.catalog import Catalog, Located, Source
 from ckptd.reading.spans import Span
 from ckptd.reading.targets import ChunkTargets, Elements, Put, Scatter
@@ -114,22 +115,20 @@ class Reading:
         """Do the reads, in parallel and through bounded buffers. `progress` is told of the bytes as they come."""
         lender = buffers or self._catalog.buffers
 
-        def try_cache(work: _Work) -> None:
-            if cache and self._missed(*work, cache, lender):
+        def read(work: _Work, *, from_store: bool = True) -> None:
+            if from_store:
+                self._read_span(*work, store, cache, lender)
+            elif cache and self._missed(*work, cache, lender):
                 spans.append(work)
-            else:
-                progress(len(work[1]) * work[0].chunk_bytes)
-
-        def read(work: _Work) -> None:
-            self._read_span(*work, store, cache, lender)
-            progress(len(work[1]) * work[0].chunk_bytes)
+                return
+            progress(work[0].nbytes)
 
         self.fresh.advise()
         with self._catalog.repository.store.batch() as store:
             spans = self.spans(store.share_size if cache and cache.shares else store.read_size)
             if cache and cache.threads:
                 expected, spans = spans, []
-                run_each(try_cache, expected, cache.threads)
+                run_each(functools.partial(read, from_store=False), expected, cache.threads)
             run_each(read, spans, store.readers)
 
     def _add_moves(self, rank: int, dtype: str, start: int, nbytes: int, address: int) -> None:
@@ -184,34 +183,24 @@ def _boxes_between(located: Located, start: int, stop: int, chunk_start: int) ->
     return boxes
 
 
-def stream(
-    catalog: Catalog, sources: Iterable[Source], batch_bytes: int = 64 << 20
-) -> Iterator[tuple[int, Box, Elements]]:
-    """Whole tensors in row-major blocks, with `batch_bytes` of them in memory at a time.
-
-    Each block comes with the position of its tensor in `sources`. An empty tensor has no blocks.
-    """
-    reading, batch, room = Reading(catalog), [], batch_bytes
-    for position, source in enumerate(sources):
-        whole, size = Box.whole(source.tensor.shape), DTYPES[source.tensor.dtype].size
-        done, total = 0, whole.size
-        while done < total:
-            count = min(total - done, max(room // size, 1))
-            batch += [(position, box, reading.add_array(source, box)) for box in whole.cut(done, done + count)]
-            done, room = done + count, room - count * size
-            if room <= 0:
-                reading.run()
-                yield from batch
-                reading, batch, room = Reading(catalog), [], batch_bytes
-    reading.run()
-    yield from batch
+def read_arrays(
+    catalog: Catalog, wanted: Iterable[tuple[Source, Box | None]], cache: Cache | None = None
+) -> list[Elements]:
+    """Boxes of tensors, or whole ones, as new arrays."""
+    reading = Reading(catalog)
+    arrays = [reading.add_array(source, box) for source, box in wanted]
+    reading.run(cache)
+    return arrays
 
 
 def content_digests(catalog: Catalog, sources: Sequence[Source]) -> list[str]:
     """A digest of each tensor that does not depend on how it was cut up and stored."""
     hashes = [xxhash.xxh3_128(f"{source.tensor.dtype}{source.tensor.shape}".encode()) for source in sources]
-    for position, _, block in stream(catalog, sources):
-        hashes[position].update(block.reshape(-1).view(np.uint8).data)
+    sizes = ((i, math.prod(tensor.shape), DTYPES[tensor.dtype].size) for i, (_, tensor, _) in enumerate(sources))
+    for batch in batches.pack(sizes):
+        boxes = [(i, box) for i, begin, end, _ in batch for box in Box.whole(sources[i].tensor.shape).cut(begin, end)]
+        for (i, _), array in zip(boxes, read_arrays(catalog, ((sources[i], box) for i, box in boxes)), strict=True):
+            hashes[i].update(array.reshape(-1).view(np.uint8).data)
     return [each.hexdigest() for each in hashes]
 
 

@@ -17,6 +17,10 @@ class Span(NamedTuple):
     lengths: Sequence[int] = ()
     """The stored length of each, if they are compressed."""
 
+    @property
+    def nbytes(self) -> int:
+        return len(self.digests) * self.chunk_bytes
+
     def stored_bytes(self, chunks: int) -> int:
         """Of the first few chunks."""
         return sum(self.lengths[:chunks]) if self.lengths else chunks * self.chunk_bytes

@@ -12,52 +12,43 @@ from ckptd.errors import NotFoundError
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import widen
+from ckptd.reading import batches
 from ckptd.reading.catalog import Catalog, Source
-from ckptd.reading.contents import Branch, Entry, Value, Version, bytes_of, entries, is_numeric, selects
-from ckptd.reading.reader import Reading
+from ckptd.reading.contents import Branch, Entry, Value, Version, entries, is_numeric, selects
+from ckptd.reading.reader import read_arrays
 from ckptd.reading.targets import Elements
 from ckptd.system.threads import run_each
 
-_BATCH_BYTES = 64 << 20
-_AT_ONCE = 3
-"""Batches in memory: some are compared while the others are read."""
 _BLOCK = 1 << 17
 """Elements. The arithmetic on so many stays in the CPU's cache."""
 
 
-class Gap(NamedTuple):
-    """How far apart two blocks of elements are."""
-
-    differing: int
-    largest: float
-    squares: float
-    """Of the differences."""
-    base_squares: float
-    """Of the old values."""
-
-
 @dataclass
 class Distance:
+    """How far apart two tensors are, or two blocks of them."""
+
     elements: int
-    numeric: bool
+    numeric: bool = True
     differing: int = 0
     largest: float = 0.0
     squares: float = 0.0
+    """Of the differences."""
     base_squares: float = 0.0
+    """Of the old values."""
 
     @property
     def relative(self) -> float:
         """The norm of the difference over the norm of the old tensor."""
         return math.sqrt(self.squares / self.base_squares) if self.base_squares else self.squares and math.inf
 
-    def add(self, gap: Gap) -> None:
-        self.differing += gap.differing
-        self.largest = float(np.maximum(self.largest, gap.largest))  # which, unlike max, keeps a NaN
-        self.squares += gap.squares
-        self.base_squares += gap.base_squares
+    def add(self, block: "Distance") -> None:
+        self.differing += block.differing
+        self.largest = float(np.maximum(self.largest, block.largest))  # which, unlike max, keeps a NaN
+        self.squares += block.squares
+        self.base_squares += block.base_squares
 
 
-_Batch = list[tuple[tuple[Source, Source, Distance], Box]]
+_Pair = tuple[Source, Source, Distance]
 
 
 class Change(NamedTuple):
@@ -87,7 +78,7 @@ def compare(
         if not any(selects(pattern, entry.name) for side in sides for entry in side.values()):
             raise NotFoundError(f"neither snapshot has anything at {pattern!r}; try: ckptd show {old.snapshot}")
     candidates: list[Change] = []
-    measured: dict[tuple[object, ...], tuple[Source, Source, Distance]] = {}
+    measured: dict[tuple[object, ...], _Pair] = {}
     for path in sides[0] | sides[1]:
         for change in _pairs(sides[0].get(path), sides[1].get(path)):
             a, b = change.old, change.new
@@ -144,56 +135,36 @@ def _storage(catalog: Catalog, source: Source) -> list[object]:
     return found
 
 
-def _measure(
-    old: Catalog, new: Catalog, pairs: list[tuple[Source, Source, Distance]], progress: Callable[[int, int], object]
-) -> None:
-    total, done, lock = sum(bytes_of(a) + bytes_of(b) for a, b, _ in pairs), 0, threading.Lock()
-    batches = list(_batches(pairs))
-    found: dict[int, list[Gap]] = {}
+def _measure(old: Catalog, new: Catalog, pairs: list[_Pair], progress: Callable[[int, int], object]) -> None:
+    sizes = [(pair, pair[2].elements, sum(DTYPES[source.tensor.dtype].size for source in pair[:2])) for pair in pairs]
+    total, done, lock = sum(count * width for _, count, width in sizes), 0, threading.Lock()
+    work = [(batch, list[tuple[Distance, Distance]]()) for batch in batches.pack(sizes)]
 
     def compare(number: int) -> None:
         nonlocal done
-        found[number], nbytes = _compare(old, new, batches[number])
+        batch, found = work[number]
+        boxes = [(a, b, whole, box) for (a, b, whole), *run, _ in batch for box in Box.whole(a.tensor.shape).cut(*run)]
+        olds = read_arrays(old, ((a, box) for a, _, _, box in boxes))
+        news = read_arrays(new, ((b, box) for _, b, _, box in boxes))
+        for (a, b, whole, _), before, after in zip(boxes, olds, news, strict=True):
+            found.append((whole, _distance(before.reshape(-1), a.tensor.dtype, after.reshape(-1), b.tensor.dtype)))
         with lock:
-            progress(done := done + nbytes, total)
+            progress(done := done + sum(array.nbytes for array in olds + news), total)
 
-    run_each(compare, range(len(batches)), _AT_ONCE)
-    for number, batch in enumerate(batches):  # in order, so that the sums round alike every time
-        for ((_, _, distance), _), gap in zip(batch, found[number], strict=True):
-            distance.add(gap)
-
-
-def _compare(old: Catalog, new: Catalog, batch: _Batch) -> tuple[list[Gap], int]:
-    """The gap in each box of a batch, and how many bytes were read."""
-    readings, gaps = (Reading(old), Reading(new)), []
-    read = [(readings[0].add_array(a, box), readings[1].add_array(b, box)) for (a, b, _), box in batch]
-    for reading in readings:
-        reading.run()
-    for ((a, b, _), _), (before, after) in zip(batch, read, strict=True):
-        before, after, within = before.reshape(-1), after.reshape(-1), Distance(before.size, numeric=True)
-        for start in range(0, before.size, _BLOCK):
-            block = slice(start, start + _BLOCK)
-            within.add(_gap(before[block], a.tensor.dtype, after[block], b.tensor.dtype))
-        gaps.append(Gap(within.differing, within.largest, within.squares, within.base_squares))
-    return gaps, sum(before.nbytes + after.nbytes for before, after in read)
+    run_each(compare, range(len(work)), batches.AT_ONCE)
+    for _, found in work:  # in order, so that the sums round alike every time
+        for whole, part in found:
+            whole.add(part)
 
 
-def _batches(pairs: list[tuple[Source, Source, Distance]]) -> Iterator[_Batch]:
-    batch, room = [], _BATCH_BYTES
-    for pair in pairs:
-        whole, size = Box.whole(pair[0].tensor.shape), sum(DTYPES[source.tensor.dtype].size for source in pair[:2])
-        done = 0
-        while done < whole.size:
-            count = min(whole.size - done, max(room // size, 1))
-            batch += [(pair, box) for box in whole.cut(done, done + count)]
-            done, room = done + count, room - count * size
-            if room <= 0:
-                yield batch
-                batch, room = [], _BATCH_BYTES
-    yield batch
+def _distance(old: Elements, old_dtype: str, new: Elements, new_dtype: str) -> Distance:
+    distance = Distance(old.size)
+    for start in range(0, old.size, _BLOCK):
+        distance.add(_block_distance(old[start : start + _BLOCK], old_dtype, new[start : start + _BLOCK], new_dtype))
+    return distance
 
 
-def _gap(old: Elements, old_dtype: str, new: Elements, new_dtype: str) -> Gap:
+def _block_distance(old: Elements, old_dtype: str, new: Elements, new_dtype: str) -> Distance:
     a, b = widen(old, old_dtype), widen(new, new_dtype)
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     with np.errstate(all="ignore"):
@@ -212,7 +183,8 @@ def _gap(old: Elements, old_dtype: str, new: Elements, new_dtype: str) -> Gap:
         if not math.isfinite(base_squares):  # a mask of infinities that stays as it is makes no difference
             delta[~differs] = 0
             base_squares = _squares(base[np.isfinite(base)])
-        return Gap(int(np.count_nonzero(differs)), float(np.abs(delta).max()), _squares(delta), base_squares)
+        differing, largest = int(np.count_nonzero(differs)), float(np.abs(delta).max())
+        return Distance(old.size, True, differing, largest, _squares(delta), base_squares)
 
 
 def _squares(values: np.ndarray[Any, Any]) -> float:

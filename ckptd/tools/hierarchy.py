@@ -1,16 +1,18 @@
 """How tensors are named and cut up as plain Zarr arrays, in `open_zarr` and in an export."""
 
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 from urllib.parse import quote
 
-from ckptd.format.boxes import Shape
+from ckptd.format.boxes import Box, Shape
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.metadata import Tensor
-from ckptd.format.shard import CHUNK, digest, fill_value
+from ckptd.format.shard import CHUNK, PLAIN, array_document, digest
 from ckptd.reading.contents import unused
+from ckptd.repository.snapshot import Snapshot
 
 T = TypeVar("T")
 
@@ -57,12 +59,23 @@ def chunk_shape(tensor: Tensor) -> Shape:
     return tuple(reversed(shape))
 
 
-def grid(tensor: Tensor) -> Shape:
-    return tuple(-(-length // step) for length, step in zip(tensor.shape, chunk_shape(tensor), strict=True))
+def chunk_names(tensor: Tensor) -> Iterator[str]:
+    grid = (range(-(-length // step)) for length, step in zip(tensor.shape, chunk_shape(tensor), strict=True))
+    return (".".join(["c", *map(str, index)]) for index in itertools.product(*grid))
 
 
-def chunk_name(index: Iterable[int]) -> str:
-    return ".".join(["c", *map(str, index)])
+def chunk_box(tensor: Tensor, name: str) -> Box | None:
+    """The elements in the chunk of that name, if there is one."""
+    shape = chunk_shape(tensor)
+    if not re.fullmatch(r"c" + r"\.[0-9]{1,18}" * len(shape), name):
+        return None
+    start = tuple(int(index) * step for index, step in zip(name.split(".")[1:], shape, strict=True))
+    return Box(start, shape).meet(Box.whole(tensor.shape))
+
+
+def about(snapshot: Snapshot) -> dict[str, object]:
+    """The attributes of the root."""
+    return {"snapshot": str(snapshot), "step": snapshot.step, "epoch": snapshot.epoch}
 
 
 def group_metadata(attributes: dict[str, object]) -> dict[str, object]:
@@ -70,14 +83,5 @@ def group_metadata(attributes: dict[str, object]) -> dict[str, object]:
 
 
 def array_metadata(tensor: Tensor, data_type: str) -> dict[str, object]:
-    return {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": tensor.shape,
-        "data_type": data_type,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape(tensor)}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "fill_value": fill_value(data_type),
-        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
-        "attributes": {"dtype": tensor.dtype},
-    }
+    document = array_document(tensor.shape, data_type, chunk_shape(tensor), PLAIN)
+    return document | {"attributes": {"dtype": tensor.dtype}}

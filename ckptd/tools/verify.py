@@ -10,7 +10,7 @@ from ckptd.format import keys
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.metadata import Part, parse_part, parse_table
-from ckptd.format.shard import HEADER, PAGE, Array
+from ckptd.format.shard import HEADER, PAGE, Array, whole_pages
 from ckptd.reading.catalog import Catalog, Source
 from ckptd.reading.contents import entries
 from ckptd.repository import Repository
@@ -81,7 +81,7 @@ def check_shard(store: Store, key: str, shard: Shard, buffer: memoryview) -> Fla
         if offset + length > start + held:
             start = offset - offset % PAGE
             # A little more than there should be, to see that it ends there.
-            held = store.read_into(key, start, buffer[: _whole_pages(size + 1 - start)])
+            held = store.read_into(key, start, buffer[: whole_pages(size + 1 - start)])
         return buffer[offset - start : min(offset - start + length, held)]
 
     sound_header = window(0, HEADER) == array.header(shard.number)
@@ -91,7 +91,7 @@ def check_shard(store: Store, key: str, shard: Shard, buffer: memoryview) -> Fla
         stored = window(array.place(chunk)[1], array.stored_length(chunk))
         if len(stored) < array.stored_length(chunk):
             return Flaw("is cut short", [*lost, *range(chunk, array.chunks_of(shard.number).stop)])
-        if array.unpack(chunk, stored) is None:
+        if not array.is_chunk(chunk, stored):
             lost.append(chunk)
     if lost:
         return Flaw("does not match its digest", lost)
@@ -205,7 +205,3 @@ def _check_whole(catalog: Catalog) -> None:
         for _, content in entry.versions:
             if isinstance(content, Source) and 0 not in content.tensor.shape:
                 catalog.locate(content, Box.whole(content.tensor.shape))
-
-
-def _whole_pages(nbytes: int) -> int:
-    return -(-nbytes // PAGE) * PAGE

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import logging
-import re
 import threading
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -23,7 +22,7 @@ from ckptd.format.floats import WIDER, widen
 from ckptd.format.shard import digest
 from ckptd.reading.catalog import Catalog, Source
 from ckptd.reading.contents import entries
-from ckptd.reading.reader import Reading
+from ckptd.reading.reader import read_arrays
 from ckptd.reading.spans import Span
 from ckptd.stores import Location, Store
 from ckptd.system.memory import aligned_buffer
@@ -75,7 +74,7 @@ class _View(ZarrStore):
         node = self._find(folder)
         if node is not None and name == "zarr.json":
             data = json.dumps(self._metadata(node), allow_nan=False).encode()
-        elif isinstance(node, list) and (box := _chunk_box(node[0], name)):
+        elif isinstance(node, list) and (box := hierarchy.chunk_box(node[0].tensor, name)):
             data = await asyncio.to_thread(self._chunk, folder, node, box)
         else:
             return None
@@ -96,19 +95,14 @@ class _View(ZarrStore):
     async def exists(self, key: str) -> bool:
         folder, _, name = key.rpartition("/")
         node = self._find(folder)
-        return node is not None and (
-            name == "zarr.json" or (isinstance(node, list) and bool(_chunk_box(node[0], name)))
-        )
+        if node is None or name == "zarr.json":
+            return node is not None
+        return isinstance(node, list) and bool(hierarchy.chunk_box(node[0].tensor, name))
 
-    async def set(self, key: str, value: Buffer) -> None:
+    async def _refuse(self, *_: object, **__: object) -> None:
         raise UsageError("a snapshot cannot be changed")
 
-    async def set_partial_values(self, key_start_values: Iterable[Any]) -> None:
-        """Older releases of Zarr require it."""
-        raise UsageError("a snapshot cannot be changed")
-
-    async def delete(self, key: str) -> None:
-        raise UsageError("a snapshot cannot be changed")
+    set = delete = set_partial_values = _refuse  # older releases of Zarr require the last
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
         if (node := self._find(prefix)) is not None:
@@ -130,9 +124,7 @@ class _View(ZarrStore):
 
     def _metadata(self, node: _Node) -> dict[str, object]:
         if isinstance(node, hierarchy.Group):
-            snapshot = self._catalog.snapshot
-            about: dict[str, object] = {"snapshot": str(snapshot), "step": snapshot.step, "epoch": snapshot.epoch}
-            return hierarchy.group_metadata(about if node is self._root else {})
+            return hierarchy.group_metadata(hierarchy.about(self._catalog.snapshot) if node is self._root else {})
         tensor = node[0].tensor
         widened = tensor.dtype in WIDER and not self._bits
         return hierarchy.array_metadata(tensor, WIDER[tensor.dtype] if widened else DTYPES[tensor.dtype].zarr)
@@ -155,10 +147,7 @@ class _View(ZarrStore):
         return values.tobytes()
 
     def _read(self, source: Source, box: Box) -> np.ndarray[Any, Any]:
-        reading = Reading(self._catalog)
-        data = reading.add_array(source, box)
-        reading.run(self._recent)
-        return data
+        return read_arrays(self._catalog, [(source, box)], self._recent)[0]
 
     def list(self) -> AsyncIterator[str]:
         return self.list_prefix("")
@@ -203,7 +192,7 @@ class _RecentChunks:
 def _tensors(catalog: Catalog) -> Iterator[tuple[str, list[Source]]]:
     """Each tensor with the copies that must agree. Copies that cannot be one array are each an array of their own."""
     for entry in entries(catalog):
-        versions = [version for version in entry.versions if catalog.rank in version.ranks] or entry.versions
+        versions = entry.seen_by(catalog.rank)
         copies = [version.content for version in versions if isinstance(version.content, Source)]
         if len(copies) == len(versions) and len({(copy.tensor.dtype, copy.tensor.shape) for copy in copies}) == 1:
             yield entry.name, copies
@@ -211,20 +200,12 @@ def _tensors(catalog: Catalog) -> Iterator[tuple[str, list[Source]]]:
             yield from ((f"{entry.name}/rank-{copy.rank}", [copy]) for copy in copies)
 
 
-def _chunk_box(source: Source, name: str) -> Box | None:
-    shape = hierarchy.chunk_shape(source.tensor)
-    if not re.fullmatch(r"c" + r"\.[0-9]{1,18}" * len(shape), name):
-        return None
-    start = tuple(int(index) * step for index, step in zip(name.split(".")[1:], shape, strict=True))
-    return Box(start, shape).meet(Box.whole(source.tensor.shape))
-
-
 def _names(node: _Node) -> Iterator[str]:
     yield "zarr.json"
     if isinstance(node, hierarchy.Group):
         yield from node.members
     else:
-        yield from map(hierarchy.chunk_name, np.ndindex(hierarchy.grid(node[0].tensor)))
+        yield from hierarchy.chunk_names(node[0].tensor)
 
 
 def _keys(node: _Node, prefix: str) -> Iterator[str]:

@@ -5,11 +5,9 @@ from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 from ckptd.errors import MismatchError, NotFoundError, some
-from ckptd.format.keys import Ref
-from ckptd.reading.catalog import Catalog
+from ckptd.reading.catalog import Catalog, find
 from ckptd.reading.reader import check_matches
-from ckptd.repository import Repository
-from ckptd.stores import Location, open_store
+from ckptd.stores import Location
 from ckptd_client.job.ranks import Ranks, my_place
 from ckptd_client.restore.filler import Filler
 from ckptd_client.restore.match.findings import Options
@@ -59,8 +57,8 @@ def load_into(
 
     It is not collective, so any rank may call it by itself.
     """
-    repository, place = Repository(open_store(store)), my_place()
-    restoration = Restoration(repository, Ranks(0, alone=True), place, state, Options.of(exclude, strict, rng=False))
-    restored = restoration.attempt(repository.resolve(Ref.parse(ref)), [])
+    options, place = Options.of(exclude, strict, rng=False), my_place()
+    repository, snapshot = find(ref, store)
+    restored = Restoration(repository, Ranks(0, alone=True), place, state, options).attempt(snapshot, [])
     announce(restored, "loaded", place[0])
     return restored

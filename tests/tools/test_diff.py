@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from ckptd.reading import batches
 from ckptd.tools import diff
 from ckptd_client import load
 from support.cli import ckptd, flip, folder_of, row
@@ -16,7 +17,7 @@ def changes(*words):
 
 
 def test_diff_measures_tensors_as_torch_does(monkeypatch):
-    monkeypatch.setattr(diff, "_BATCH_BYTES", 300)
+    monkeypatch.setattr(batches, "BYTES", 300)
     monkeypatch.setattr(diff, "_BLOCK", 10)
     found = changes("train@10", "@50", "-p", "model")
     old, new = (load(f"train@{step}", store=samples())["model"] for step in (10, 50))

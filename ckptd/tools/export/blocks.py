@@ -1,4 +1,4 @@
-"""Streaming tensors into an output, a block at a time, so that memory does not grow with the snapshot."""
+"""Streaming tensors into an output, a batch at a time, each as one block of memory."""
 
 import functools
 import os
@@ -11,7 +11,8 @@ import numpy as np
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER, widen
-from ckptd.format.shard import PAGE
+from ckptd.format.shard import whole_pages
+from ckptd.reading import batches
 from ckptd.reading.reader import Reading
 from ckptd.reading.targets import Elements
 from ckptd.stores.local import direct_if_possible
@@ -19,10 +20,6 @@ from ckptd.system.memory import Buffers
 from ckptd.system.threads import run_each
 from ckptd.tools.export.request import Request
 from ckptd.tools.export.tensors import Chosen
-
-BLOCK = 64 << 20
-_AT_ONCE = 3
-"""Blocks in memory: while one is written, the others are read."""
 
 
 class Run(NamedTuple):
@@ -35,17 +32,17 @@ class Run(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return (self.end - self.begin) * DTYPES[self.tensor.dtype].size
+        return (self.end - self.begin) * self.tensor.width
 
 
 class Block(NamedTuple):
     runs: list[Run]
     write: Callable[[memoryview], object]
-    """Takes `BLOCK` bytes of aligned memory. What lies outside the runs is left over from other blocks."""
+    """Takes a batch's aligned memory. What lies outside the runs is left over from other blocks."""
 
 
 def stream_blocks(request: Request, blocks: Sequence[Block]) -> None:
-    buffers = Buffers(BLOCK)
+    buffers = Buffers(batches.BYTES)
 
     def work(block: Block) -> None:
         with buffers.borrow() as buffer:
@@ -54,14 +51,14 @@ def stream_blocks(request: Request, blocks: Sequence[Block]) -> None:
         request.advance(sum(run.nbytes for run in block.runs))
 
     request.begin(sum(run.nbytes for block in blocks for run in block.runs))
-    run_each(work, blocks, _AT_ONCE)
+    run_each(work, blocks, batches.AT_ONCE)
 
 
 def write_pages(path: Path, offset: int, buffer: memoryview, nbytes: int) -> None:
     """Write `nbytes` and the rest of their last page, to bypass the page cache. The caller cuts the file."""
 
     def write(flags: int) -> None:
-        rest = buffer[: nbytes + -nbytes % PAGE]
+        rest = buffer[: whole_pages(nbytes)]
         with open(path, "r+b", buffering=0, opener=lambda name, usual: os.open(name, usual | flags)) as file:
             file.seek(offset)
             while rest:

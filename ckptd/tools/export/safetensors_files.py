@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ckptd.errors import UsageError, some
-from ckptd.format.dtypes import DTYPES
+from ckptd.reading import batches
 from ckptd.reading.contents import unused
 from ckptd.tools.export import blocks
 from ckptd.tools.export.blocks import Block, Run
@@ -118,38 +118,32 @@ def _split(tensors: _Tensors, shard_bytes: int) -> list[_Tensors]:
     return shards
 
 
-def _lay_out(tensors: _Tensors, aliases: dict[str, str]) -> tuple[bytes, list[tuple[Chosen, int]]]:
-    """A file's header, and each tensor with its offset after that. The widest types come first, to stay aligned."""
+def _lay_out(tensors: _Tensors, aliases: dict[str, str]) -> tuple[bytes, list[Chosen]]:
+    """A file's header, and the tensors in their order. The widest types come first, to stay aligned."""
     header: dict[str, object] = {
         "__metadata__": {"format": "pt"} | {name: kept for name, kept in aliases.items() if kept in tensors}
     }
-    placed, offset = [], 0
-    for name, tensor in sorted(tensors.items(), key=lambda pair: -DTYPES[pair[1].dtype].size):
-        span = [offset, offset + tensor.nbytes]
+    ordered, offset = sorted(tensors, key=lambda name: -tensors[name].width), 0
+    for name in ordered:
+        tensor = tensors[name]
+        span = [offset, offset := offset + tensor.nbytes]
         header[name] = {"dtype": TYPES[tensor.dtype], "shape": tensor.source.tensor.shape, "data_offsets": span}
-        placed.append((tensor, offset))
-        offset = span[1]
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     if len(text) > _LARGEST_HEADER:
         raise UsageError(f"{len(tensors):,} tensors are too many for one safetensors file; ask for smaller shards")
-    return len(text).to_bytes(8, "little") + text, placed
+    return len(text).to_bytes(8, "little") + text, [tensors[name] for name in ordered]
 
 
-def _blocks(path: Path, header: bytes, placed: list[tuple[Chosen, int]]) -> Iterator[Block]:
-    size, step = len(header) + sum(tensor.nbytes for tensor, _ in placed), blocks.BLOCK
-    runs: list[list[Run]] = [[] for _ in range(0, size, step)]
-    for tensor, offset in placed:
-        done, width = 0, DTYPES[tensor.dtype].size
-        while done < tensor.size:
-            block, start = divmod(len(header) + offset + done * width, step)
-            count = min(tensor.size - done, (step - start) // width)
-            runs[block].append(Run(tensor, done, done + count, start))
-            done += count
+def _blocks(path: Path, header: bytes, tensors: list[Chosen]) -> Iterator[Block]:
+    """The elements are aligned, so every block but the last is full."""
+    size, step = len(header) + sum(tensor.nbytes for tensor in tensors), batches.BYTES
 
     def write(start: int, buffer: memoryview) -> None:
         head, length = header[start : start + step], min(step, size - start)
         buffer[: len(head)] = head
         blocks.write_pages(path, start, buffer, length)
 
-    return (Block(each, functools.partial(write, block * step)) for block, each in enumerate(runs))
+    for number, batch in enumerate(batches.pack([(None, len(header), 1), *((t, t.size, t.width) for t in tensors)])):
+        runs = [Run(tensor, begin, end, offset) for tensor, begin, end, offset in batch if tensor]
+        yield Block(runs, functools.partial(write, number * step))

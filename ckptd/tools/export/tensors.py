@@ -24,8 +24,12 @@ class Chosen(NamedTuple):
         return math.prod(self.source.tensor.shape)
 
     @property
+    def width(self) -> int:
+        return DTYPES[self.dtype].size
+
+    @property
     def nbytes(self) -> int:
-        return self.size * DTYPES[self.dtype].size
+        return self.size * self.width
 
 
 def choose_tensors(request: Request, written_as: Callable[[str], str | None]) -> list[Chosen]:
@@ -33,7 +37,7 @@ def choose_tensors(request: Request, written_as: Callable[[str], str | None]) ->
     copies, skipped = list[tuple[str, list[Source]]](), defaultdict[tuple[str, str], list[str]](list)
     within_tensor: tuple[str, ...] = ("",)
     for entry in _wanted_entries(request):
-        versions = [version for version in entry.versions if request.catalog.rank in version.ranks] or entry.versions
+        versions = entry.seen_by(request.catalog.rank)
         contents = [version.content for version in versions]
         if entry.path[: len(within_tensor)] == within_tensor:
             continue

@@ -1,4 +1,8 @@
-"""A plain Zarr v3 group, with one uncompressed array for each tensor under the name that `open_zarr` gives it."""
+"""A plain Zarr v3 group, with one uncompressed array for each tensor under the name that `open_zarr` gives it.
+
+Copying that view with zarr takes 3.5 times as long by arrays, and twice as long by keys (200 MB, local disk). The view
+also cannot cast, nor leave out what the ranks disagree on, so it would replace little more than `_blocks`.
+"""
 
 import contextlib
 import functools
@@ -8,15 +12,15 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from ckptd.errors import UsageError, some
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER
 from ckptd.format.metadata import store_metrics
-from ckptd.format.shard import PAGE
+from ckptd.format.shard import whole_pages
+from ckptd.reading import batches
 from ckptd.tools import hierarchy
 from ckptd.tools.export import blocks
 from ckptd.tools.export.blocks import Block, Run
@@ -27,8 +31,13 @@ from ckptd.tools.export.tensors import Chosen, choose_tensors
 _MARK = "exported_by"
 _OWN_FILE = re.compile(r"zarr\.json|c(\.[0-9]+)*")
 
-_Chunk = tuple[Path, Run, int]
-"""A chunk's file, its elements, and its size with the padding that Zarr wants at an array's edge."""
+
+class _Chunk(NamedTuple):
+    path: Path
+    tensor: Chosen
+    span: tuple[int, int]
+    nbytes: int
+    """With the padding that Zarr wants at an array's edge."""
 
 
 def write_zarr(request: Request, output: Output) -> None:
@@ -37,8 +46,7 @@ def write_zarr(request: Request, output: Output) -> None:
     output.claim_folder(_is_export)
     chosen = choose_tensors(request, lambda dtype: WIDER.get(dtype, dtype))
     snapshot = request.catalog.snapshot
-    about = {"snapshot": str(snapshot), "step": snapshot.step, "epoch": snapshot.epoch}
-    attributes = {**about, "metrics": store_metrics(snapshot.metrics), _MARK: "ckptd"}
+    attributes = hierarchy.about(snapshot) | {"metrics": store_metrics(snapshot.metrics), _MARK: "ckptd"}
     root = output.draft / output.target.name
     arrays = dict(_create(hierarchy.arrange((tensor.path, tensor) for tensor in chosen), root, attributes))
     blocks.stream_blocks(request, list(_blocks(arrays)))
@@ -50,9 +58,8 @@ def _is_export(folder: Path) -> bool:
     """Whether a folder holds an earlier export and nothing else."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         files = (name for _, _, names in os.walk(folder) for name in names)
-        marked = (folder / "zarr.json").is_file() and json.loads((folder / "zarr.json").read_bytes())["attributes"][
-            _MARK
-        ]
+        root = folder / "zarr.json"
+        marked = root.is_file() and json.loads(root.read_bytes())["attributes"][_MARK]
         return marked == "ckptd" and all(map(_OWN_FILE.fullmatch, files)) and _holds_only_ours(folder)
     return False
 
@@ -79,29 +86,27 @@ def _create(
 
 
 def _blocks(arrays: dict[Path, Chosen]) -> Iterator[Block]:
-    chunks: list[_Chunk] = []
-    offset = 0
-    for folder, tensor in arrays.items():
-        stored = tensor.source.tensor
-        shape, whole = hierarchy.chunk_shape(stored), Box.whole(stored.shape)
-        nbytes = math.prod(shape) * DTYPES[tensor.dtype].size
-        for index in np.ndindex(hierarchy.grid(stored)):
-            box = Box(tuple(i * step for i, step in zip(index, shape, strict=True)), shape).meet(whole)
-            assert box
-            if offset + nbytes > blocks.BLOCK:
-                yield Block([run for _, run, _ in chunks], functools.partial(_write, chunks))
-                chunks, offset = [], 0
-            chunks.append((folder / hierarchy.chunk_name(index), Run(tensor, *box.span(whole), offset), nbytes))
-            offset += nbytes + -nbytes % PAGE
-    yield Block([run for _, run, _ in chunks], functools.partial(_write, chunks))
+    chunks = (chunk for folder, tensor in arrays.items() for chunk in _chunks(folder, tensor))
+    for batch in batches.pack((chunk, 1, whole_pages(chunk.nbytes)) for chunk in chunks):
+        placed = [(chunk, Run(chunk.tensor, *chunk.span, offset)) for chunk, _, _, offset in batch]
+        yield Block([run for _, run in placed], functools.partial(_write, placed))
 
 
-def _write(chunks: list[_Chunk], buffer: memoryview) -> None:
-    for path, run, nbytes in chunks:
-        path.touch(exist_ok=False)
-        blocks.write_pages(path, 0, buffer[run.offset :], run.nbytes)
-        os.truncate(path, run.nbytes)
-        os.truncate(path, nbytes)  # with zeros
+def _chunks(folder: Path, tensor: Chosen) -> Iterator[_Chunk]:
+    stored = tensor.source.tensor
+    nbytes = math.prod(hierarchy.chunk_shape(stored)) * tensor.width
+    for name in hierarchy.chunk_names(stored):
+        box = hierarchy.chunk_box(stored, name)
+        assert box
+        yield _Chunk(folder / name, tensor, box.span(Box.whole(stored.shape)), nbytes)
+
+
+def _write(placed: list[tuple[_Chunk, Run]], buffer: memoryview) -> None:
+    for chunk, run in placed:
+        chunk.path.touch(exist_ok=False)
+        blocks.write_pages(chunk.path, 0, buffer[run.offset :], run.nbytes)
+        os.truncate(chunk.path, run.nbytes)
+        os.truncate(chunk.path, chunk.nbytes)  # with zeros
 
 
 def _add_notes(request: Request, arrays: dict[str, Chosen]) -> None:

@@ -102,7 +102,7 @@ def _read(request: Request) -> dict[str, Any]:
     filler = Filler(catalog, cpu_only=True)
     values = {item: plain_value(filler, item) for item in items}
     request.notes += filler.notes
-    request.begin(2 * sum(len(chunks) * span.chunk_bytes for span, chunks in filler.reading.spans()))
+    request.begin(2 * sum(span.nbytes for span, _ in filler.reading.spans()))
     filler.reading.run(progress=request.advance)
     return values
 

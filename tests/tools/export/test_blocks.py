@@ -12,8 +12,8 @@ import torch
 import zarr
 
 from ckptd.export import export
+from ckptd.reading import batches
 from ckptd.tools import hierarchy
-from ckptd.tools.export import blocks
 from ckptd_client import Client
 from support.exports import arrays_of, save
 from support.files import read
@@ -21,12 +21,13 @@ from support.states import assert_same
 
 STREAM = """
 import re, sys
-from ckptd.export import blocks, export
+from ckptd.export import export
+from ckptd.reading import batches
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 
-blocks.BLOCK, before = 8 << 20, peak()
+batches.BYTES, before = 8 << 20, peak()
 for name in ("large.safetensors", "large.zarr"):
     assert export("large", f"{sys.argv[2]}/{name}", store=sys.argv[1], dtype="float32").bytes > 256 << 20
 assert "torch" not in sys.modules
@@ -42,7 +43,7 @@ def test_streaming_needs_neither_torch_nor_the_tensors_size_in_memory(store, tmp
 
 
 def test_tensors_of_any_type_and_shape_cross_blocks_shards_and_chunks(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK", 8192)
+    monkeypatch.setattr(batches, "BYTES", 8192)
     monkeypatch.setattr(hierarchy, "CHUNK", 1000)
     torch.manual_seed(0)
     dtypes = "bool uint8 int16 uint32 int64 float16 bfloat16 float32 float64 complex64 float8_e4m3fn float8_e5m2fnuz"
