@@ -11,11 +11,11 @@ from ckptd.cli.options import (
     Paths,
     Quiet,
     Store,
-    complete_ref,
     find_history,
     find_snapshot,
     open_repository,
     pick_id,
+    ref_argument,
 )
 from ckptd.cli.output import (
     Code,
@@ -45,11 +45,7 @@ if TYPE_CHECKING:
 def verify(
     refs: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="REF",
-            help="RUN for all its snapshots, or RUN@... for one. Default: the whole store.",
-            autocompletion=complete_ref,
-        ),
+        ref_argument("REF", "RUN for all its snapshots, or RUN@... for one. Default: the whole store."),
     ] = None,
     store: Store = None,
     structure: Annotated[
@@ -131,12 +127,7 @@ def _gather(repository: "Repository", refs: list[str]) -> "tuple[list[Snapshot],
 
 def diff(
     ref: OneRef,
-    other: Annotated[
-        str,
-        typer.Argument(
-            metavar="OTHER", help="Another REF. For the same run, @STEP or @TAG will do.", autocompletion=complete_ref
-        ),
-    ],
+    other: Annotated[str, ref_argument("OTHER", "Another REF. For the same run, @STEP or @TAG will do.")],
     store: Store = None,
     other_store: Annotated[
         str | None, typer.Option("--other-store", metavar="STORE", help="Where OTHER is. Default: the same store.")

@@ -23,47 +23,39 @@ Where = Annotated[
 ]
 
 
+def _setting(variable: str, metavar: str, help: str) -> Any:
+    """An option that a variable of the same name can give."""
+    return typer.Option(f"--{variable.removeprefix('CKPTD_').lower()}", envvar=variable, metavar=metavar, help=help)
+
+
 def serve(
     store: Store = None,
     address: Annotated[
         str | None,
-        typer.Option(
-            "--address",
-            envvar="CKPTD_ADDRESS",
-            metavar="unix:PATH",
-            help="Where to listen. Default: where this user's clients look for the store's daemon.",
+        _setting(
+            "CKPTD_ADDRESS",
+            "unix:PATH",
+            "Where to listen. Default: where this user's clients look for the store's daemon.",
         ),
     ] = None,
     budget: Annotated[
         str | None,
-        typer.Option(
-            "--budget",
-            envvar="CKPTD_BUDGET",
-            metavar="SIZE",
-            help="The most memory for saves, like 8GiB. Default: a quarter of the memory limit.",
+        _setting(
+            "CKPTD_BUDGET", "SIZE", "The most memory for saves, like 8GiB. Default: a quarter of the memory limit."
         ),
     ] = None,
     drain: Annotated[
         str | None,
-        typer.Option(
-            "--drain",
-            envvar="CKPTD_DRAIN",
-            metavar="TIME",
-            help="The longest time from SIGTERM to exit, like 2m. Default: until no save has moved for 60s.",
+        _setting(
+            "CKPTD_DRAIN",
+            "TIME",
+            "The longest time from SIGTERM to exit, like 2m. Default: until no save has moved for 60s.",
         ),
     ] = None,
-    group: Annotated[
-        str | None,
-        typer.Option("--group", envvar="CKPTD_GROUP", metavar="GROUP", help="Let this Unix group connect too."),
-    ] = None,
+    group: Annotated[str | None, _setting("CKPTD_GROUP", "GROUP", "Let this Unix group connect too.")] = None,
     metrics: Annotated[
         str | None,
-        typer.Option(
-            "--metrics",
-            envvar="CKPTD_METRICS",
-            metavar="[HOST:]PORT",
-            help="Serve Prometheus metrics, on 127.0.0.1 unless a host is given.",
-        ),
+        _setting("CKPTD_METRICS", "[HOST:]PORT", "Serve Prometheus metrics, on 127.0.0.1 unless a host is given."),
     ] = None,
 ) -> None:
     """Run a daemon for a store, in the foreground.

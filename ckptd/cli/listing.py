@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ckptd.cli.options import Json, Store, complete_ref, find_history, find_snapshot, open_repository
+from ckptd.cli.options import Json, Store, find_history, find_snapshot, open_repository, ref_argument
 from ckptd.cli.output import (
     Code,
     age,
@@ -32,9 +32,7 @@ _SPARKLINE = 48
 
 
 def ls(
-    run: Annotated[
-        str | None, typer.Argument(metavar="RUN", help="Default: list the runs.", autocompletion=complete_ref)
-    ] = None,
+    run: Annotated[str | None, ref_argument("RUN", "Default: list the runs.")] = None,
     store: Store = None,
     metrics: Annotated[
         list[str] | None,

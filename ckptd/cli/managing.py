@@ -11,11 +11,11 @@ from ckptd.cli.options import (
     OneRef,
     Quiet,
     Store,
-    complete_ref,
     find_history,
     find_snapshot,
     open_repository,
     pick_id,
+    ref_argument,
 )
 from ckptd.cli.output import complain, counted, print_json, say, table
 from ckptd.errors import CkptdError, NotFoundError, UsageError, printable, some
@@ -60,7 +60,7 @@ def tag(
 
 
 def untag(
-    ref: Annotated[str, typer.Argument(metavar="RUN@TAG", help="Or RUN and TAG apart.", autocompletion=complete_ref)],
+    ref: Annotated[str, ref_argument("RUN@TAG", "Or RUN and TAG apart.")],
     name: Annotated[str | None, typer.Argument(metavar="TAG", hidden=True)] = None,
     store: Store = None,
     dry_run: DryRun = False,
@@ -90,10 +90,7 @@ def untag(
 
 
 def rm(
-    refs: Annotated[
-        list[str],
-        typer.Argument(metavar="REF", help="RUN@STEP, RUN@TAG and so on; RUN with --all.", autocompletion=complete_ref),
-    ],
+    refs: Annotated[list[str], ref_argument("REF", "RUN@STEP, RUN@TAG and so on; RUN with --all.")],
     store: Store = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Delete every snapshot of each RUN, and end its jobs.")
@@ -149,7 +146,7 @@ def rm(
 
 
 def prune(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN", help="One run or several.", autocompletion=complete_ref)],
+    runs: Annotated[list[str], ref_argument("RUN", "One run or several.")],
     store: Store = None,
     keep_last: Annotated[int | None, typer.Option(metavar="N", help="Keep the newest N.")] = None,
     keep_best: Annotated[int | None, typer.Option(metavar="N", help="Keep the best N.")] = None,

@@ -3,7 +3,7 @@
 import os
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ckptd.repository.snapshot import Snapshot
 
 
-def complete_ref(context: typer.Context, incomplete: str) -> list[str]:
+def _complete_ref(context: typer.Context, incomplete: str) -> list[str]:
     """The runs, or after an '@' a run's tags and steps. Only a local store is asked, since the shell is waiting."""
     from ckptd.stores import store_url
 
@@ -34,18 +34,17 @@ def complete_ref(context: typer.Context, incomplete: str) -> list[str]:
     return [f"{run}@{selector}" for selector in dict.fromkeys(selectors)]
 
 
+def ref_argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help, autocompletion=_complete_ref)
+
+
 Store = Annotated[
     str | None,
     typer.Option(
         "--store", metavar="STORE", help="A directory or s3://bucket/prefix. Default: CKPTD_STORE, else ./checkpoints."
     ),
 ]
-OneRef = Annotated[
-    str,
-    typer.Argument(
-        metavar="REF", help="RUN (its latest), RUN@STEP, RUN@best, RUN@TAG or RUN@ID.", autocompletion=complete_ref
-    ),
-]
+OneRef = Annotated[str, ref_argument("REF", "RUN (its latest), RUN@STEP, RUN@best, RUN@TAG or RUN@ID.")]
 Paths = Annotated[
     list[str] | None,
     typer.Option(
