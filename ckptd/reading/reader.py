@@ -204,13 +204,18 @@ def content_digests(catalog: Catalog, sources: Sequence[Source]) -> list[str]:
     return [each.hexdigest() for each in hashes]
 
 
-def check_matches(
-    catalog: Catalog, digests_of: Callable[[Catalog, Sequence[Source]], list[str]] = content_digests
-) -> None:
+_Digests = Callable[[Catalog, Sequence[Source]], list[str]]
+
+
+def agree(catalog: Catalog, checks: list[list[Source]], digests_of: _Digests = content_digests) -> list[bool]:
+    """For each list of copies, whether they are equal. A lone copy is not read."""
+    sources = {(source.rank, source.name): source for copies in checks if copies[1:] for source in copies}
+    found = dict(zip(sources, digests_of(catalog, list(sources.values())), strict=True))
+    return [len({found.get((source.rank, source.name)) for source in copies}) < 2 for copies in checks]
+
+
+def check_matches(catalog: Catalog, digests_of: _Digests = content_digests) -> None:
     """Raise unless the copies in `catalog.must_match` are equal."""
     checks, catalog.must_match = catalog.must_match, []
-    sources = {(source.rank, source.name): source for _, copies in checks for source in copies}
-    found = dict(zip(sources, digests_of(catalog, list(sources.values())), strict=True))
-    for complaint, copies in checks:
-        if len({found[source.rank, source.name] for source in copies}) > 1:
-            raise DisagreementError(complaint)
+    if False in (agreed := agree(catalog, [copies for _, copies in checks], digests_of)):
+        raise DisagreementError(checks[agreed.index(False)][0])

@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ckptd.errors import UsageError, some
 from ckptd.format.dtypes import DTYPES
 from ckptd.reading.catalog import Catalog, Source
 from ckptd.reading.contents import Branch, Entry, Value, Version, entries
-from ckptd.reading.reader import content_digests
+from ckptd.reading.reader import agree
 from ckptd.tools.export.request import Request, item_of, within
 
 
@@ -53,8 +53,11 @@ def choose_tensors(request: Request, written_as: Callable[[str], str | None]) ->
         elif any(isinstance(content, Value) for content in contents):
             skipped[entry.path[0], "not a tensor"].append(entry.name)
     chosen = []
-    for path, source in _agreed(request, copies):
-        if dtype := written_as(request.dtype_for(path, source.tensor.dtype)):
+    equal = agree(request.catalog, [sources for _, sources in copies])
+    for (path, (source, *_)), agreed in zip(copies, equal, strict=True):
+        if not agreed:
+            request.conflict(path)
+        elif dtype := written_as(request.dtype_for(path, source.tensor.dtype)):
             chosen.append(Chosen(path, source, dtype))
         elif request.is_model(item_of(path)):
             raise UsageError(f"{some([path])} is {source.tensor.dtype}, which this format lacks; export a .pt")
@@ -87,13 +90,3 @@ def _copies(catalog: Catalog, versions: list[Version]) -> list[Source]:
     while catalog.must_match:
         copies += catalog.must_match.pop()[1]
     return copies
-
-
-def _agreed(request: Request, copies: list[tuple[str, list[Source]]]) -> Iterator[tuple[str, Source]]:
-    doubtful = {(source.name, source.rank): source for _, sources in copies if sources[1:] for source in sources}
-    digests = dict(zip(doubtful, content_digests(request.catalog, list(doubtful.values())), strict=True))
-    for path, sources in copies:
-        if len({digests.get((source.name, source.rank)) for source in sources}) > 1:
-            request.conflict(path)
-        else:
-            yield path, sources[0]
