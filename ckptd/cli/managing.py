@@ -109,7 +109,7 @@ def rm(
     Example:
       ckptd rm gpt2@100 gpt2@200
     """
-    from ckptd.repository.removal import remove_launches
+    from ckptd.repository import removal
 
     if wrong := [ref for ref in refs if ("@" in ref) == everything]:
         run = Ref.parse(wrong[0]).run
@@ -130,7 +130,7 @@ def rm(
             if tags := [f"{run}@{name}" for name, id in repository.tags(run) if (run, id) in doomed]:
                 raise CkptdError(f"{some(tags)} would be lost; to delete a tagged snapshot, add --force")
             unsettled = [id for (of, id), one in doomed.items() if of == run and one["state"] == "uncommitted"]
-            if busy := unsettled and set(unsettled).difference(repository.sweep(run, dry_run=True)):
+            if busy := unsettled and set(unsettled).difference(removal.sweep(repository, run, dry_run=True)):
                 raise CkptdError(f"{run}@{min(busy)} may still be being written; if it is not, add --force")
 
     check()
@@ -139,9 +139,9 @@ def rm(
             _confirm(list(doomed.values()), repository.store.url)
             check()  # it may have been tagged while the question stood
         for run in histories if everything else ():
-            remove_launches(repository, run)  # first, so that no job finds the run empty and starts afresh
+            removal.remove_launches(repository, run)  # first, so that no job finds the run empty and starts afresh
         for run, id in doomed:
-            repository.remove(run, id)
+            removal.remove(repository, run, id)
     _report(list(doomed.values()), dry_run, as_json, quiet, listed=not (yes or dry_run))
 
 
@@ -168,6 +168,7 @@ def prune(
     Example:
       ckptd prune gpt2 --keep-last 3 --keep-every 1000 --dry-run
     """
+    from ckptd.repository import removal
     from ckptd.repository.retention import Policy, ranked, recorded_best
 
     policy = Policy(keep_last, keep_best, keep_every, best)
@@ -186,9 +187,9 @@ def prune(
             complain(f"run {run!r} has {lineages} lineages, and the policy applies to each")
     doomed: list[Doomed] = []
     for run in dict.fromkeys(runs):
-        pruned = repository.prune(run, policy, dry_run=dry_run, warn=complain)
+        pruned = removal.prune(repository, run, policy, dry_run=dry_run, warn=complain)
         doomed += [_doomed(run, snapshot.id, "committed", snapshot) for snapshot in pruned]
-        doomed += [_doomed(run, id, "uncommitted", None) for id in repository.sweep(run, dry_run=dry_run)]
+        doomed += [_doomed(run, id, "uncommitted", None) for id in removal.sweep(repository, run, dry_run=dry_run)]
     _report(doomed, dry_run, as_json, quiet)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ckptd.errors import CkptdError, NotFoundError, UsageError
-from ckptd.format.keys import ID, Ref, is_name
+from ckptd.format.keys import ID, LAUNCHES, Ref, is_name
 
 if TYPE_CHECKING:
     from ckptd.repository import Repository
@@ -114,7 +114,7 @@ def _how_to_name(folder: str) -> str | None:
         words = [path.name, "--store", str(path.parent)]
     elif _is_run(path.parent) and ID.fullmatch(path.name):
         words = [f"{path.parent.name}@{path.name}", "--store", str(path.parent.parent)]
-    elif any(path.glob("*/.launches")):
+    elif any(path.glob(f"*/{LAUNCHES}")):
         words = ["--store", str(path)]
     else:
         return None
@@ -122,4 +122,4 @@ def _how_to_name(folder: str) -> str | None:
 
 
 def _is_run(folder: str | Path) -> bool:
-    return os.path.isdir(os.path.join(folder, ".launches"))
+    return os.path.isdir(os.path.join(folder, LAUNCHES))

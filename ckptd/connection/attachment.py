@@ -35,12 +35,12 @@ class Attachment:
             raise DaemonError(
                 f"the daemon at {greeting.address} sent no memory; this process may be out of descriptors"
             )
-        self._greeting = greeting
+        self.greeting = greeting
         self.arena_id, self.arena_descriptor = greeting.welcome.arena, greeting.arena
         self.address, self.store = greeting.address, os.fsdecode(greeting.welcome.store)
         self.largest_shard: int = greeting.welcome.largest_shard
         self.timeout = timeout
-        self._mapping = threading.Lock()
+        self._lock = threading.Lock()
         self._mappings: dict[int, Mapping] = {}
         self._unpins: dict[int, Callable[[], None]] = {}
         self._numa_node: int | None = None
@@ -49,19 +49,19 @@ class Attachment:
         _open.add(self)
 
     def call(self, method: str, patience: float | None = None, /, **fields: Any) -> Any:
-        request = getattr(pb, f"{method}Request")(session=self._greeting.welcome.session, **fields)
+        request = getattr(pb, f"{method}Request")(session=self.greeting.welcome.session, **fields)
         return self._channel.call(method, request, patience)
 
     def is_alive(self) -> bool:
         if self not in _open:
             return False
         hangup = select.poll()
-        hangup.register(self._greeting.connection, select.POLLRDHUP)
+        hangup.register(self.greeting.connection, select.POLLRDHUP)
         return not hangup.poll(0)
 
     def listen(self) -> set[bytes]:
         """Wait for wake-ups, and return those that have come. b"" among them means that the session is over."""
-        connection, heard = self._greeting.connection, set()
+        connection, heard = self.greeting.connection, set()
         try:
             heard.add(connection.recv(1))
             while b"" not in heard:
@@ -74,13 +74,13 @@ class Attachment:
 
     def place_near(self, gpu: Pinner | None) -> None:
         """Have the slots that the daemon allocates from now on lie in the memory that is closest to a GPU."""
-        with self._mapping:
+        with self._lock:
             if gpu and gpu.numa_node != self._numa_node and self in _open:
                 self._numa_node = gpu.numa_node
                 place_arena(self.arena_descriptor, gpu.numa_node)
 
     def map(self, slot: pb.Slot, gpu: Pinner | None) -> Mapping:
-        with self._mapping:
+        with self._lock:
             if self not in _open:
                 raise DaemonError(f"the connection to the daemon at {self.address} is closed")
             if slot.offset not in self._mappings:
@@ -94,7 +94,7 @@ class Attachment:
 
     def keep_only(self, live: Collection[int], top: int) -> None:
         """Unmap the slots that the daemon has freed. Those from `top` on are newer than its list."""
-        with self._mapping:
+        with self._lock:
             for offset in self._mappings.keys() - set(live):
                 if offset < top:
                     self._unmap(offset, free=True)
@@ -105,7 +105,7 @@ class Attachment:
 
     def close(self) -> None:
         """End the session, once nothing copies to its slots any more."""
-        with self._mapping:
+        with self._lock:
             if self not in _open:
                 return
             _open.remove(self)
@@ -113,8 +113,8 @@ class Attachment:
             for offset in list(self._mappings):
                 self._unmap(offset, free=False)
         with contextlib.suppress(OSError):
-            self._greeting.connection.shutdown(socket.SHUT_RDWR)
-        self._greeting.close()
+            self.greeting.connection.shutdown(socket.SHUT_RDWR)
+        self.greeting.close()
         self._channel.close()
 
     def _unmap(self, offset: int, *, free: bool) -> None:
@@ -130,7 +130,7 @@ def _drop_in_child() -> None:
     """A child must not hide its parent's death from the daemon, nor run the destructors of its gRPC channels."""
     _inherited.extend(_open)
     while _open:
-        _open.pop()._greeting.close()
+        _open.pop().greeting.close()
 
 
 os.register_at_fork(after_in_child=_drop_in_child)

@@ -40,16 +40,16 @@ def attach_at(address: Address, wish: pb.Attach, timeout: float, patience: float
 
 def attach_for(store: str, wish: pb.Attach, timeout: float) -> Greeting:
     """Attach to a daemon that serves `store`, which is started if there is none."""
-    environment = _environment(store)
+    environment, hello = _environment(store), pb.Hello(attach=wish)
     private = addresses.private_address(store, environment)
     for address in (*addresses.served_addresses(store), private):
-        if greeting := greet(address, pb.Hello(attach=wish), timeout):
+        if greeting := greet(address, hello, timeout):
             if os.fsdecode(greeting.welcome.store) == store and not _unmet(greeting):
                 return greeting
             greeting.close()
     deadline, starts = time.monotonic() + max(timeout, _START_PATIENCE), 0
     with open(private.path + ".start", "w") as turn:
-        while not (greeting := greet(private, pb.Hello(attach=wish), timeout)):
+        while not (greeting := greet(private, hello, timeout)):
             if time.monotonic() > deadline or starts == _STARTS:
                 raise DaemonError(f"no daemon came up at {private}; see {private.path}.log")
             try:
@@ -58,7 +58,7 @@ def attach_for(store: str, wish: pb.Attach, timeout: float) -> Greeting:
                 time.sleep(0.02)
                 continue
             try:
-                if greeting := greet(private, pb.Hello(attach=wish), timeout):
+                if greeting := greet(private, hello, timeout):
                     break
                 _start(store, private, environment, deadline)
                 starts += 1

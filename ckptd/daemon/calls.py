@@ -26,11 +26,11 @@ class CallThreads(ThreadPoolExecutor):
 
     def _serve(self) -> None:
         while True:
-            _answer(*self._calls.get())
+            settle(*self._calls.get())
             self._idle.release()
 
 
-def _answer(future: Future[Any], call: Callable[[], Any]) -> None:
+def settle(future: Future[Any], call: Callable[[], Any]) -> None:
     try:
         result = call()
     except Exception as error:

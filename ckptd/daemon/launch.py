@@ -1,14 +1,14 @@
-"""A launch's ranks on this node, and the thread that takes its saves in order and tidies up after each."""
+"""A launch's ranks on this node, and the thread that takes its saves in order."""
 
-import contextlib
 import logging
+import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 
 import msgspec
 
+from ckptd.daemon.chores import Chores
 from ckptd.daemon.resources import Resources, explain, log_event
 from ckptd.daemon.saving.committer import Committer, Save
 from ckptd.daemon.saving.writer import PartWriter
@@ -19,9 +19,6 @@ from ckptd.format.metadata import Commit, Metrics
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.repository import removal
 from ckptd.repository.commit import StoredSaves, overtaken_by
-from ckptd.repository.history import HistoryReader
-from ckptd.repository.retention import Policy
-from ckptd.repository.snapshot import Snapshot
 
 _ORPHAN_PATIENCE = 20.0
 """Seconds that a restarted job waits for the other nodes of the launch that it replaces."""
@@ -38,34 +35,28 @@ class Launch:
         self.members: dict[int, Session] = {}
         self.saves: dict[int, Save] = {}
         self.outcomes: dict[int, pb.Outcome] = {}
-        self.policy = Policy()
         self.replaced = False
         """A later launch of the run has opened on this node."""
         self.finished = False
         self._changed = threading.Condition(resources.lock)
         self._stored = StoredSaves(resources.repository, run, id)
-        self._history = HistoryReader(resources.repository, run)
+        self.chores = Chores(resources.repository, run, self._changed, self._warn, moved_on)
         self._departed: dict[int, tuple[int, str]] = {}
         """By rank: the first save that it has no part for, and why."""
-        self._chores: deque[tuple[int, Callable[[], None]]] = deque()
-        """Each waits for the saves up to a count."""
         self._failed_writers: list[PartWriter] = []
         self._resolved = self._steps = 0
         self._checked = 0.0
         self._moved = 0, 0.0
         """The progress that a client last saw, and since when."""
-        self._swept = False
-        self._lineage: str | None = None
-        self._warned = ""
         threading.Thread(target=self._work, name="ckptd-launch", daemon=True).start()
 
     @property
     def progress(self) -> int:
-        return self._steps + (self.saves[min(self.saves)].progress if self.saves else 0)
+        return self._steps + self.chores.progress + (self.saves[min(self.saves)].progress if self.saves else 0)
 
     @property
     def tidying(self) -> bool:
-        return bool(self._chores) or any(writer.jobs for writer in self._failed_writers)
+        return bool(self.chores) or any(writer.jobs for writer in self._failed_writers)
 
     def may_commit_soon(self, before: float) -> bool:
         """Whether a save that began `before` is staged here, or a launch that has ended is still at work."""
@@ -120,7 +111,7 @@ class Launch:
             self._departed[session.rank] = session.saves + 1, reason
             if self._spans_nodes and not session.closed:
                 record = self._stored.record_failure
-                self._chores.appendleft((0, lambda: record(session.saves + 1, session.rank, reason, onward=True)))
+                self.chores.put_first(lambda: record(session.saves + 1, session.rank, reason, onward=True))
         self._changed.notify_all()
 
     def writer(self, session: Session, count: int) -> PartWriter:
@@ -155,26 +146,17 @@ class Launch:
             del self.outcomes[count]
 
     def report(self, session: Session, snapshot: str, metrics: Metrics) -> None:
-        def write() -> None:
-            repository = self._resources.repository
-            try:
-                if not repository.is_committed(self.run, snapshot):
-                    session.notify(f"late metrics were dropped: {self.run}@{snapshot} is gone, or failed", error=False)
-                    return
-                repository.report(self.run, snapshot, metrics)
-            except Exception as error:
-                session.notify(f"the late metrics of {self.run}@{snapshot} were lost: {explain(error)}", error=True)
-            else:
-                with self._changed:
-                    self._tidy_soon()
-
-        own = keys.launch_of(snapshot) == self.id
-        self._chores.append((min(keys.order(snapshot)[2], session.saves) if own else 0, write))
-        self._changed.notify_all()
+        after = min(keys.order(snapshot)[2], session.saves) if keys.launch_of(snapshot) == self.id else 0
+        self.chores.report(session, snapshot, metrics, after)
 
     @property
     def _spans_nodes(self) -> bool:
         return sum(rank < self.parts for rank in self.members.keys() | self._departed.keys()) < self.parts
+
+    def _warn(self, text: str) -> None:
+        with self._changed:
+            if 0 in self.members:
+                self.members[0].notify(text, error=False)
 
     def _writer_changed(self) -> None:
         self._changed.notify_all()
@@ -197,36 +179,21 @@ class Launch:
         committer = Committer(self._stored, self.parts, self._changed, self._expected_here, self._patience)
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self.saves or self._chores or not (self.members or self.tidying))
+                self._changed.wait_for(lambda: self.saves or self.chores or not (self.members or self.tidying))
                 save = self.saves[min(self.saves)] if self.saves else None
-                chore = next((each for each in self._chores if not (save and save.count <= each[0])), None)
+                chore = self.chores.due(save.count if save else math.inf)
                 if not save and not chore:
                     self.finished = True
                     self._moved_on()
                     return
             if chore:
-                self._do(chore)
+                self.chores.do(chore)
             elif save:
                 try:
                     result: Commit | str = committer.resolve(save)
                 except Exception as error:
                     result = explain(error)
                 self._conclude(save, result)
-
-    def _do(self, chore: tuple[int, Callable[[], None]]) -> None:
-        warning = None
-        try:
-            chore[1]()
-        except Exception as error:
-            warning = f"could not tidy run {self.run!r}: {explain(error)}"
-            self._swept = False
-            log_event("tidy_failed", logging.WARNING, run=self.run, reason=warning)
-        with self._changed:
-            if warning and 0 in self.members:
-                self.members[0].notify(warning, error=False)
-            self._chores.remove(chore)
-            self._steps += 1
-            self._moved_on()
 
     def _conclude(self, save: Save, result: Commit | str) -> None:
         totals, leads = self._resources.totals, 0 in save.writers
@@ -237,21 +204,21 @@ class Launch:
             if isinstance(result, Commit):
                 self.outcomes[save.count] = pb.Outcome(save=save.count, commit=msgspec.json.encode(result))
                 totals.commits += 1
-                self._lineage = result.lineage
+                self.chores.lineage = result.lineage
                 if leads:
                     # They began out of turn, and can never be committed. They must end before a sweep meets them.
                     for overtaken in [each for each in self.saves.values() if each.count < save.count]:
                         for writer in overtaken.writers.values():
                             writer.fail(overtaken_by(self.run, result.id))
-                    self._tidy_soon()
+                    self.chores.tidy_soon()
             else:
                 self.outcomes[save.count] = pb.Outcome(save=save.count, failure=result)
                 totals.failures += 1
                 for writer in save.writers.values():
                     writer.fail(result)
                 self._failed_writers += [writer for writer in save.writers.values() if writer.jobs]
-                self._swept = False
-                self._chores.appendleft((0, lambda: self._abandon(save, result)))
+                self.chores.swept = False
+                self.chores.put_first(lambda: self._abandon(save, result))
             self._moved_on()
         seconds = round(time.monotonic() - save.began, 3)
         if isinstance(result, Commit):
@@ -275,33 +242,3 @@ class Launch:
         finally:
             if self._spans_nodes and not save.failed_elsewhere:
                 self._stored.record_failure(save.count, min(save.writers), reason)
-
-    def _tidy_soon(self) -> None:
-        """Behind the late metrics that have arrived, since any of them may make a snapshot the best."""
-        if self._lineage and (self.policy.deletes or not self._swept):
-            with contextlib.suppress(ValueError):
-                self._chores.remove((0, self._tidy))
-            self._chores.append((0, self._tidy))
-
-    def _tidy(self) -> None:
-        repository = self._resources.repository
-        if self.policy.deletes:
-            repository.prune(
-                self.run, self.policy, self._lineage, reader=self._history, warn=self._warn, removed=self._pruned
-            )
-        if not self._swept:
-            repository.sweep(self.run)
-            self._swept = True
-
-    def _pruned(self, snapshot: Snapshot) -> None:
-        log_event("pruned", logging.DEBUG, run=self.run, id=snapshot.id, step=snapshot.step)
-        with self._changed:
-            self._steps += 1  # or a long prune would pass for a stall, and fail the saves that wait behind it
-
-    def _warn(self, text: str) -> None:
-        if text != self._warned:
-            self._warned = text
-            log_event("retention", logging.WARNING, run=self.run, reason=text)
-            with self._changed:
-                if 0 in self.members:
-                    self.members[0].notify(text, error=False)

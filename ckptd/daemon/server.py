@@ -20,7 +20,7 @@ from google.protobuf.message import DecodeError
 
 from ckptd.daemon import claim
 from ckptd.daemon.calls import CallThreads
-from ckptd.daemon.health import Health
+from ckptd.daemon.readiness import Readiness
 from ckptd.daemon.resources import Resources, log_event, structure_log
 from ckptd.daemon.service import Service
 from ckptd.daemon.session import Session
@@ -93,7 +93,7 @@ class _Server:
         self._resources = Resources(store, settings.budget)
         self._alarm, self._bell = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._service = Service(self._resources, private=settings.private, wake_server=self._wake)
-        self._health = Health()
+        self._readiness = Readiness()
         self._object_settings = object_settings(store.url)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._alarm, selectors.EVENT_READ)
@@ -154,7 +154,7 @@ class _Server:
         options = [("grpc.max_receive_message_length", 2 * limits.METADATA_BYTES)]
         server = grpc.server(CallThreads(), options=options)
         daemon_pb2_grpc.add_DaemonServicer_to_server(self._service, server)
-        self._health.add_to(server)
+        self._readiness.add_to(server)
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         umask = os.umask(0o177)
         try:
@@ -187,7 +187,7 @@ class _Server:
 
     def _begin_drain(self) -> None:
         self._service.draining = True
-        self._health.stop_serving()
+        self._readiness.stop_serving()
         self._selector.unregister(self._listener)
         self._listener.close()
         log_event("draining", clients=len(self._service.sessions))

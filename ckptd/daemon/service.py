@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from ckptd.daemon.calls import settle
 from ckptd.daemon.fetcher import Fetcher
 from ckptd.daemon.launch import Launch
 from ckptd.daemon.memory.pool import slot_size
@@ -232,22 +233,17 @@ class Service(DaemonServicer):
         """Find or begin a launch. A store that is down is named just before the client would blame the daemon."""
         repository = self._resources.repository
 
-        def ask(answer: Future[str | None]) -> None:
-            try:
-                if not (request.launch and self._prepared):
-                    repository.store.prepare()
-                    self._prepared = True
-                if request.launch:
-                    found = repository.await_launch(session.run, request.launch, 0)
-                    answer.set_result(request.launch if found else None)
-                else:
-                    answer.set_result(repository.begin_launch(session.run))
-            except Exception as error:
-                answer.set_exception(error)
+        def ask() -> str | None:
+            if not (request.launch and self._prepared):
+                repository.store.prepare()
+                self._prepared = True
+            if not request.launch:
+                return repository.begin_launch(session.run)
+            return request.launch if repository.await_launch(session.run, request.launch, 0) else None
 
         if not session.opening:
             session.opening = Future(), time.monotonic()
-            threading.Thread(target=ask, args=session.opening[:1], name="ckptd-open", daemon=True).start()
+            threading.Thread(target=settle, args=(session.opening[0], ask), name="ckptd-open", daemon=True).start()
         (answer, began), patience = session.opening, request.timeout - min(request.timeout / 5, 2)
         if not wait([answer], began + patience - time.monotonic()).done:
             raise StoreError(f"the store {printable(repository.store.url)} did not answer for {patience:g} s")
@@ -270,7 +266,7 @@ class Service(DaemonServicer):
             session.saves = request.saves
             launch.join(session)
             if session.rank == 0:
-                launch.policy = policy
+                launch.chores.policy = policy
 
     def _moved_on(self, run: str) -> None:
         self._launches = {key: launch for key, launch in self._launches.items() if not launch.finished}

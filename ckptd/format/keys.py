@@ -10,8 +10,14 @@ from ckptd.errors import UsageError
 from ckptd.format import limits
 from ckptd.format.dtypes import DTYPES
 
+ZARR_JSON = "zarr.json"
+LAUNCHES, FAILURES, TAGS, METRICS = ".launches", ".failures", ".tags", ".metrics"
+COPIES, DAMAGED = ".copies", ".damaged"
+IMPORTED = ".import"
+
 LAUNCH = re.compile(r"([0-9]{4,12})-([0-9a-f]{8})")
 ID = re.compile(LAUNCH.pattern + r"-([0-9]{6,12})")
+REPORT = re.compile(rf"(?P<id>{ID.pattern})\.(?P<number>[0-9]{{1,9}})-[0-9a-f]{{8}}\.json")
 FAILURE = re.compile(r"(?P<scope>save|from)-(?P<count>[0-9]{1,12})\.rank-[0-9]{1,5}\.json")
 _OWN_OBJECT = re.compile(
     r"((rank-[0-9]{5}/)?zarr\.json|\.deleting)(\.[0-9a-f]{8}\.tmp)?"
@@ -109,13 +115,22 @@ def order(name: str) -> tuple[int, str, int]:
     return int(number), suffix, int(count[0]) if count else 0
 
 
+def under(run: str, *names: str) -> str:
+    """The folder of a snapshot or of records such as `TAGS`, or with a further name, something in it."""
+    return "/".join([run, *names])
+
+
+def launch_key(run: str, launch: str, *, imported: bool = False) -> str:
+    return under(run, LAUNCHES, launch + IMPORTED if imported else launch)
+
+
 def commit_key(run: str, snapshot: str) -> str:
-    return f"{run}/{snapshot}/zarr.json"
+    return under(run, snapshot, ZARR_JSON)
 
 
 def fence_key(run: str, snapshot: str) -> str:
     """Where a deletion of an uncommitted snapshot tells a commit that comes late not to stay."""
-    return f"{run}/{snapshot}/.deleting"
+    return under(run, snapshot, ".deleting")
 
 
 def is_fence(key: str) -> bool:
@@ -123,23 +138,23 @@ def is_fence(key: str) -> bool:
 
 
 def tag_key(run: str, tag: str, snapshot: str) -> str:
-    return f"{run}/.tags/{tag}@{snapshot}"
+    return under(run, TAGS, f"{tag}@{snapshot}")
 
 
-def damage_key(run: str, snapshot: str) -> str:
-    return f"{run}/.damaged/{snapshot}"
+def report_key(run: str, snapshot: str, number: int, suffix: str) -> str:
+    return under(run, METRICS, f"{snapshot}.{number}-{suffix}.json")
 
 
 def part_folder(run: str, snapshot: str, rank: int) -> str:
-    return f"{run}/{snapshot}/rank-{rank:05d}"
+    return under(run, snapshot, f"rank-{rank:05d}")
 
 
 def part_key(run: str, snapshot: str, rank: int) -> str:
-    return f"{part_folder(run, snapshot, rank)}/zarr.json"
+    return f"{part_folder(run, snapshot, rank)}/{ZARR_JSON}"
 
 
 def array_key(part: str, dtype: str) -> str:
-    return f"{part}/{dtype}/zarr.json"
+    return f"{part}/{dtype}/{ZARR_JSON}"
 
 
 def shard_key(part: str, dtype: str, shard: int) -> str:
@@ -159,7 +174,7 @@ def is_part_or_shard(key: str) -> bool:
 
 def failure_key(run: str, launch: str, count: int, rank: int, *, onward: bool) -> str:
     """Where a rank records that it has no part for one save, or for any from that one on."""
-    return f"{run}/.failures/{launch}/{'from' if onward else 'save'}-{count}.rank-{rank}.json"
+    return under(run, FAILURES, launch, f"{'from' if onward else 'save'}-{count}.rank-{rank}.json")
 
 
 def is_failure_record(key: str) -> bool:

@@ -8,11 +8,6 @@ import os
 
 from ckptd.system.memory import HUGE_PAGE, MADV_COLLAPSE, MADV_POPULATE_WRITE, advise, libc, prefer_node, view_of
 
-_libc = libc()
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
-_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-
 _MAP_FIXED = 0x10
 _ARENA_SPAN = 1 << 44
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK = 1, 2, 1033, 1, 2
@@ -20,7 +15,7 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK = 1
 
 def new_arena() -> int:
     """The descriptor of an empty memfd. It comes from libc, since conda's Python is built without `os.memfd_create`."""
-    descriptor = _checked(_libc.memfd_create(b"ckptd-slots", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    descriptor = _checked(libc().memfd_create(b"ckptd-slots", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
     fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_SEAL)  # shrinking would crash the daemon with SIGBUS
     os.fchmod(descriptor, 0o400)
     return descriptor
@@ -31,7 +26,7 @@ def place_arena(descriptor: int, node: int | None) -> None:
     with contextlib.suppress(OSError):  # under a limit on the address space
         address = _map(0, _ARENA_SPAN, 0, mmap.MAP_SHARED, descriptor, 0)
         prefer_node(address, _ARENA_SPAN, node)
-        _libc.munmap(address, _ARENA_SPAN)
+        libc().munmap(address, _ARENA_SPAN)
 
 
 class Mapping:
@@ -60,7 +55,7 @@ class Mapping:
         if free:
             advise(self.address, self.size, mmap.MADV_REMOVE)
         self.view.release()
-        _libc.munmap(self._reserved, self.size + HUGE_PAGE)
+        libc().munmap(self._reserved, self.size + HUGE_PAGE)
 
     def _allocate(self, descriptor: int, offset: int) -> None:
         # A client maps huge pages hundreds of times faster. Most systems give none for shared memory, but Linux 6.1
@@ -72,7 +67,7 @@ class Mapping:
 
 
 def _map(*arguments: int) -> int:
-    return _checked(_libc.mmap(*arguments))
+    return _checked(libc().mmap(*arguments))
 
 
 def _checked(result: int) -> int:

@@ -3,6 +3,6 @@
 It may import `stores`, `format` and `system`.
 """
 
-from ckptd.repository.runs import Repository
+from ckptd.repository.lookup import Repository
 
 __all__ = ["Repository"]

@@ -18,7 +18,7 @@ from ckptd.format.metadata import Commit, Failure, Metrics, Part, Table, parse_p
 from ckptd.format.shard import digest
 from ckptd.repository import health
 from ckptd.repository.inventory import Sizes, loss, objects_of
-from ckptd.repository.runs import Repository
+from ckptd.repository.lookup import Repository
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class StoredSaves:
         return self.store.read(keys.part_key(self.run, self.id(count), rank), 2 * limits.METADATA_BYTES)
 
     def has_part(self, count: int, rank: int) -> bool:
-        return "zarr.json" in self.store.children(keys.part_folder(self.run, self.id(count), rank))
+        return keys.ZARR_JSON in self.store.children(keys.part_folder(self.run, self.id(count), rank))
 
     def collect(self, count: int, ranks: Sequence[int]) -> dict[int, bytes]:
         """The parts of the first few `ranks` that have one.
@@ -87,7 +87,7 @@ class StoredSaves:
         self.store.publish(keys.failure_key(self.run, self.launch, count, rank, onward=onward), seal(Failure(reason)))
 
     def failure(self, count: int) -> str | None:
-        folder = f"{self.run}/.failures/{self.launch}"
+        folder = keys.under(self.run, keys.FAILURES, self.launch)
         for match in filter(None, map(keys.FAILURE.fullmatch, sorted(self.store.children(folder)))):
             first, key = int(match["count"]), f"{folder}/{match[0]}"
             if (first == count or (match["scope"] == "from" and first < count)) and (
@@ -98,11 +98,11 @@ class StoredSaves:
 
     def count_objects(self, count: int) -> int:
         """A sign of life from the other nodes."""
-        return len(self.store.walk(f"{self.run}/{self.id(count)}"))
+        return len(self.store.walk(keys.under(self.run, self.id(count))))
 
     def without_part(self, count: int, ranks: Sequence[int]) -> list[int]:
         """From one listing, since every node may ask this about all the others."""
-        stored = self.store.walk(f"{self.run}/{self.id(count)}")
+        stored = self.store.walk(keys.under(self.run, self.id(count)))
         return [rank for rank in ranks if keys.part_key(self.run, self.id(count), rank) not in stored]
 
     def find(self, count: int) -> Commit | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ckptd.errors import DamageError, NotFoundError
 from ckptd.format import keys
 from ckptd.format.metadata import Commit, Part, parse_part, parse_table
-from ckptd.repository.runs import Repository
+from ckptd.repository.lookup import Repository
 from ckptd.repository.snapshot import Snapshot
 
 NAMED = 100

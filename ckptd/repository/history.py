@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from ckptd.errors import DamageError
 from ckptd.format import limits
 from ckptd.format.metadata import Commit, Metrics, load_metrics, unseal
+from ckptd.repository.runs import Runs
 from ckptd.repository.snapshot import Snapshot
 
-if TYPE_CHECKING:
-    from ckptd.repository.runs import Repository
+_Beside = tuple[list[tuple[str, str]], list[tuple[str, str]], set[str]]
+"""A run's tags, late reports and marks of damage."""
 
 
 @dataclass
@@ -38,8 +38,8 @@ class HistoryReader:
     Commits and late metrics are written once, so it remembers them. The listings are always new.
     """
 
-    def __init__(self, repository: "Repository", run: str) -> None:
-        self._repository, self._run = repository, run
+    def __init__(self, runs: Runs, run: str) -> None:
+        self._runs, self._run = runs, run
         self._records: dict[str, _Record] = {}
 
     def read(self, relied_on: Callable[[History], Iterable[Snapshot]] = lambda _: ()) -> History:
@@ -47,14 +47,13 @@ class HistoryReader:
 
         So those that `relied_on` picks are read anew, and if one is lost, those that it picks then.
         """
-        ids = self._repository.ids(self._run)
+        ids = self._runs.ids(self._run)
         self._records = {id: self._records[id] for id in ids if id in self._records}
         remembered, damaged = set(self._records), self._read_commits([id for id in ids if id not in self._records])
         # After the commits, since a copy writes its late metrics before its commit.
-        tags, reports = self._repository.tags(self._run), self._repository.reports(self._run)
-        marked = self._repository.found_damaged(self._run)
+        beside = self._list_beside()
         while True:
-            history = self._assemble(ids, damaged, tags, reports, marked)
+            history = self._assemble(ids, damaged, beside)
             if not (again := remembered.intersection(snapshot.id for snapshot in relied_on(history))):
                 break
             remembered -= again
@@ -67,8 +66,10 @@ class HistoryReader:
     def of(self, commit: Commit) -> History:
         """The history of just one snapshot."""
         self._records = {commit.id: _Record(commit)}
-        tags, reports = self._repository.tags(self._run), self._repository.reports(self._run)
-        return self._assemble([commit.id], {}, tags, reports, self._repository.found_damaged(self._run))
+        return self._assemble([commit.id], {}, self._list_beside())
+
+    def _list_beside(self) -> _Beside:
+        return self._runs.tags(self._run), self._runs.reports(self._run), self._runs.found_damaged(self._run)
 
     def _read_commits(self, ids: list[str]) -> dict[str, str]:
         """Returns what is wrong with the damaged ones. Neither they nor the uncommitted are remembered."""
@@ -77,34 +78,28 @@ class HistoryReader:
         def read(id: str) -> None:
             self._records.pop(id, None)
             try:
-                if commit := self._repository.commit(self._run, id):
+                if commit := self._runs.commit(self._run, id):
                     self._records[id] = _Record(commit)
             except DamageError as error:
                 damaged[id] = str(error)
 
-        self._repository.each(read, ids)
+        self._runs.each(read, ids)
         return {id: damaged[id] for id in ids if id in damaged}
 
-    def _assemble(
-        self,
-        ids: list[str],
-        damaged: dict[str, str],
-        tags: list[tuple[str, str]],
-        reports: list[tuple[str, str]],
-        marked: set[str],
-    ) -> History:
-        history, records, repository = History(damaged=dict(damaged)), self._records, self._repository
+    def _assemble(self, ids: list[str], damaged: dict[str, str], beside: _Beside) -> History:
+        tags, reports, marked = beside
+        history, records, runs = History(damaged=dict(damaged)), self._records, self._runs
 
         def read(report: tuple[str, str]) -> None:
             id, key = report
             try:
-                if (data := repository.store.read(key, limits.COMMIT_BYTES)) is not None:
-                    records[id].reports[key] = load_metrics(unseal(data, Metrics, repository.where(key)))
+                if (data := runs.store.read(key, limits.COMMIT_BYTES)) is not None:
+                    records[id].reports[key] = load_metrics(unseal(data, Metrics, runs.where(key)))
             except DamageError as error:
                 history.damaged[id] = str(error)
 
         reports = [(id, key) for id, key in reports if id in records]
-        repository.each(read, [(id, key) for id, key in reports if key not in records[id].reports])
+        runs.each(read, [(id, key) for id, key in reports if key not in records[id].reports])
         named: dict[str, tuple[str, ...]] = defaultdict(tuple)
         reported: dict[str, dict[str, float]] = defaultdict(dict)
         for tag, id in tags:

@@ -1,16 +1,13 @@
 """Whether a snapshot's objects are all there, at their sizes. It takes one listing, and reads no shard."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ckptd.errors import DamageError, NotFoundError
 from ckptd.format import keys
 from ckptd.format.metadata import Part, parse_part
+from ckptd.repository.lookup import Repository
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Store
-
-if TYPE_CHECKING:
-    from ckptd.repository.runs import Repository
 
 Sizes = dict[str, int]
 """Of objects, by key."""
@@ -28,20 +25,20 @@ def objects_of(run: str, id: str, parts: Sequence[Part], documents: Sequence[byt
     return sizes
 
 
-def loss(repository: "Repository", run: str, id: str, expected: Sizes) -> str | None:
+def loss(repository: Repository, run: str, id: str, expected: Sizes) -> str | None:
     """Why a commit cannot stand on the `expected` objects, if it cannot."""
-    stored = repository.store.walk(f"{run}/{id}")
+    stored = repository.store.walk(keys.under(run, id))
     if keys.fence_key(run, id) in stored:
-        return f"{repository.where(f'{run}/{id}')} is being deleted"
+        return f"{repository.where(keys.under(run, id))} is being deleted"
     for key, size in expected.items():
         if stored.get(key) != size and not _has_size(repository.store, key, size):
             return f"{repository.where(key)} has been {'cut short or changed' if key in stored else 'deleted'}"
     return None
 
 
-def is_complete(repository: "Repository", snapshot: Snapshot) -> bool:
+def is_complete(repository: Repository, snapshot: Snapshot) -> bool:
     """Whether a snapshot has all that a restore reads. Its parts are read only if the sizes do not add up."""
-    stored = repository.store.walk(f"{snapshot.run}/{snapshot.id}")
+    stored = repository.store.walk(keys.under(snapshot.run, snapshot.id))
     if sum(size for key, size in stored.items() if keys.is_part_or_shard(key)) == snapshot.bytes:
         return True
     try:

@@ -2,54 +2,64 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ckptd.errors import StoreError, UsageError
 from ckptd.format import keys, limits
 from ckptd.repository.history import History, HistoryReader
 from ckptd.repository.inventory import is_complete, loss
+from ckptd.repository.lookup import Repository
 from ckptd.repository.retention import Policy, chosen, expired, missing_metric
+from ckptd.repository.runs import log
 from ckptd.repository.snapshot import Snapshot
-
-if TYPE_CHECKING:
-    from ckptd.repository.runs import Repository
+from ckptd.stores import Store
 
 
-def remove(repository: "Repository", run: str, id: str) -> None:
+def remove(repository: Repository, run: str, id: str) -> None:
+    """Delete a snapshot, or what there is of one. Files that ckptd did not write stay."""
     if not keys.ID.fullmatch(id):
         raise UsageError(f"{id!r} is not a snapshot id")
-    names = repository.store.children(f"{keys.check_run(run)}/{id}")
-    if names and "zarr.json" not in names:
+    names = repository.store.children(keys.under(keys.check_run(run), id))
+    if names and keys.ZARR_JSON not in names:
         _fence(repository, run, id)
     discard(repository, run, id)
 
 
-def discard(repository: "Repository", run: str, id: str) -> None:
+def discard(repository: Repository, run: str, id: str) -> None:
     """Delete a snapshot whose commit is not on its way."""
     repository.store.delete([keys.commit_key(run, id)])
-    repository.store.delete([keys.tag_key(run, *pair) for pair in repository.tags(run) if pair[1] == id])
+    repository.delete_tags(run, lambda _, tagged: tagged == id)
     _remove_uncommitted(repository, run, id)
 
 
-def remove_launches(repository: "Repository", run: str) -> None:
+def clear(store: Store, folder: str) -> None:
+    """Delete ckptd's objects in the folder of an uncommitted snapshot, or of one of its parts."""
+    own = list(filter(keys.is_snapshot_object, store.walk(folder)))
+    store.delete([key for key in own if not keys.is_fence(key)])
+    store.delete([key for key in own if keys.is_fence(key)])
+    store.drop_empty(folder)
+
+
+def remove_launches(repository: Repository, run: str) -> None:
     """End the jobs of a run that is to be deleted. Without its marker, a launch can neither commit nor restore."""
     launches = repository.launches(run)
-    markers = [f"{run}/.launches/{launch}" for launch in launches]
-    repository.store.delete(markers)
-    repository.store.delete([f"{marker}.import" for marker in markers])
+    for imported in (False, True):
+        repository.store.delete([keys.launch_key(run, launch, imported=imported) for launch in launches])
     _remove_failures(repository, run, lambda launch: launch in launches)
 
 
 def prune(
-    repository: "Repository",
+    repository: Repository,
     run: str,
     policy: Policy,
-    lineage: str | None,
-    dry_run: bool,
-    reader: HistoryReader,
-    warn: Callable[[str], object],
-    removed: Callable[[Snapshot], object],
+    lineage: str | None = None,
+    *,
+    dry_run: bool = False,
+    reader: HistoryReader | None = None,
+    warn: Callable[[str], object] = log.warning,
+    removed: Callable[[Snapshot], object] = lambda _: None,
 ) -> list[Snapshot]:
+    """Apply `policy`, and return what it removes. Whoever prunes a run repeatedly keeps a `reader` for it."""
+    reader = reader or HistoryReader(repository, run)
     complete: dict[str, bool] = {}
 
     def snapshots_in(history: History) -> list[Snapshot]:
@@ -89,7 +99,8 @@ def prune(
     return gone
 
 
-def sweep(repository: "Repository", run: str, dry_run: bool) -> list[str]:
+def sweep(repository: Repository, run: str, *, dry_run: bool = False) -> list[str]:
+    """Delete the debris of saves that can no longer be committed, because a later one has been."""
     history = repository.history(run)
     newest = keys.order(history.snapshots[-1].id) if history.snapshots else (0, "", 0)
     overtaken = {id for id in history.uncommitted if keys.order(id) < newest}.difference(repository.copies(run))
@@ -108,7 +119,7 @@ def sweep(repository: "Repository", run: str, dry_run: bool) -> list[str]:
     return debris
 
 
-def _fence(repository: "Repository", run: str, id: str) -> None:
+def _fence(repository: Repository, run: str, id: str) -> None:
     """Make the writer of a commit that arrives from now on withdraw it. One from before is still whole."""
     try:
         repository.store.publish(keys.fence_key(run, id), b"")
@@ -116,15 +127,15 @@ def _fence(repository: "Repository", run: str, id: str) -> None:
         repository.store.delete([keys.part_key(run, id, 0)])
 
 
-def _remove_uncommitted(repository: "Repository", run: str, id: str) -> None:
+def _remove_uncommitted(repository: Repository, run: str, id: str) -> None:
     reports = [key for reported, key in repository.reports(run) if reported == id]
-    repository.store.delete([*reports, keys.damage_key(run, id)])
-    repository.clear(f"{run}/{id}")
+    repository.store.delete([*reports, keys.under(run, keys.DAMAGED, id)])
+    clear(repository.store, keys.under(run, id))
     if id in repository.copies(run):
-        repository.store.delete([f"{run}/.copies/{id}"])
+        repository.store.delete([keys.under(run, keys.COPIES, id)])
 
 
-def _remove_untagged(repository: "Repository", run: str, id: str) -> bool:
+def _remove_untagged(repository: Repository, run: str, id: str) -> bool:
     """A tag may arrive at any moment. Either `tag` finds the commit gone, or the second look here finds the tag."""
     store, key = repository.store, keys.commit_key(run, id)
     if _is_tagged(repository, run, id) or (document := store.read(key, limits.COMMIT_BYTES)) is None:
@@ -141,13 +152,13 @@ def _remove_untagged(repository: "Repository", run: str, id: str) -> bool:
     return False
 
 
-def _is_tagged(repository: "Repository", run: str, id: str) -> bool:
+def _is_tagged(repository: Repository, run: str, id: str) -> bool:
     return any(tagged == id for _, tagged in repository.tags(run))
 
 
-def _remove_failures(repository: "Repository", run: str, ended: Callable[[str], bool]) -> None:
+def _remove_failures(repository: Repository, run: str, ended: Callable[[str], bool]) -> None:
     store = repository.store
-    for launch in filter(ended, filter(keys.LAUNCH.fullmatch, store.children(f"{run}/.failures"))):
-        folder = f"{run}/.failures/{launch}"
+    for launch in filter(ended, filter(keys.LAUNCH.fullmatch, store.children(keys.under(run, keys.FAILURES)))):
+        folder = keys.under(run, keys.FAILURES, launch)
         store.delete([key for key in store.walk(folder) if keys.is_failure_record(key)])
         store.drop_empty(folder)

@@ -1,40 +1,26 @@
-"""The runs and snapshots of a store. The CLI, the daemon and the client all manage them through this."""
+"""The objects of a store's runs, a kind at a time: commits, parts, launches, tags, late metrics, marks of damage."""
 
 import logging
-import re
 import secrets
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
 
-from ckptd.errors import DamageError, NotFoundError, StoreError, printable, some
+from ckptd.errors import DamageError, NotFoundError, StoreError, printable
 from ckptd.format import keys, limits
-from ckptd.format.keys import Ref
 from ckptd.format.metadata import Commit, Metrics, seal, unseal
 from ckptd.format.shard import digest
-from ckptd.repository import removal
-from ckptd.repository.history import History, HistoryReader
-from ckptd.repository.retention import Policy, ranked, recorded_best
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Store
 
-T = TypeVar("T")
-U = TypeVar("U")
-
 log = logging.getLogger("ckptd")
 
-_REPORT = re.compile(rf"(?P<id>{keys.ID.pattern})\.(?P<number>[0-9]{{1,9}})-[0-9a-f]{{8}}\.json")
 
-
-class Repository:
+class Runs:
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self.store, self.each = store, store.each
 
     def where(self, key: str) -> str:
         return printable(f"{self.store.url}/{key}")
-
-    def each(self, read: Callable[[T], U], inputs: Sequence[T]) -> list[U]:
-        return self.store.each(read, inputs)
 
     # Reading
 
@@ -56,7 +42,7 @@ class Repository:
 
     def copies(self, run: str) -> list[str]:
         """The ids that `ckptd cp` has begun to write, and has not committed."""
-        return self.store.children(f"{run}/.copies")
+        return self._names(run, keys.COPIES)
 
     def is_committed(self, run: str, id: str) -> bool:
         return self.store.read(keys.commit_key(run, id), 1) is not None
@@ -79,32 +65,6 @@ class Repository:
             raise DamageError(f"{self.where(key)} belongs to snapshot {commit.id}")
         return commit
 
-    def snapshot(self, run: str, id: str) -> Snapshot | None:
-        if not (commit := self.commit(run, id)):
-            return None
-        history = HistoryReader(self, run).of(commit)
-        for fault in history.damaged.values():
-            log.warning("%s@%s lacks some of its late metrics: %s", run, id, fault)
-        return history.snapshots[0]
-
-    def history(self, run: str) -> History:
-        return HistoryReader(self, run).read()
-
-    def resolve(self, ref: Ref) -> Snapshot:
-        run, selector = ref
-        if isinstance(selector, int) or selector == "best":
-            return self._search(run, selector)
-        if selector == "latest":
-            candidates = self.ids(run)
-        elif keys.ID.fullmatch(selector):
-            candidates = [selector]
-        else:
-            candidates = [id for tag, id in self.tags(run) if tag == selector]
-        for id in reversed(candidates):
-            if snapshot := self.snapshot(run, id):
-                return snapshot
-        raise self._not_found(run, "snapshot" if selector == "latest" else f"tag or id {selector!r}")
-
     def read_part(self, snapshot: Snapshot, rank: int) -> bytes:
         """A part's metadata, exactly as it was committed."""
         key = keys.part_key(snapshot.run, snapshot.id, rank)
@@ -119,22 +79,8 @@ class Repository:
             return DamageError(f"{self.where(key)} {fault}")
         return NotFoundError(f"{snapshot} was deleted while it was being read; tag a snapshot to keep it")
 
-    def _search(self, run: str, selector: str | int) -> Snapshot:
-        history = self.history(run)
-        if isinstance(selector, int):
-            found = [snapshot for snapshot in reversed(history.snapshots) if snapshot.step == selector]
-            wanted = f"step {selector}" + "".join(f" (latest is {s.step})" for s in history.snapshots[-1:])
-        elif best := recorded_best(history.snapshots):
-            found, wanted = ranked(history.snapshots, best), f"healthy snapshot with a value for {best!r}"
-        else:
-            found, wanted = [], "best snapshot, since no Client was given best='METRIC:min' or 'METRIC:max'"
-        if history.damaged and not found:
-            raise DamageError(f"run {run!r} has no readable {wanted}: {some(history.damaged.values(), 2)}")
-        if not found:
-            raise self._not_found(run, wanted)
-        for fault in history.damaged.values():
-            log.warning("%s@%s was chosen without regard to a damaged snapshot: %s", run, selector, fault)
-        return found[0]
+    def _names(self, run: str, folder: str) -> list[str]:
+        return self.store.children(keys.under(run, folder))
 
     def _not_found(self, run: str, wanted: str) -> NotFoundError:
         if self.ids(run):
@@ -144,16 +90,17 @@ class Repository:
     # Launches
 
     def launches(self, run: str) -> list[str]:
-        return sorted(filter(keys.LAUNCH.fullmatch, self.store.children(f"{run}/.launches")), key=keys.order)
+        return sorted(filter(keys.LAUNCH.fullmatch, self._names(run, keys.LAUNCHES)), key=keys.order)
 
     def job_launches(self, run: str) -> list[str]:
         """The launches that a job is or was behind."""
-        names = set(self.store.children(f"{run}/.launches"))
-        return sorted((n for n in names if keys.LAUNCH.fullmatch(n) and f"{n}.import" not in names), key=keys.order)
+        names = set(self._names(run, keys.LAUNCHES))
+        jobs = (name for name in names if keys.LAUNCH.fullmatch(name) and name + keys.IMPORTED not in names)
+        return sorted(jobs, key=keys.order)
 
     def mark_import(self, run: str, launch: str) -> None:
         """Record that a launch came by `ckptd import` or `ckptd cp`."""
-        self.store.publish(f"{run}/.launches/{launch}.import", b"")
+        self.store.publish(keys.launch_key(run, launch, imported=True), b"")
 
     def begin_launch(self, run: str) -> str:
         # Snapshots count too, since one may have been copied in without its launch's marker.
@@ -161,13 +108,13 @@ class Repository:
         launch = keys.launch_id(highest + 1, secrets.token_hex(4))
         if not keys.LAUNCH.fullmatch(launch):
             raise StoreError(f"run {run!r} has used up its launch numbers; choose another name")
-        self.store.publish(f"{run}/.launches/{launch}", b"")
+        self.store.publish(keys.launch_key(run, launch), b"")
         return launch
 
     def await_launch(self, run: str, launch: str, patience: float) -> bool:
         """Whether this store is the one that holds a launch's marker."""
         deadline = time.monotonic() + patience
-        while self.store.read(f"{run}/.launches/{launch}", 1) is None:
+        while self.store.read(keys.launch_key(run, launch), 1) is None:
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.2)
@@ -177,7 +124,7 @@ class Repository:
 
     def tags(self, run: str) -> list[tuple[str, str]]:
         """Each tag with its snapshot's id. Both are in the object's name, so a tag cannot be damaged."""
-        pairs = (name.partition("@")[::2] for name in self.store.children(f"{run}/.tags"))
+        pairs = (name.partition("@")[::2] for name in self._names(run, keys.TAGS))
         found = [(tag, id) for tag, id in pairs if keys.is_name(tag) and keys.ID.fullmatch(id)]
         return sorted(found, key=lambda pair: (keys.order(pair[1]), pair[0]))
 
@@ -188,35 +135,36 @@ class Repository:
         if not self.is_committed(run, snapshot.id):
             self.store.delete([key])
             raise NotFoundError(f"{snapshot} was deleted before it could be tagged")
-        self._delete_tags(run, [(name, id) for name, id in self.tags(run) if name == tag and id != snapshot.id])
+        self.delete_tags(run, lambda name, id: name == tag and id != snapshot.id)
 
     def untag(self, run: str, tag: str) -> None:
-        found = [pair for pair in self.tags(keys.check_run(run)) if pair[0] == tag]
-        if not found:
+        if not self.delete_tags(keys.check_run(run), lambda name, _: name == tag):
             raise self._not_found(run, f"tag {tag!r}")
-        self._delete_tags(run, found)
+
+    def delete_tags(self, run: str, chosen: Callable[[str, str], bool]) -> bool:
+        """Delete those that are `chosen` by tag and id. True if there were any."""
+        self.store.delete(found := [keys.tag_key(run, *pair) for pair in self.tags(run) if chosen(*pair)])
+        return bool(found)
 
     def report(self, run: str, id: str, metrics: Metrics) -> None:
         number = sum(reported == id for reported, _ in self.reports(run))
-        self.store.publish(f"{run}/.metrics/{id}.{number}-{secrets.token_hex(4)}.json", seal(metrics))
-
-    def _delete_tags(self, run: str, tags: Iterable[tuple[str, str]]) -> None:
-        self.store.delete([keys.tag_key(run, tag, id) for tag, id in tags])
+        self.store.publish(keys.report_key(run, id, number, secrets.token_hex(4)), seal(metrics))
 
     def reports(self, run: str) -> list[tuple[str, str]]:
         """The id and key of each late report, in the order they were made."""
-        matches = filter(None, map(_REPORT.fullmatch, self.store.children(f"{run}/.metrics")))
-        return [(m["id"], f"{run}/.metrics/{m[0]}") for m in sorted(matches, key=lambda m: (int(m["number"]), m[0]))]
+        matches = filter(None, map(keys.REPORT.fullmatch, self._names(run, keys.METRICS)))
+        ordered = sorted(matches, key=lambda match: (int(match["number"]), match[0]))
+        return [(match["id"], keys.under(run, keys.METRICS, match[0])) for match in ordered]
 
     # Damage
 
     def found_damaged(self, run: str) -> set[str]:
         """The ids of the snapshots in which a reader has met damage."""
-        return set(self.store.children(f"{run}/.damaged"))
+        return set(self._names(run, keys.DAMAGED))
 
     def record_damage(self, run: str, id: str, *, mended: bool = False) -> None:
         """Keep retention from counting on a snapshot, or let it again. A store that refuses this is no error."""
-        key = keys.damage_key(run, id)
+        key = keys.under(run, keys.DAMAGED, id)
         try:
             if not mended:
                 self.store.publish(key, b"")
@@ -224,34 +172,3 @@ class Repository:
                 self.store.delete([key])
         except (DamageError, StoreError) as error:
             log.warning("could not record that %s@%s is %s: %s", run, id, "whole" if mended else "damaged", error)
-
-    # Deleting
-
-    def remove(self, run: str, id: str) -> None:
-        """Delete a snapshot, or what there is of one. Files that ckptd did not write stay."""
-        removal.remove(self, run, id)
-
-    def clear(self, folder: str) -> None:
-        """Delete ckptd's objects in the folder of an uncommitted snapshot, or of one of its parts."""
-        own = list(filter(keys.is_snapshot_object, self.store.walk(folder)))
-        self.store.delete([key for key in own if not keys.is_fence(key)])
-        self.store.delete([key for key in own if keys.is_fence(key)])
-        self.store.drop_empty(folder)
-
-    def prune(
-        self,
-        run: str,
-        policy: Policy,
-        lineage: str | None = None,
-        *,
-        dry_run: bool = False,
-        reader: HistoryReader | None = None,
-        warn: Callable[[str], object] = log.warning,
-        removed: Callable[[Snapshot], object] = lambda _: None,
-    ) -> list[Snapshot]:
-        """Apply `policy`, and return what it removes. Whoever prunes a run repeatedly keeps a `reader` for it."""
-        return removal.prune(self, run, policy, lineage, dry_run, reader or HistoryReader(self, run), warn, removed)
-
-    def sweep(self, run: str, *, dry_run: bool = False) -> list[str]:
-        """Delete the debris of saves that can no longer be committed, because a later one has been."""
-        return removal.sweep(self, run, dry_run)

@@ -63,7 +63,7 @@ class Buffers:
 def advise(address: int, nbytes: int, advice: int) -> None:
     """Linux's `madvise`, which the kernel is free to ignore."""
     if sys.platform == "linux":
-        libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), advice)
+        libc().madvise(address, nbytes, advice)
 
 
 def prefer_node(address: int, nbytes: int, node: int | None) -> None:
@@ -76,4 +76,8 @@ def prefer_node(address: int, nbytes: int, node: int | None) -> None:
 
 @functools.cache
 def libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
+    library, span = ctypes.CDLL(None, use_errno=True), (ctypes.c_void_p, ctypes.c_size_t)
+    library.munmap.argtypes, library.madvise.argtypes = span, (*span, ctypes.c_int)
+    library.mmap.argtypes = (*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+    library.mmap.restype = ctypes.c_ssize_t
+    return library

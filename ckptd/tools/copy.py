@@ -13,7 +13,7 @@ import msgspec
 from ckptd.errors import CkptdError, DamageError, NotFoundError, StoreError, UsageError, some
 from ckptd.format import keys
 from ckptd.format.metadata import parse_part, parse_table, seal, store_metrics
-from ckptd.repository import Repository
+from ckptd.repository import Repository, removal
 from ckptd.repository.inventory import Sizes, loss, objects_of
 from ckptd.repository.snapshot import Snapshot
 from ckptd.system.memory import Buffers
@@ -73,7 +73,7 @@ class RunCopy:
             except (DamageError, NotFoundError) as error:
                 copied.error = error
                 if not copied.existed:
-                    self._target.remove(self._run, copied.id)
+                    removal.remove(self._target, self._run, copied.id)
             yield copied
 
     def _exists(self, copied: Copied) -> bool:
@@ -82,7 +82,9 @@ class RunCopy:
         except DamageError:
             return True  # and is mended
         if commit and commit.parts != copied.source.commit.parts:
-            raise CkptdError(f"{self._target.where(f'{self._run}/{copied.id}')} is another snapshot of the same id")
+            raise CkptdError(
+                f"{self._target.where(keys.under(self._run, copied.id))} is another snapshot of the same id"
+            )
         return commit is not None
 
     def _spare_jobs(self, id: str) -> None:
@@ -110,10 +112,10 @@ class RunCopy:
         for part in parts:
             parse_table(part, len(parts), f"rank {part.rank}'s part of {snapshot}")
         shards = [shard for part in parts for shard in shards_of(part)]
-        marker = f"{run}/.copies/{id}"
+        marker = keys.under(run, keys.COPIES, id)
         if not copied.existed:
             store.publish(marker, b"")  # or a job in the run would sweep the folder away as debris
-        sizes, damaged = store.walk(f"{run}/{id}"), id in self._target.found_damaged(run)
+        sizes, damaged = store.walk(keys.under(run, id)), id in self._target.found_damaged(run)
         trusted = copied.existed and not (recheck or damaged)
         store.delete(list(filter(keys.is_fence, sizes)))  # of a deletion that was interrupted
         largest = max((shard.size for shard in shards), default=0) + 1
@@ -163,7 +165,9 @@ class RunCopy:
 
     def _commit(self, copied: Copied, expected: Sizes) -> None:
         target, run, id, source = self._target, self._run, copied.id, copied.source
-        interfered = StoreError(f"something deleted from {target.where(f'{run}/{id}')} during the copy; run it again")
+        interfered = StoreError(
+            f"something deleted from {target.where(keys.under(run, id))} during the copy; run it again"
+        )
         if loss(target, run, id, expected):
             raise interfered
         key, document = keys.commit_key(run, id), seal(msgspec.structs.replace(source.commit, id=id), group=True)
@@ -172,7 +176,7 @@ class RunCopy:
             if (launch := keys.launch_of(id)) not in target.launches(run):
                 # By its marker, a job that the copy takes over from learns of it, and does not save on unseen.
                 target.mark_import(run, launch)
-                target.store.publish(f"{run}/.launches/{launch}", b"")
+                target.store.publish(keys.launch_key(run, launch), b"")
         if source.reported and not copied.existed:  # first, since retention goes by them
             target.report(run, id, store_metrics(source.reported))
         if target.store.read(key, len(document) + 1) != document:

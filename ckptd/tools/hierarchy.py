@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 from urllib.parse import quote
 
+from ckptd.format import keys
 from ckptd.format.boxes import Box, Shape
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.metadata import Tensor
@@ -16,7 +17,7 @@ from ckptd.repository.snapshot import Snapshot
 
 T = TypeVar("T")
 
-_RESERVED = ("", ".", "..", "zarr.json", ".zgroup", ".zarray", ".zattrs", ".zmetadata")
+_RESERVED = ("", ".", "..", keys.ZARR_JSON, ".zgroup", ".zarray", ".zattrs", ".zmetadata")
 _LONGEST_NAME = 200
 """Bytes. A file's name has 255."""
 

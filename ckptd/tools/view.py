@@ -16,6 +16,7 @@ from zarr.abc.store import Store as ZarrStore
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from ckptd.errors import DisagreementError, UsageError, name_ranks, printable
+from ckptd.format import keys
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER, widen
@@ -72,7 +73,7 @@ class _View(ZarrStore):
     async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
         folder, _, name = key.rpartition("/")
         node = self._find(folder)
-        if node is not None and name == "zarr.json":
+        if node is not None and name == keys.ZARR_JSON:
             data = json.dumps(self._metadata(node), allow_nan=False).encode()
         elif isinstance(node, list) and (box := hierarchy.chunk_box(node[0].tensor, name)):
             data = await asyncio.to_thread(self._chunk, folder, node, box)
@@ -95,7 +96,7 @@ class _View(ZarrStore):
     async def exists(self, key: str) -> bool:
         folder, _, name = key.rpartition("/")
         node = self._find(folder)
-        if node is None or name == "zarr.json":
+        if node is None or name == keys.ZARR_JSON:
             return node is not None
         return isinstance(node, list) and bool(hierarchy.chunk_box(node[0].tensor, name))
 
@@ -201,7 +202,7 @@ def _tensors(catalog: Catalog) -> Iterator[tuple[str, list[Source]]]:
 
 
 def _names(node: _Node) -> Iterator[str]:
-    yield "zarr.json"
+    yield keys.ZARR_JSON
     if isinstance(node, hierarchy.Group):
         yield from node.members
     else:

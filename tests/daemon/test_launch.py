@@ -19,7 +19,7 @@ def test_a_long_prune_counts_as_progress_for_the_saves_behind_it():
     commits = [keys.commit_key("run", commit(ledger, step, step).id) for step in range(1, 6)]
     with resources.lock:
         launch = Launch(resources, "run", ledger.launch, 1, 60, lambda: None)
-        launch.policy, launch._lineage = Policy(keep_last=1), "line"
-        launch._tidy_soon()
+        launch.chores.policy, launch.chores.lineage = Policy(keep_last=1), "line"
+        launch.chores.tidy_soon()
     eventually(lambda: launch.finished)
     assert len(set(seen)) == 4

@@ -11,9 +11,9 @@ import pytest
 
 from ckptd import CkptdError, SaveError, StoreError
 from ckptd.format.keys import Ref
-from ckptd.repository import Repository
+from ckptd.repository import Repository, removal
 from ckptd.repository.retention import Policy
-from ckptd.stores import local
+from ckptd.stores import files, local
 from ckptd_client import Client
 from support.disk import Disk, Replay
 from support.memory import MemoryStore, commit, new_launch
@@ -32,6 +32,7 @@ def journal(disk, store, monkeypatch):
     """The system calls of a short history, and between them the steps that the user has been promised."""
     with disk.daemon(store) as address, Client("run", address=address, keep_last=3) as client:
         monkeypatch.setattr(local, "os", disk)
+        monkeypatch.setattr(files, "os", disk)
         repository = repository_of(store)
         for step in (1, 2, 3):
             client.save(state_at(step), step=step).wait()
@@ -44,9 +45,9 @@ def journal(disk, store, monkeypatch):
         client.save(state_at(5), step=5).wait()
         disk.note("promised", {1, 3, 4, 5})
     disk.note("promised", {1, 5})
-    assert [snapshot.step for snapshot in repository.prune("run", Policy(keep_last=1))] == [3, 4]
+    assert [snapshot.step for snapshot in removal.prune(repository, "run", Policy(keep_last=1))] == [3, 4]
     disk.note("promised", {1})
-    repository.remove("run", repository.resolve(Ref("run", 5)).id)
+    removal.remove(repository, "run", repository.resolve(Ref("run", 5)).id)
     return list(disk.journal())
 
 
@@ -95,8 +96,8 @@ def test_a_power_cut_after_any_system_call_keeps_every_promise(journal, store):
     assert {"link", "replace", "unlink", "rmdir"} <= {call for call, *_ in journal}
     checked, end = cut_power_everywhere(journal, store)
     assert checked > 100
-    files = [path for path in Path(store).rglob("*") if path.is_file()]
-    assert end == {str(path.relative_to(store)): path.read_bytes() for path in files}, "a call was not recorded"
+    paths = [path for path in Path(store).rglob("*") if path.is_file()]
+    assert end == {str(path.relative_to(store)): path.read_bytes() for path in paths}, "a call was not recorded"
 
     # The same check must fail without any one kind of fsync, or it proves nothing.
     for kind in (
@@ -159,15 +160,16 @@ def test_a_delete_that_fails_at_any_system_call_can_be_repeated(disk, store, mon
     repository.store.prepare()
     ledger = new_launch(repository)
     monkeypatch.setattr(local, "os", disk)
+    monkeypatch.setattr(files, "os", disk)
     for point in itertools.count():
         id = commit(ledger, point + 1, step=7).id
         repository.tag(repository.snapshot("run", id), "doomed")
         repository.report("run", id, {"loss": 1})
         whole = repository.store.walk("run")
         with disk.failing(errno.EIO, at=point) as struck, contextlib.suppress(StoreError):
-            repository.remove("run", id)
+            removal.remove(repository, "run", id)
         assert not steps_in(store) or repository.store.walk("run") == whole
-        repository.remove("run", id)
+        removal.remove(repository, "run", id)
         assert list(repository.store.walk("run")) == [f"run/.launches/{ledger.launch}"]
         assert repository.ids("run") == []
         if not struck():

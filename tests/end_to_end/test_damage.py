@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ckptd import DamageError, NotFoundError, StoreError
-from ckptd.repository import Repository
+from ckptd.repository import Repository, removal
 from ckptd_client import Client, load
 from support.daemons import stop_daemons
 from support.jobs import run_ranks
@@ -132,7 +132,7 @@ def test_a_reader_that_loses_a_race_with_retention_says_so(store, monkeypatch):
     def read_and_lose(repository, snapshot, rank):
         data = read_part(repository, snapshot, rank)
         if snapshot.step in victims:
-            repository.remove(snapshot.run, snapshot.id)
+            removal.remove(repository, snapshot.run, snapshot.id)
         return data
 
     monkeypatch.setattr(Repository, "read_part", read_and_lose)

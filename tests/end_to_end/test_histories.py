@@ -17,6 +17,7 @@ from hypothesis.stateful import run_state_machine_as_test as run_machine
 import ckptd_client.client
 from ckptd import DamageError, NotFoundError, SaveError, StoreError
 from ckptd.format.keys import snapshot_id
+from ckptd.repository import removal
 from ckptd.repository.retention import Policy
 from ckptd_client import Client
 from support.by_hand import DELETIONS, ByHand
@@ -173,8 +174,8 @@ class History(RuleBasedStateMachine):
 
     @rule(keep_last=st.integers(1, 2))
     def prune(self, keep_last):
-        self.repository.prune(self.run, Policy(keep_last=keep_last))
-        self.repository.sweep(self.run)
+        removal.prune(self.repository, self.run, Policy(keep_last=keep_last))
+        removal.sweep(self.repository, self.run)
         for lineage in {each.lineage for each in self.saved}:
             self.retain(lineage, keep_last)
 
@@ -215,7 +216,7 @@ class History(RuleBasedStateMachine):
                 job.write(count, self.models[count])
             for count, how in lost.items():
                 DELETIONS[how](job.folder(count))
-            self.repository.sweep(self.run)
+            removal.sweep(self.repository, self.run)
             for count in finished:
                 job.finish(count)
             failures = {count: job.failure(count) for count in (1, 2, 3)}
@@ -237,7 +238,7 @@ class History(RuleBasedStateMachine):
     @rule(pick=picks)
     def remove(self, pick):
         self.job.fresh &= all(each.launch != self.job.number for each in self.saved)
-        self.repository.remove(self.run, self.saved.pop(pick % len(self.saved)).id)
+        removal.remove(self.repository, self.run, self.saved.pop(pick % len(self.saved)).id)
 
     @precondition(lambda self: len(self.saved) > 3)
     @rule(keep_last=st.sampled_from([1, None]))

@@ -8,7 +8,7 @@ import pytest
 from ckptd import StoreError, UsageError
 from ckptd.format import limits
 from ckptd.format.keys import Ref
-from ckptd.repository import Repository
+from ckptd.repository import Repository, removal
 from ckptd_client import Client, load
 from support.memory import MemoryStore, commit, new_launch
 from support.steps import files_below, repository_of, resumed_step, state_at
@@ -42,14 +42,14 @@ def test_bad_names_and_unwritable_stores_are_refused_and_change_nothing(tmp_path
             Client(name, store=store)
         assert str(raised.value).isprintable()
         with pytest.raises(UsageError, match="is not a run name"):
-            repository.remove(name, snapshot.id)
+            removal.remove(repository, name, snapshot.id)
         with pytest.raises(UsageError, match="is not a tag name"):
             repository.tag(snapshot, name)
         if isinstance(name, str):
             with pytest.raises(UsageError):
                 load(f"run@{name}", store=store)
             with pytest.raises(UsageError, match="is not a snapshot id"):
-                repository.remove("run", name)
+                removal.remove(repository, "run", name)
     for name in ("latest", "best", "12", snapshot.id):
         with pytest.raises(UsageError, match="cannot be a tag"):
             repository.tag(snapshot, name)

@@ -11,7 +11,7 @@ import pytest
 
 from ckptd import SaveError, StoreError
 from ckptd.daemon.saving.committer import Committer, Save
-from ckptd.repository import Repository
+from ckptd.repository import Repository, removal
 from ckptd.repository.commit import StoredSaves
 from ckptd_client import Client
 from support.disk import Disk
@@ -118,7 +118,7 @@ def test_a_later_launch_takes_only_a_commit_that_no_node_has_told_of(swept_first
 
     def replace():
         commit(new_launch(repository), 1, step=2)
-        repository.sweep("run")
+        removal.sweep(repository, "run")
 
     repository.store.hooks = (replace, watch) if swept_first else (list, lambda: (watch(), replace()))
     with pytest.raises(SaveError, match="a later launch has committed"):
@@ -133,18 +133,18 @@ def test_a_sweep_that_fails_among_the_parts_leaves_no_commit_without_them(monkey
     old = new_launch(repository)
     document, clearing, published = write_part(old, 1, step=1), threading.Event(), threading.Event()
 
-    def clear_and_fail(folder, clear=repository.clear):
+    def clear_and_fail(store, folder, clear=removal.clear):
         clearing.set()
         assert published.wait(30)
-        clear(folder)
+        clear(store, folder)
         raise StoreError("the sweep ends here")
 
     def replace():
         commit(new_launch(repository), 1, step=2)
-        sweeps.append(pool.submit(repository.sweep, "run"))
+        sweeps.append(pool.submit(removal.sweep, repository, "run"))
         assert clearing.wait(30)
 
-    monkeypatch.setattr(repository, "clear", clear_and_fail)
+    monkeypatch.setattr(removal, "clear", clear_and_fail)
     repository.store.hooks, sweeps = (replace, list), []
     with ThreadPoolExecutor(1) as pool:
         with pytest.raises(SaveError, match="a later launch has committed"):

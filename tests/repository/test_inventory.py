@@ -12,7 +12,7 @@ import pytest
 
 from ckptd import DamageError, NotFoundError, SaveError, StoreError
 from ckptd.format import keys
-from ckptd.repository import Repository
+from ckptd.repository import Repository, removal
 from ckptd.repository.commit import StoredSaves
 from ckptd.repository.retention import Policy
 from ckptd.tools.verify import verify
@@ -126,7 +126,9 @@ def test_a_commit_that_lands_in_a_deletion_that_dies_is_whole_or_absent(deleter)
                     commit(new_launch(repository), 1, step=2)
                 store.at, store.meanwhile, died = lands_at, land, True
                 with contextlib.suppress(Died):
-                    repository.sweep("run") if deleter == "sweep" else repository.remove("run", old.id(1))
+                    removal.sweep(repository, "run") if deleter == "sweep" else removal.remove(
+                        repository, "run", old.id(1)
+                    )
                     died = False
                 if not (landed := go.is_set()):
                     store.at = None
@@ -167,7 +169,7 @@ def test_an_object_that_a_stale_listing_lacks_fails_no_save():
     ledger = new_launch(repository := Repository(Stale()))
     for step in (1, 2):
         commit(ledger, step, step)
-    assert [each.step for each in repository.prune("run", Policy(keep_last=1))] == [1]
+    assert [each.step for each in removal.prune(repository, "run", Policy(keep_last=1))] == [1]
     assert not repository.found_damaged("run")
 
 
@@ -180,7 +182,7 @@ def test_debris_goes_from_a_full_disk():
     write_part(dead, 1, step=1)
     kept = commit(new_launch(repository), 1, step=2)
     full = Repository(Full(repository.store.objects))
-    assert full.sweep("run") == [dead.id(1)] and full.ids("run") == [kept.id]
+    assert removal.sweep(full, "run") == [dead.id(1)] and full.ids("run") == [kept.id]
 
 
 @pytest.mark.parametrize("lost", ["rank-00000/int64/c.0", "rank-00000/zarr.json"])
@@ -188,9 +190,9 @@ def test_a_snapshot_that_has_lost_an_object_since_its_commit_displaces_nothing(l
     ledger = new_launch(repository := Repository(MemoryStore()))
     ids = [commit(ledger, step, step).id for step in (1, 2, 3, 4)]
     repository.store.delete([f"run/{id}/{lost}" for id in ids[2:]])
-    assert [each.step for each in repository.prune("run", Policy(keep_last=1), dry_run=True)] == [1, 3]
+    assert [each.step for each in removal.prune(repository, "run", Policy(keep_last=1), dry_run=True)] == [1, 3]
     assert not repository.found_damaged("run")
-    assert [each.step for each in repository.prune("run", Policy(keep_last=1))] == [1, 3]
+    assert [each.step for each in removal.prune(repository, "run", Policy(keep_last=1))] == [1, 3]
     assert repository.found_damaged("run") == {ids[3]}
 
 

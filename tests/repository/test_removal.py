@@ -7,7 +7,7 @@ import pytest
 
 from ckptd import NotFoundError, SaveError
 from ckptd.format.keys import Ref
-from ckptd.repository import Repository
+from ckptd.repository import Repository, removal
 from ckptd.repository.retention import Policy
 from ckptd_client import Client
 from support.memory import Interleaved, MemoryStore, commit, new_launch, write_part
@@ -54,7 +54,7 @@ def test_a_prune_heeds_what_was_done_since_the_last_one(store, case):
 
 
 LOSSES = {
-    "removed": lambda folder: repository_of(str(folder.parents[1])).remove("run", folder.name),
+    "removed": lambda folder: removal.remove(repository_of(str(folder.parents[1])), "run", folder.name),
     "being removed": lambda folder: (folder / "zarr.json").unlink(),
     "damaged": lambda folder: flip(folder / "zarr.json"),
     "damaged score": lambda folder: flip(next(folder.parent.glob(f".metrics/{folder.name}.*"))),
@@ -91,7 +91,7 @@ def test_the_way_back_is_made_durable_before_anything_is_deleted():
 
     calls, ledger = [], new_launch(Repository(Recording()))
     old, new = (f"run/{commit(ledger, step, step).id}/zarr.json" for step in (1, 2))
-    ledger.repository.prune("run", Policy(keep_last=1))
+    removal.prune(ledger.repository, "run", Policy(keep_last=1))
     assert calls[:2] == [("secure", new), ("delete", old)]
 
 
@@ -116,15 +116,15 @@ def test_a_sweep_takes_only_saves_that_can_no_longer_commit():
     write_part(dead, 2, step=2)
     repository.store.publish(f"run/.copies/{dead.id(2)}", b"")
     first = write_part(live, 1, step=1)
-    assert repository.sweep("run") == []
+    assert removal.sweep(repository, "run") == []
 
     commit(live, 1, 1, first)
     in_flight, starting = write_part(live, 2, step=2), new_launch(repository)
     write_part(starting, 1, step=2)
     before = dict(repository.store.objects)
-    assert repository.sweep("run", dry_run=True) == [dead.id(1)]
+    assert removal.sweep(repository, "run", dry_run=True) == [dead.id(1)]
     assert repository.store.objects == before
-    assert repository.sweep("run") == [dead.id(1)]
+    assert removal.sweep(repository, "run") == [dead.id(1)]
     assert repository.ids("run") == [dead.id(2), live.id(1), live.id(2), starting.id(1)]
     assert repository.store.walk("run/.failures") == {}
     assert commit(live, 2, 2, in_flight).step == 2
@@ -156,7 +156,7 @@ def test_a_tag_that_races_with_retention_holds_or_raises():
         return [repository.snapshot("run", commit(ledger, step, step).id) for step in (1, 2)]
 
     def prune(repository, *_):
-        repository.prune("run", Policy(keep_last=1))
+        removal.prune(repository, "run", Policy(keep_last=1))
 
     def tag(repository, old, _):
         repository.tag(old, "keep")
@@ -182,7 +182,7 @@ def test_a_commit_that_races_with_a_later_launch_is_whole_or_raises():
 
     def replace(repository, *_):
         commit(new_launch(repository), 1, step=2)
-        repository.sweep("run")
+        removal.sweep(repository, "run")
 
     cases = [(repository, committed) for repository, committed, _ in interleavings(prepare, finish, replace)]
     cases += [(repository, committed) for repository, _, committed in interleavings(prepare, replace, finish)]
@@ -204,6 +204,6 @@ def test_deleting_leaves_whatever_ckptd_did_not_write(store):
         client.save(state_at(2), step=2)
     repository = repository_of(store)
     assert whole_steps(store) == [2]
-    repository.sweep("run")
-    repository.remove("run", repository.resolve(Ref("run")).id)
+    removal.sweep(repository, "run")
+    removal.remove(repository, "run", repository.resolve(Ref("run")).id)
     assert sorted(key for key in repository.store.walk("") if ".launches" not in key) == sorted(names)

@@ -35,7 +35,7 @@ from ckptd.format.metadata import seal
 from ckptd.format.shard import digest
 from ckptd.ipc.addresses import Address
 from ckptd.reading.catalog import Catalog
-from ckptd.repository import Repository
+from ckptd.repository import Repository, removal
 from ckptd.repository.retention import Policy
 from ckptd.stores import open_store
 from ckptd.system.units import parse_duration, parse_size
@@ -122,7 +122,7 @@ class Victim:
         def manage() -> None:
             for snapshot in repository.history(run).snapshots:
                 repr((snapshot, snapshot.metrics, snapshot.notes, snapshot.created.isoformat()))
-            repository.prune(run, Policy(keep_best=1), dry_run=True)
+            removal.prune(repository, run, Policy(keep_best=1), dry_run=True)
             repository.resolve(Ref(run, "best"))
 
         def browse() -> None:

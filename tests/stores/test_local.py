@@ -14,9 +14,9 @@ from ckptd import DamageError, StoreError
 from ckptd.format.keys import Ref
 from ckptd.reading.catalog import Catalog
 from ckptd.reading.reader import Reading
-from ckptd.repository import Repository
+from ckptd.repository import Repository, removal
 from ckptd.repository.retention import Policy
-from ckptd.stores import local, open_store
+from ckptd.stores import files, open_store
 from ckptd_client import Client, load
 from support.jobs import eventually, run_ranks
 from support.memory import commit, new_launch, write_part
@@ -74,7 +74,7 @@ def test_a_mount_that_stays_stale_is_not_empty(tmp_path, monkeypatch):
     def stale(*_):
         raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
 
-    monkeypatch.setattr(local, "_open_file", stale)
+    monkeypatch.setattr(files, "open_file", stale)
     with pytest.raises(StoreError, match="Stale file handle"):
         open_store(tmp_path).read("run/key", 1)
 
@@ -86,7 +86,7 @@ def test_a_restart_on_another_node_neither_misses_nor_sweeps_the_newest_commit(n
     assert here.history("run").uncommitted == [old.id(1)]
     commit(old, 1, 1, document)
     commit(new_launch(here), 1, step=2)
-    assert here.sweep("run") == []
+    assert removal.sweep(here, "run") == []
     assert [each.step for each in here.history("run").snapshots] == [1, 2]
 
 
@@ -100,7 +100,7 @@ def test_a_size_that_was_seen_in_mid_write_fails_no_commit(nodes):
     document = write_part(type(ledger)(there, "run", ledger.launch), 2, step=2)
     assert here.store.walk(f"run/{ledger.id(2)}")[shard] == 4
     commit(ledger, 2, 2, document)
-    assert [each.step for each in here.prune("run", Policy(keep_last=1))] == [1]
+    assert [each.step for each in removal.prune(here, "run", Policy(keep_last=1))] == [1]
 
 
 def train(rank, stores, steps):
@@ -178,11 +178,11 @@ def test_links_in_a_run_are_neither_read_nor_deleted_through(tmp_path, store, fo
             assert resumed_step(client) == 1
             if place == newest:
                 with pytest.raises(DamageError, match="is a symbolic link"):
-                    repository.remove("run", newest.name)
-                assert repository.prune("run", Policy(keep_last=1)) == repository.sweep("run") == []
+                    removal.remove(repository, "run", newest.name)
+                assert removal.prune(repository, "run", Policy(keep_last=1)) == removal.sweep(repository, "run") == []
                 newest.unlink()
             else:
-                repository.remove("run", newest.name)
+                removal.remove(repository, "run", newest.name)
             assert files_below(outside) == before
             shutil.rmtree(outside)
             shutil.rmtree(newest, ignore_errors=True)

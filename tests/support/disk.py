@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ckptd.daemon.server import Settings, serve
 from ckptd.ipc.addresses import Address
-from ckptd.stores import local
+from ckptd.stores import files, local
 from support.jobs import Job, eventually
 
 
@@ -87,7 +87,7 @@ _lock, _counts = threading.Lock(), {}
 
 
 def _serve(_, disk, store, path):
-    local.os = disk
+    local.os = files.os = disk
     serve(Settings(store, Address(path), 64 << 20), Path(f"{path}.ready").touch)
 
 
@@ -118,16 +118,16 @@ class Replay:
     def image(self, survives):
         """The files after a power cut. `survives(key, what)` decides each unsynced 'entry', and each file's 'data'."""
 
-        def files(node, key):
+        def contents(node, key):
             if isinstance(node.now, bytearray):
                 yield key, bytes(node.now if node.now == node.synced or survives(key, "data") else node.synced)
                 return
             for name in sorted(node.now.keys() | node.synced.keys()):
                 below, now, synced = f"{key}/{name}".lstrip("/"), node.now.get(name), node.synced.get(name)
                 if child := (now if now is synced or survives(below, "entry") else synced):
-                    yield from files(child, below)
+                    yield from contents(child, below)
 
-        return dict(files(self._top, ""))
+        return dict(contents(self._top, ""))
 
     def _enter(self, path, node):
         self._find(os.path.dirname(path)).now[os.path.basename(path)] = node

@@ -29,7 +29,7 @@ def connect(s3_proxy, s3_url, s3_bucket):
     def connect(timeout=20):
         store = open_store(s3_url)
         assert store.children("") == ["run"]
-        store._connection._timeout = timeout  # only now, since a first request is slow on a busy machine
+        store._requester._timeout = timeout  # only now, since a first request is slow on a busy machine
         s3_proxy.log.clear()
         return store
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from ckptd.repository import Repository
+from ckptd.repository import Repository, removal
 from ckptd.stores import open_store
 from ckptd.tools import verify
 from support.cli import ckptd, flip, folder_of
@@ -82,7 +82,7 @@ def test_a_damaged_commit_or_late_metric_does_not_hide_the_others(store, tmp_pat
 def test_a_snapshot_that_retention_takes_meanwhile_is_not_damage(store):
     repository = Repository(open_store(sample_copy(store, "train")))
     snapshots, told = repository.history("train").snapshots, []
-    repository.remove("train", snapshots[0].id)
+    removal.remove(repository, "train", snapshots[0].id)
     verdicts = list(verify.verify(repository, snapshots, progress=told.append))
     assert [(verdict.deleted, verdict.damage) for verdict in verdicts] == [(True, [])] + [(False, [])] * 4
     assert sum(told) == sum(snapshot.bytes for snapshot in snapshots)

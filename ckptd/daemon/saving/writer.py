@@ -1,5 +1,6 @@
 """One rank's part of one save, on its way from slots to the store."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,15 +14,13 @@ from ckptd.format.dtypes import DTYPES
 from ckptd.format.metadata import Part, parse, seal
 from ckptd.format.shard import HEADER, Array, digest
 from ckptd.ipc import daemon_pb2 as pb
+from ckptd.repository import removal
 
 
 class Written(NamedTuple):
     key: str
     stamp: str
-    content: tuple[int, list[str]]
-    """How many chunks the shard has room for, and their digests."""
-    lengths: list[int]
-    """The chunks' stored lengths, if they are compressed."""
+    array: Array
 
 
 class PartWriter:
@@ -146,31 +145,34 @@ class PartWriter:
 
     def _write_shard(self, number: int) -> None:
         assert self.part
-        shard, slot, store = self._shards[number], self._slots[number], self._resources.store
+        shard, slot = self._shards[number], self._slots[number]
         array = self.part.arrays[shard.dtype]
         chunks, whole = array.chunks_of(shard.index), slot.view[: array.slot_bytes(shard.index)]
         digests = array.digests[chunks.start : chunks.stop] = self._inspect(shard, array, whole[HEADER:])
         self._resources.pool.remember(slot, digests, array.chunk_bytes)
 
-        key, content = keys.shard_key(self._folder, shard.dtype, shard.index), (array.shard_chunks, digests)
-        earlier = self.reusable.get((shard.dtype, shard.index))
-        reused = store.reuse(earlier.key, earlier.stamp, key) if earlier and earlier.content == content else None
-        if earlier and reused:
-            stamp = reused
-            if array.lengths:
-                array.lengths[chunks.start : chunks.stop] = earlier.lengths
-        elif array.lengths:
-            with self._resources.compressing:
-                stamp = store.write(key, _compressed(shard, array, whole))
-        else:
-            whole[:HEADER] = array.header(shard.index)
-            stamp = store.write(key, whole)
-        lengths = (array.lengths or [])[chunks.start : chunks.stop]
+        key = keys.shard_key(self._folder, shard.dtype, shard.index)
+        stamp = reused = self._reuse(shard, array, key)
+        if not stamp:
+            with self._resources.compressing if array.lengths else contextlib.nullcontext():
+                stamp = self._resources.store.write(key, _object(shard, array, whole))
         with self._resources.lock:
-            self.written[shard.dtype, shard.index] = Written(key, stamp, content, lengths)
-            self.durable_bytes += array.object_bytes(shard.index)
-            self._resources.totals.reused_bytes += array.object_bytes(shard.index) if reused else 0
-            self._resources.totals.written_bytes += 0 if reused else array.object_bytes(shard.index)
+            self.written[shard.dtype, shard.index] = Written(key, stamp, array)
+            self.durable_bytes += (size := array.object_bytes(shard.index))
+            self._resources.totals.reused_bytes += size if reused else 0
+            self._resources.totals.written_bytes += 0 if reused else size
+
+    def _reuse(self, shard: pb.Shard, array: Array, key: str) -> str | None:
+        """Share an earlier save's object, if it has room for as many chunks, and the same ones."""
+        earlier = self.reusable.get((shard.dtype, shard.index))
+        chunks = slice(shard.index * array.shard_chunks, (shard.index + 1) * array.shard_chunks)
+        if not earlier or earlier.array.shard_chunks != array.shard_chunks:
+            return None
+        if earlier.array.digests[chunks] != array.digests[chunks]:
+            return None
+        if array.lengths and earlier.array.lengths:
+            array.lengths[chunks] = earlier.array.lengths[chunks]
+        return self._resources.store.reuse(earlier.key, earlier.stamp, key)
 
     def _inspect(self, shard: pb.Shard, array: Array, data: memoryview) -> list[str]:
         """Pad a shard's last chunk, note any NaN, and return the digests."""
@@ -189,20 +191,21 @@ class PartWriter:
         assert self.part
         self.part.nan, self.part.watched_nan = (sorted(self._nan.found[each]) for each in ("vital", "watched"))
         document = seal(self.part, group=True)
-        self._resources.store.publish(f"{self._folder}/zarr.json", document)
+        self._resources.store.publish(f"{self._folder}/{keys.ZARR_JSON}", document)
         self.document, self.reusable = document, {}
 
     def _clear(self) -> None:
-        self._resources.repository.clear(self._folder)
+        removal.clear(self._resources.store, self._folder)
 
 
-def _compressed(shard: pb.Shard, array: Array, slot: memoryview) -> memoryview:
-    """A shard's object. The chunks' lengths are recorded in `array`."""
-    assert array.lengths
-    stored, step = bytearray(HEADER), array.chunk_bytes
-    for index, chunk in enumerate(array.chunks_of(shard.index)):
-        data = compression.compress(slot[HEADER + index * step :][:step], DTYPES[shard.dtype].size)
-        array.lengths[chunk] = len(data)
-        stored += data
-    stored[:HEADER] = array.header(shard.index)
-    return memoryview(stored)
+def _object(shard: pb.Shard, array: Array, slot: memoryview) -> memoryview:
+    """A shard as it is stored: the slot itself, or a compressed copy, whose chunks' lengths are recorded in `array`."""
+    if array.lengths:
+        stored, step = bytearray(HEADER), array.chunk_bytes
+        for index, chunk in enumerate(array.chunks_of(shard.index)):
+            data = compression.compress(slot[HEADER + index * step :][:step], DTYPES[shard.dtype].size)
+            array.lengths[chunk] = len(data)
+            stored += data
+        slot = memoryview(stored)
+    slot[:HEADER] = array.header(shard.index)
+    return slot

@@ -18,7 +18,7 @@ from ckptd.stores.s3.retry import is_outage
 from ckptd.stores.s3.upload import CHECKSUMS
 
 _CONFIG = {
-    # Retries and stalls are handled by the connection, in one place.
+    # Retries and stalls are handled by the requester, in one place.
     "retries": {"mode": "standard", "total_max_attempts": 1},
     "read_timeout": None,
     # The callers' threads bound the connections; a wait for the pool would look like a stall.
@@ -63,7 +63,7 @@ class Credentials(AioCredentials):  # type: ignore[misc]
         raise NoCredentialsError
 
 
-class Maker:
+class ClientMaker:
     """Settles what the options mean, without a request, and makes the client."""
 
     def __init__(self, options: dict[str, Any]) -> None:

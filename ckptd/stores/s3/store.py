@@ -15,7 +15,7 @@ from botocore.exceptions import ClientError
 
 from ckptd.errors import StoreError, printable
 from ckptd.stores.base import Buffer, Store
-from ckptd.stores.s3.connection import Connection, Request
+from ckptd.stores.s3.requester import Request, Requester
 from ckptd.stores.s3.retry import Activity, BadReplyError, Fault, classify, error_code
 from ckptd.stores.s3.upload import PIECE, Upload, checksum
 
@@ -40,7 +40,7 @@ class S3Store(Store):
         self._prefix = f"{prefix}/" if prefix else ""
         self._timeout = timeout
         self._deletes_in_bulk = True
-        self._connection = self._new_connection()
+        self._requester = self._new_requester()
 
     def prepare(self) -> None:
         # Only doing these things shows that they are allowed, and asks for no right beyond the prefix.
@@ -146,7 +146,7 @@ class S3Store(Store):
             return _stamp(await client.put_object(**self._at(key), Body=Upload(view, activity), **check))
 
         with memoryview(data).cast("B") as view:
-            check = checksum(self._own_connection().maker.checksum, view)
+            check = checksum(self._own_requester().maker.checksum, view)
             return self._run(verb, subject, request)
 
     async def _get(self, client: Any, key: str, **options: str) -> Any:
@@ -227,17 +227,17 @@ class S3Store(Store):
         return f"{self._prefix}{folder}/" if folder else self._prefix
 
     def _run(self, verb: str, key: str, request: Request[T]) -> T:
-        return self._own_connection().run(printable(f"{verb} {self.url}/{key}".removesuffix("/")), request)
+        return self._own_requester().run(printable(f"{verb} {self.url}/{key}".removesuffix("/")), request)
 
-    def _own_connection(self) -> Connection:
-        if self._connection.pid != os.getpid():
-            self._connection = self._new_connection()
-        return self._connection
+    def _own_requester(self) -> Requester:
+        if self._requester.pid != os.getpid():
+            self._requester = self._new_requester()
+        return self._requester
 
-    def _new_connection(self) -> Connection:
-        connection = Connection(self._timeout)
-        weakref.finalize(self, connection.close).atexit = False
-        return connection
+    def _new_requester(self) -> Requester:
+        requester = Requester(self._timeout)
+        weakref.finalize(self, requester.close).atexit = False
+        return requester
 
 
 def _stamp(reply: Any) -> str:

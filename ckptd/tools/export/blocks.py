@@ -15,7 +15,7 @@ from ckptd.format.shard import whole_pages
 from ckptd.reading import batches
 from ckptd.reading.reader import Reading
 from ckptd.reading.targets import Elements
-from ckptd.stores.local import direct_if_possible
+from ckptd.stores.files import direct_if_possible
 from ckptd.system.memory import Buffers
 from ckptd.system.threads import run_each
 from ckptd.tools.export.request import Request

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Self
 
 from ckptd.errors import StoreError, UsageError, some
-from ckptd.stores.local import sync
+from ckptd.stores.files import sync
 from ckptd.system.threads import run_each
 
 _SYNCS = 16

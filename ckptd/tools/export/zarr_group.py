@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.errors import UsageError, some
+from ckptd.format import keys
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER
@@ -58,7 +59,7 @@ def _is_export(folder: Path) -> bool:
     """Whether a folder holds an earlier export and nothing else."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         files = (name for _, _, names in os.walk(folder) for name in names)
-        root = folder / "zarr.json"
+        root = folder / keys.ZARR_JSON
         marked = root.is_file() and json.loads(root.read_bytes())["attributes"][_MARK]
         return marked == "ckptd" and all(map(_OWN_FILE.fullmatch, files)) and _holds_only_ours(folder)
     return False
@@ -66,7 +67,7 @@ def _is_export(folder: Path) -> bool:
 
 def _holds_only_ours(folder: Path) -> bool:
     """Arrays that were added later are their user's. Each that an export writes has the attribute `dtype`."""
-    nodes = (json.loads(path.read_bytes()) for path in folder.rglob("zarr.json"))
+    nodes = (json.loads(path.read_bytes()) for path in folder.rglob(keys.ZARR_JSON))
     return all(node["node_type"] == "group" or "dtype" in node["attributes"] for node in nodes)
 
 
@@ -82,7 +83,7 @@ def _create(
         metadata = hierarchy.group_metadata(attributes)
         for name, member in node.members.items():
             yield from _create(member, folder / name, {})
-    (folder / "zarr.json").write_text(json.dumps(metadata, indent=2, allow_nan=False))
+    (folder / keys.ZARR_JSON).write_text(json.dumps(metadata, indent=2, allow_nan=False))
 
 
 def _blocks(arrays: dict[Path, Chosen]) -> Iterator[Block]:

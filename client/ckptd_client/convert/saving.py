@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ckptd.errors import CkptdError, DamageError, UsageError, some
-from ckptd.repository import Repository
+from ckptd.format import keys
+from ckptd.repository import Repository, removal
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import open_store
 from ckptd_client.client import Client
@@ -62,7 +63,7 @@ def save(
             rewritten = inputs.rewritten()  # the tensors have only now been read from the files
             snapshot = pending.wait()
     if rewritten:
-        repository.remove(run, snapshot.id)
+        removal.remove(repository, run, snapshot.id)
         raise DamageError(f"{some(rewritten)} changed while it was being imported; import a copy that no job writes to")
     return snapshot
 
@@ -88,7 +89,7 @@ def _reporting(repository: Repository, run: str, total: int, progress: Progress)
     def watch() -> None:
         while not ended.wait(_POLL):
             with contextlib.suppress(CkptdError):
-                folders = [f"{run}/{id}" for id in repository.ids(run) if id not in earlier]
+                folders = [keys.under(run, id) for id in repository.ids(run) if id not in earlier]
                 progress(min(sum(sum(repository.store.walk(folder).values()) for folder in folders), total), total)
 
     progress(0, total)

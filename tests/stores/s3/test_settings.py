@@ -14,7 +14,7 @@ from botocore.credentials import SSOProvider
 from ckptd.connection import control
 from ckptd.errors import StoreError
 from ckptd.stores import object_settings, open_store
-from ckptd.stores.s3 import connection
+from ckptd.stores.s3 import requester
 from ckptd_client import Client, load
 from support.proxy import Proxy
 from support.s3 import KMS_KEY, Bucket, run_server
@@ -280,7 +280,7 @@ def test_an_expired_web_identity_is_waited_for_only_if_it_once_worked(s3_url, s3
 def test_a_start_outlasts_throttling_by_sts(s3_url, sts, monkeypatch):
     (throttled,) = sts(("Throttling", 3))
     # S3 has not answered yet. The time that it has for that runs out long before STS relents.
-    monkeypatch.setattr(connection.Connection, "_limit", property(lambda _: 60 if throttled.hits == 3 else 0))
+    monkeypatch.setattr(requester.Requester, "_limit", property(lambda _: 60 if throttled.hits == 3 else 0))
     open_store(s3_url).prepare()
     assert throttled.hits == 3
 

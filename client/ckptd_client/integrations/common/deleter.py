@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ckptd.errors import CkptdError
 from ckptd.repository import Repository
 from ckptd.repository.history import History, HistoryReader
+from ckptd.repository.removal import prune
 from ckptd.repository.retention import Policy
 from ckptd.repository.snapshot import Snapshot
 from ckptd_client.integrations.common.pointers import Checkpoint
@@ -97,12 +98,12 @@ class Janitor:
             log.warning("ckptd: an old checkpoint of run %r stays for now: %s", self._run, error)
 
     def _delete(self, removal: _Removal) -> None:
-        def prune(dry_run: bool) -> list[Snapshot]:
+        def apply_policy(dry_run: bool) -> list[Snapshot]:
             policy, lineage = Policy(keep_last=1), self._lineage()
-            return self._repository.prune(self._run, policy, lineage, dry_run=dry_run, reader=self._history)
+            return prune(self._repository, self._run, policy, lineage, dry_run=dry_run, reader=self._history)
 
         self._history.going = ids = set(removal.ids) - self.deleted
-        doomed = {each.id for each in prune(dry_run=True)}
+        doomed = {each.id for each in apply_policy(dry_run=True)}
         tagged = {id for _, id in self._repository.tags(self._run)} if ids - doomed else set()
         spared = {id for id in ids - doomed - tagged if self._repository.is_committed(self._run, id)}
         # The pointer goes first: a crash may then leave a snapshot too many, but no pointer to nothing.
@@ -111,7 +112,7 @@ class Janitor:
             if wanted and removal.checkpoint and not spared:
                 removal.checkpoint.delete()
         if wanted and doomed:
-            prune(dry_run=False)
+            apply_policy(dry_run=False)
         self.deleted |= ids - spared if wanted else set()
         # What is spared is looked at again with the next removal.
         if not wanted or not spared:

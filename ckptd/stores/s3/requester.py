@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from ckptd.errors import StoreError
-from ckptd.stores.s3.client import Maker
+from ckptd.stores.s3.client import ClientMaker
 from ckptd.stores.s3.retry import Activity, Fault, classify, describe, error_code
 from ckptd.stores.s3.settings import fsspec_options
 
@@ -23,10 +23,10 @@ FIRST_CONTACT = 8.0
 """Seconds allowed to an endpoint that has never answered, since that is more likely a mistake than an outage."""
 
 _accepted: set[str] = set()
-"""The settings with which a request of this process has succeeded, on any connection."""
+"""The settings with which a request of this process has succeeded, on any requester."""
 
 
-class Connection:
+class Requester:
     """Runs requests on the one event loop of its process. A forked child needs its own."""
 
     def __init__(self, timeout: float) -> None:
@@ -34,20 +34,20 @@ class Connection:
         self._timeout = timeout
         self._loop = _loop_of(self.pid)
         self._making = threading.Lock()
-        self._made: Maker | None = None
+        self._made: ClientMaker | None = None
         self._lock = asyncio.Lock()
         self._client: Any = None
         self._answered = False
         _open.add(self)
 
     @property
-    def maker(self) -> Maker:
+    def maker(self) -> ClientMaker:
         """The settings are read at the first use."""
         with self._making:
             if self._made is None:
                 options = fsspec_options()
                 try:
-                    self._made = Maker(options)
+                    self._made = ClientMaker(options)
                 except Exception as error:
                     raise StoreError(f"cannot use the S3 settings: {describe(error)}") from error
             return self._made
@@ -70,7 +70,7 @@ class Connection:
             await self._client.close()
         _open.discard(self)
 
-    async def _persist(self, what: str, maker: Maker, request: Request[T]) -> T:
+    async def _persist(self, what: str, maker: ClientMaker, request: Request[T]) -> T:
         activity = Activity()
         connected = renewed = False
         while True:
@@ -111,7 +111,7 @@ class Connection:
     def _limit(self) -> float:
         return self._timeout if self._answered else min(self._timeout, FIRST_CONTACT)
 
-    async def _connect(self, maker: Maker) -> Any:
+    async def _connect(self, maker: ClientMaker) -> Any:
         if maker.credentials:
             await maker.credentials.get_frozen_credentials()
         async with self._lock:
@@ -131,11 +131,11 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
-_open: set[Connection] = set()
+_open: set[Requester] = set()
 
 
 def _abandon() -> None:
-    """Keep the open connections from ever being finalized, and leave their sockets to the end of the process.
+    """Keep the open requesters from ever being finalized, and leave their sockets to the end of the process.
 
     aiohttp's finalizers print warnings. In a forked child they would also take the parent's sockets out of the epoll
     set that the two share, and the parent would stop hearing from them.

@@ -12,7 +12,7 @@ import pytest
 
 from ckptd.errors import StoreError
 from ckptd.stores import open_store
-from ckptd.stores.s3 import connection
+from ckptd.stores.s3 import requester
 from support.s3_store import DATA, OPERATIONS, until
 
 
@@ -73,7 +73,7 @@ def test_credentials_that_never_worked_fail_at_once(s3_url, s3_proxy, credential
 
 @pytest.mark.parametrize("listening", [False, True])
 def test_an_endpoint_that_has_never_answered_is_soon_given_up(monkeypatch, listening):
-    monkeypatch.setattr(connection, "FIRST_CONTACT", 0.3)
+    monkeypatch.setattr(requester, "FIRST_CONTACT", 0.3)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         if listening:

@@ -15,7 +15,7 @@ _SERVICES = ("", "ckptd.v1.Daemon")
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 
 
-class Health:
+class Readiness:
     def __init__(self) -> None:
         self._status = _SERVING
         self._changed = threading.Condition()
