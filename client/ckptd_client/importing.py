@@ -1,7 +1,7 @@
 """Turning other tools' checkpoints into snapshots. No code from a file is ever run."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +37,7 @@ def import_checkpoint(
     keep_names: bool = False,
     exclude: str | Iterable[str] = (),
     force: bool = False,
-    progress: saving.Progress | None = None,
+    progress: Callable[[int, int], object] | None = None,
 ) -> Imported:
     """Save a `torch.save` file, safetensors or a DCP folder as the latest snapshot of `run`.
 

@@ -8,7 +8,7 @@ def test_a_slot_that_has_changed_is_only_a_miss(store):
     state = trained(width=1024)
     with Client("run", store=store) as client:
         client.save(state, step=1).wait()
-        for mapping in client._link.attachment._mappings.values():
+        for mapping in client._open.link.attachment._mappings.values():
             mapping.view[5000:5008] = b"garbled!"
         fresh = trained(1, width=1024, steps=0)
         client.restore(fresh)

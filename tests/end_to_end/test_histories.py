@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
 
-import ckptd_client.client
 from ckptd import DamageError, NotFoundError, SaveError, StoreError
 from ckptd.format.keys import snapshot_id
 from ckptd.repository import removal
@@ -109,7 +108,7 @@ class History(RuleBasedStateMachine):
         if any(each.launch > job.number for each in self.saved):
             return
         second = functools.partial(save, state_at(step + 1), step + 1)
-        thread, first = threading.Thread(target=second), client._link.saves + 1
+        thread, first = threading.Thread(target=second), client._open.link.saves.count + 1
         handler = (lambda *_: second()) if how == "handler saves" else signal.default_int_handler
         previous = signal.signal(signal.SIGINT, handler)
         try:
@@ -121,7 +120,7 @@ class History(RuleBasedStateMachine):
             thread.join()
         client.wait()
         for offset in range({"Ctrl-C": 1, "Ctrl-C twice": 0}.get(how, 2)):
-            id = snapshot_id(client._link.launch, first + offset)
+            id = snapshot_id(client._open.link.launch, first + offset)
             self.saved.append(Saved(id, step + offset, True, 2, job.number, job.lineage))
             if job.keep_last:
                 self.retain(job.lineage, job.keep_last)
@@ -182,7 +181,7 @@ class History(RuleBasedStateMachine):
     @rule(keep_last=st.sampled_from([1, 2, None]), resume=st.booleans())
     def crash(self, keep_last, resume):
         """The trainer's socket closes with no goodbye, and a launch that died in mid-save leaves a part."""
-        ckptd_client.client._close(self.job.client._link, clean=False)
+        self.job.client._open.lifetime.close(clean=False)
         write_part(new_launch(self.repository, self.run), 1, step=99)
         self.start(keep_last)
         if resume:

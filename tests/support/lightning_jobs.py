@@ -96,7 +96,7 @@ class Interrupt(pl.Callback):
         if trainer.fit_loop.total_batch_idx == self.batch:
             if self.how == "die":
                 if trainer.is_global_zero:
-                    trainer.strategy.checkpoint_io._keeper._newest.wait_staged()
+                    trainer.strategy.checkpoint_io._checkpoints._newest.wait_staged()
                 die()
             Path("waiting").touch()
             time.sleep(100)
@@ -106,7 +106,7 @@ class Settle(pl.Callback):
     """Each save has committed or failed before the next batch, and nobody has been told."""
 
     def on_train_batch_start(self, trainer, *_):
-        newest = trainer.strategy.checkpoint_io._keeper._newest
+        newest = trainer.strategy.checkpoint_io._checkpoints._newest
         eventually(lambda: not newest or newest.done())
 
 

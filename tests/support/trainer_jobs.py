@@ -59,7 +59,7 @@ class Settle(TrainerCallback):
     trainer = None
 
     def on_step_begin(self, *_, **__):
-        newest = self.trainer._keeper._newest
+        newest = self.trainer._checkpoints._newest
         eventually(lambda: not newest or newest.done())
 
 

@@ -15,20 +15,10 @@ from ckptd.format import keys
 from ckptd.repository import Repository, removal
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import open_store
-from ckptd_client.client import Client
 from ckptd_client.convert.files.inputs import Inputs
-
-Progress = Callable[[int, int], object]
+from ckptd_client.open_run import OpenRun
 
 _POLL = 0.5
-
-
-class _Importer(Client):
-    _saves_rng = False
-
-    @property
-    def launch(self) -> str:
-        return self._link.launch
 
 
 def check_no_job(run: str, url: str) -> None:
@@ -49,17 +39,17 @@ def save(
     metrics: dict[str, float],
     *,
     force: bool,
-    progress: Progress | None,
+    progress: Callable[[int, int], object] | None,
 ) -> Snapshot:
     repository = Repository(open_store(url))
     if not force:
         _check_order(repository, run, step, epoch)
-    with _Importer(run, store=url, overlap="none") as client:
-        repository.mark_import(run, client.launch)
+    with OpenRun(run, url, overlap="none") as opened:
+        repository.mark_import(run, opened.link.launch)
         if not force:  # a job may have started while the file was being read
             check_no_job(run, url)
         with _reporting(repository, run, inputs.bytes, progress) if progress else contextlib.nullcontext():
-            pending = client.save(state, step=step, epoch=epoch, metrics=metrics)
+            pending = opened.save(state, step, epoch, metrics, rng=False)  # this process's are not the training's
             rewritten = inputs.rewritten()  # the tensors have only now been read from the files
             snapshot = pending.wait()
     if rewritten:
@@ -82,7 +72,7 @@ def _check_order(repository: Repository, run: str, step: int, epoch: int | None)
 
 
 @contextlib.contextmanager
-def _reporting(repository: Repository, run: str, total: int, progress: Progress) -> Iterator[None]:
+def _reporting(repository: Repository, run: str, total: int, progress: Callable[[int, int], object]) -> Iterator[None]:
     """Watch the new snapshot's folder grow."""
     earlier, ended = set(repository.ids(run)), threading.Event()
 

@@ -25,7 +25,7 @@ class Ranks:
 
     def __init__(self, timeout: float, *, alone: bool = False) -> None:
         self.rank, self.size = (0, 1) if alone else my_place()
-        self._timeout = timeout
+        self.timeout = timeout
         self._rendezvous = (
             Rendezvous(_torch.rendezvous_store(), self.rank, self.size, timeout) if self.size > 1 else None
         )
@@ -63,9 +63,9 @@ class Ranks:
             thread = threading.Thread(target=attempt, name="ckptd-restore")
             thread.start()
             try:
-                thread.join(self._timeout / 4)
+                thread.join(self.timeout / 4)
                 while not all(self.gather(bool(outcome), doing)):
-                    thread.join(self._timeout / 4)
+                    thread.join(self.timeout / 4)
             finally:
                 thread.join()
         else:

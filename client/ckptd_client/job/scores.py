@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 
 from ckptd.errors import NotFoundError, UsageError, some
 from ckptd.format import keys
@@ -13,8 +13,8 @@ log = logging.getLogger("ckptd")
 
 
 class Scores:
-    def __init__(self, repository: Repository, run: str, launch: str, has_failed: Callable[[str], bool]) -> None:
-        self._repository, self._run, self._launch, self._has_failed = repository, run, launch, has_failed
+    def __init__(self, repository: Repository, run: str, launch: str, failed: Container[str]) -> None:
+        self._repository, self._run, self._launch, self._failed = repository, run, launch, failed
         self._ids = defaultdict[int, list[str]](list)
         """By step, what this client has saved or restored, even if it has been deleted since."""
         self._scored: dict[str, tuple[str, ...]] = {}
@@ -37,7 +37,7 @@ class Scores:
     def snapshot_of(self, step: int, metrics: Collection[str], lineage: str) -> str | None:
         """The step's one snapshot, or the newest of several if it alone lacks these metrics. None if it has gone."""
         if own := self._ids.get(step):
-            ids = [id for id in own if not self._has_failed(id)] or own[-1:]
+            ids = [id for id in own if id not in self._failed] or own[-1:]
             rivals = [] if self._resumed_at is None else self._elsewhere(fresh=False)
             rivals = [each for each in rivals if each.lineage == lineage and each.healthy]
         else:

@@ -55,12 +55,12 @@ def resume(link: Link, ranks: Ranks, restoration: Restoration, ref: Ref | None) 
         return restored
 
     def check_fresh() -> None:
-        if link.has_snapshot:
+        if link.saves.has_snapshot:
             raise NotFoundError(f"every snapshot of run {link.run!r} has been deleted since this job saved or restored")
 
     named = (lambda: link.repository.resolve(ref)) if ref else None
     if restored := fall_back(link, ranks, Search(link.repository, link.run, hopeless, named), restore):
-        link.has_snapshot = True
+        link.saves.has_snapshot = True
     else:
         ranks.together(check_fresh, "call restore")
     return restored

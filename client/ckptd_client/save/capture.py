@@ -7,15 +7,12 @@ import threading
 import time
 from collections import deque
 
-import torch
-
-from ckptd.connection.attachment import Attachment
 from ckptd.errors import SaveError, some
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.ipc.slots import Mapping
 from ckptd.system.threads import Worker, copy_threads, run_each
 from ckptd_client.job.link import Link
-from ckptd_client.job.pending import PendingSave
+from ckptd_client.job.saves import Save
 from ckptd_client.runtime import _torch, devices, signals
 from ckptd_client.runtime.devices.base import Wait
 from ckptd_client.save.copier import Copier
@@ -32,21 +29,19 @@ _AHEAD = 4
 """Deferred jobs to keep queued on a GPU: enough to keep it busy, and few enough to let training's own copies by."""
 
 
-class Stopping(Exception):
+class DaemonStopping(Exception):
     """The daemon is exiting, and has not begun this save."""
 
 
-class Doomed(Exception):
+class AlreadyFailed(Exception):
     """The save has already failed, for a reason that the daemon will give."""
 
 
 class Capture:
-    def __init__(
-        self, link: Link, save: PendingSave, walked: Walked, schedule: Schedule, contents: pb.Contents
-    ) -> None:
+    def __init__(self, link: Link, save: Save, walked: Walked, schedule: Schedule, contents: pb.Contents) -> None:
         self._link, self._save, self._walked, self._schedule = link, save, walked, schedule
         self._plan = plan = schedule.plan
-        self._attachment: Attachment = link.attachment
+        self._attachment = link.attachment
         self._contents: pb.Contents | None = contents
         # Deferred parameters are held by an alias, which outlives an assignment to their `.data`.
         watched = {leaf: walked.tensors[leaf] for leaf in schedule.deferred - walked.deferrable}
@@ -84,8 +79,7 @@ class Capture:
             self._filled.put(shard)
         self._jobs += later
         if later:
-            finish_copy = torch.compiler.disable(self.finish_copy)
-            self._gates = [Gate(optimizer, finish_copy) for optimizer in self._walked.gated]
+            self._gates = [Gate(optimizer, self._at_gate) for optimizer in self._walked.gated]
         else:
             self._end_copy()
 
@@ -94,7 +88,7 @@ class Capture:
         if self._jobs:
             copier.submit(self._drain)
         courier.submit(self._hand_over)
-        self._save._captured = True
+        self._save.captured = True  # not by a call, at which an interrupt could come
 
     def finish_copy(self) -> None:
         """Help with the deferred copy, and wait for its end."""
@@ -102,6 +96,10 @@ class Capture:
             with signals.held():
                 self._drain()
                 self._copied.wait()
+
+    @_torch.uncompiled
+    def _at_gate(self) -> None:
+        self.finish_copy()
 
     def _reserve(self, *, wait: bool) -> int:
         """Take more slots, and return how many there have been in all."""
@@ -113,7 +111,7 @@ class Capture:
             nonlocal response, warned
             first = len(self._slots)
             response = self._attachment.call(
-                "Reserve", save=self._save._count, first=first, sizes=self._plan.sizes[first:]
+                "Reserve", save=self._save.count, first=first, sizes=self._plan.sizes[first:]
             )
             if not warned and time.monotonic() > began + _NOTICEABLE_WAIT:
                 warned = True
@@ -122,7 +120,7 @@ class Capture:
 
         self._link.wait_until(answered, "freeing a slot", lambda: response.progress)
         if response.stopping or response.failed:
-            raise Stopping if response.stopping else Doomed
+            raise DaemonStopping if response.stopping else AlreadyFailed
         self._attachment.keep_only(response.live, response.top)
         self._slots += [self._attachment.map(slot, self._gpu) for slot in response.slots]
         return len(self._slots)
@@ -140,19 +138,18 @@ class Capture:
 
     def _drain(self) -> None:
         """Do deferred jobs until none is left. Several threads may."""
-        taken, waits = deque[Job](), deque[list[Wait]]()
+        taken, waits = deque[Job](), deque[list[Wait]]()  # oldest first; a job has its waits once it has started
         try:
             while True:
-                with contextlib.suppress(IndexError):
+                try:
                     taken.append(self._jobs.popleft())
-                more = len(taken) > len(waits)
-                if more:
-                    waits.append(self._start(taken[-1]))
-                while waits and not (more and waits[0] and len(waits) < _AHEAD):
-                    self._land(waits.popleft())
-                    self._count_done(taken.popleft().shard)
-                if not more:
-                    return
+                except IndexError:
+                    break
+                waits.append(self._start(taken[-1]))
+                while waits and (not waits[0] or len(waits) >= _AHEAD):  # with no waits it is done already
+                    self._land(taken, waits)
+            while waits:
+                self._land(taken, waits)
         except Exception as error:
             self._error = error
             with contextlib.suppress(Exception):
@@ -165,9 +162,10 @@ class Capture:
             self._link.copier.submit(self._drain)
             raise
 
-    def _land(self, waits: list[Wait]) -> None:
-        for wait in waits:
+    def _land(self, taken: deque[Job], waits: deque[list[Wait]]) -> None:
+        for wait in waits.popleft():
             wait()
+        self._count_done(taken.popleft().shard)
 
     def _count_done(self, shard: int) -> None:
         with self._counting:
@@ -210,7 +208,7 @@ class Capture:
                 shards = [shard for shard in batch if shard is not None and shard != NO_SHARD]
                 if (shards or last) and self._stage(shards, last=last).backlog:
                     self._copied.wait(_BACKLOG_PAUSE)
-            self._link.staged(self._save)
+            self._link.saves.staged(self._save)
         except BaseException as error:
             self._copied.wait()
             self._link.abort(self._save, error, raised=False)
@@ -219,7 +217,7 @@ class Capture:
         fingerprints = (self._copier.fingerprints[leaf] for leaf in self._plan.sampled)
         closing = pb.Closing(fingerprints=b"".join(fingerprints)) if last else None
         response: pb.StageResponse = self._attachment.call(
-            "Stage", save=self._save._count, contents=self._contents, filled=shards, closing=closing
+            "Stage", save=self._save.count, contents=self._contents, filled=shards, closing=closing
         )
         self._contents = None
         return response

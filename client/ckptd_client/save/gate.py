@@ -50,12 +50,12 @@ class Gate(MutableMapping[Any, Any]):
         if self._attributes.get("state") is self:
             self._attributes["state"] = self._state
 
-    def _real(self) -> Any:
+    def unwrap(self) -> Any:
         if os.getpid() == self._process:  # a forked child has its own memory, and no thread to wait for
             self._finish_copy()
         self.lift()
         if type(later := self._attributes.get("state")) is Gate:  # a signal handler has saved meanwhile
-            later._real()
+            later.unwrap()
         return self._state
 
     @property  # type: ignore[misc]
@@ -63,29 +63,29 @@ class Gate(MutableMapping[Any, Any]):
         return type(self._state)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._real(), name)
+        return getattr(self.unwrap(), name)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._real()[key]
+        return self.unwrap()[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._real()[key] = value
+        self.unwrap()[key] = value
 
     def __delitem__(self, key: Any) -> None:
-        del self._real()[key]
+        del self.unwrap()[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._real())  # type: ignore[no-any-return]
+        return iter(self.unwrap())  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
-        return len(self._real())
+        return len(self.unwrap())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._real().__reduce_ex__(protocol)
+        return self.unwrap().__reduce_ex__(protocol)
 
 
 def _forward(name: str) -> Callable[..., Any]:
-    return lambda gate, *args, **kwargs: getattr(gate._real(), name)(*args, **kwargs)
+    return lambda gate, *args, **kwargs: getattr(gate.unwrap(), name)(*args, **kwargs)
 
 
 # MutableMapping's versions of these go through __getitem__, which on a defaultdict would create entries.

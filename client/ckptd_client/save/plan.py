@@ -70,7 +70,7 @@ class Plan:
             name, dtype, shape, purpose, device, placement, strides, base, drifts = msgspec.structs.astuple(
                 leaves[index]
             )
-            everything = 0, _local_size(leaves[index])
+            everything = 0, local_size(leaves[index])
             tensors[name] = Tensor(
                 dtype=DTYPE_NAMES[dtype],
                 shape=tuple(shape),
@@ -107,7 +107,7 @@ def _local_box(leaf: Leaf) -> Box:
     return (leaf.placement and leaf.placement.box) or Box.whole(tuple(leaf.shape))
 
 
-def _local_size(leaf: Leaf) -> int:
+def local_size(leaf: Leaf) -> int:
     return leaf.placement.box.size if leaf.placement and leaf.placement.box else leaf.shape.numel()
 
 
@@ -126,7 +126,7 @@ def _share_out(leaves: list[Leaf], replicated: list[int], rank: int) -> dict[int
     for (_, _, replicas), indices in rows.items():
         # By name, so that nothing depends on the order in which a rank happened to create its tensors.
         indices.sort(key=lambda index: leaves[index].name)
-        sizes = [_local_size(leaves[index]) * leaves[index].dtype.itemsize for index in indices]
+        sizes = [local_size(leaves[index]) * leaves[index].dtype.itemsize for index in indices]
         cuts = [sum(sizes) * (replicas.index(rank) + edge) // len(replicas) for edge in (0, 1)]
         position = 0
         for index, nbytes in zip(indices, sizes, strict=True):

@@ -10,7 +10,7 @@ import msgspec
 import torch
 from torch.optim import Optimizer
 
-from ckptd.errors import CkptdError, DaemonError, UnsupportedError
+from ckptd.errors import CkptdError, UnsupportedError
 from ckptd.format import limits
 from ckptd.format.metadata import Part
 from ckptd.format.shard import Array
@@ -18,11 +18,11 @@ from ckptd.ipc import daemon_pb2 as pb
 from ckptd.repository.commit import Header
 from ckptd.system.units import format_size
 from ckptd_client.job.link import Link
-from ckptd_client.job.pending import PendingSave
+from ckptd_client.job.saves import Save
 from ckptd_client.runtime import _torch, devices
 from ckptd_client.runtime.gc_pause import collection_paused
 from ckptd_client.runtime.tensors import Footprint
-from ckptd_client.save.capture import Capture, Doomed, Stopping
+from ckptd_client.save.capture import AlreadyFailed, Capture, DaemonStopping
 from ckptd_client.save.health import health_of
 from ckptd_client.save.plan import Plan
 from ckptd_client.save.schedule import Schedule
@@ -42,14 +42,14 @@ class Saver:
         self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 
     @collection_paused()
-    def save(self, state: Mapping[str, Any], save: PendingSave, header: Header, *, rng: bool) -> None:
+    def save(self, state: Mapping[str, Any], save: Save, header: Header, *, rng: bool) -> None:
         self._warming.clear()
         self.finish_copy()
         walked = self._walker.walk(state)
         if not rng:
             walked.rng = b"null"
         while True:
-            attachment = save._attachment = self._link.connected(beginning=True)
+            attachment = self._link.connected(beginning=save)
             plan = self._plan_for(walked)
             contents = pb.Contents(
                 part=self._describe(walked, plan, save.step), shards=plan.shards, header=msgspec.json.encode(header)
@@ -57,16 +57,12 @@ class Saver:
             capture = Capture(self._link, save, walked, self._schedule_for(plan, walked), contents)
             try:
                 capture.run()
-            except Doomed:
-                attachment.call("Abort", save=save._count, reason="the save had already failed")
+            except AlreadyFailed:
+                attachment.call("Abort", save=save.count, reason="the save had already failed")
                 self._link.wait_for(save, save.done)
                 return
-            except Stopping:
-                save._attachment = None
-                with contextlib.suppress(DaemonError):
-                    self._link.wait_until(lambda: not self._link.attachment.is_alive(), "stopping")
-                if attachment.is_alive():
-                    raise DaemonError(f"the daemon at {attachment.address} takes no saves, and does not stop") from None
+            except DaemonStopping:
+                self._link.withdraw(save)
                 continue
             self._capture = capture
             capture.start(self._link.copier, self._link.courier)
@@ -124,7 +120,7 @@ class Saver:
 
     def _plan_for(self, walked: Walked) -> Plan:
         leaves = walked.leaves
-        plan, largest, drifted = self._plan, self._link.attachment.largest_shard, self._link.drifted
+        plan, largest, drifted = self._plan, self._link.attachment.largest_shard, self._link.saves.drifted
         if not plan or (plan.leaves, plan.largest_shard, plan.drifted) != (leaves, largest, drifted):
             health = health_of(leaves, walked.tensors, walked.state_dicts)
             plan = self._plan = Plan(leaves, health, self._link.rank, largest, drifted, compress=self._compress)
@@ -155,9 +151,12 @@ class Saver:
             deferred = deferred | {i for i in still if _torch.version(walked.tensors[i]) is not None}
             for optimizer in walked.optimizers:
                 if optimizer not in self._hooks:
-                    hook = torch.compiler.disable(lambda *_: self.finish_copy())  # or a compiled step would trace it
-                    self._hooks[optimizer] = optimizer.register_step_pre_hook(hook)
+                    self._hooks[optimizer] = optimizer.register_step_pre_hook(self._before_step)
         return deferred
+
+    @_torch.uncompiled  # or a compiled step would trace it
+    def _before_step(self, *_: object) -> None:
+        self.finish_copy()
 
 
 def _expected_state(walked: Walked) -> list[Leaf]:

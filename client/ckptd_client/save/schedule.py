@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
-from ckptd_client.save.plan import Move, Plan
-from ckptd_client.save.walk.collector import Leaf
+from ckptd_client.save.plan import Move, Plan, local_size
 
 _JOB_BYTES = 16 << 20
 
@@ -34,14 +33,8 @@ class Schedule:
 
         self.now, self.later = ([jobs(*each, late) for each in enumerate(plan.moves)] for late in (False, True))
         """The jobs of each shard."""
-        wholes = [Move(index, 0, _local_bytes(plan.leaves[index]), 0) for index in plan.sampled]
+        wholes = [Move(i, 0, local_size(plan.leaves[i]) * plan.leaves[i].dtype.itemsize, 0) for i in plan.sampled]
         self.fingerprints_now, self.fingerprints_later = (jobs(NO_SHARD, wholes, late) for late in (False, True))
-
-
-def _local_bytes(leaf: Leaf) -> int:
-    return (
-        leaf.placement.box.size if leaf.placement and leaf.placement.box else leaf.shape.numel()
-    ) * leaf.dtype.itemsize
 
 
 def _jobs(shard: int, moves: Sequence[Move]) -> Iterator[Job]:

@@ -294,7 +294,7 @@ def test_a_weight_that_a_forward_pass_rescales_is_never_deferred(runs):
     expected = frozen_copy(state)
     with runs.client(overlap="all") as client:
         client.save(state, step=1)
-        assert not client._saver._schedule.deferred
+        assert not client._open._saver._schedule.deferred
         for layer in model:
             layer(torch.arange(1 << 16))
     assert_same(runs.load(client.run), expected)

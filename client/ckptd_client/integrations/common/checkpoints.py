@@ -1,4 +1,4 @@
-"""A client that keeps a framework's checkpoints: each is a pointer to a snapshot, and the framework says which go."""
+"""A framework's checkpoints: each is a pointer to a snapshot, and the framework says which go."""
 
 import contextlib
 import functools
@@ -17,11 +17,11 @@ from ckptd.reading.catalog import Catalog
 from ckptd.repository import Repository
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Location, open_store
-from ckptd_client.client import Client
-from ckptd_client.integrations.common.deleter import Janitor
+from ckptd_client.integrations.common.deleter import Deleter
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
 from ckptd_client.job.pending import PendingSave
 from ckptd_client.load import load
+from ckptd_client.open_run import OpenRun
 from ckptd_client.restore.choose import Search, fall_back, reading
 from ckptd_client.restore.filler import Filler
 from ckptd_client.restore.match.findings import Options
@@ -36,26 +36,26 @@ ACCUMULATED = "accumulated"
 """The item that only a checkpoint from within a step has."""
 
 
-class Keeper:
+class Checkpoints:
     """Every rank opens it. Only rank 0 touches the framework's files."""
 
     def __init__(self, run: str, store: Location, address: str | None, timeout: float, *, solo: bool) -> None:
-        self.client = client = Client(run, store=store, address=address, timeout=timeout, solo=solo)
-        self.repository, self.rank = client._link.repository, client._ranks.rank
-        self._janitor = Janitor(self.repository, run, lambda: self.lineage)
+        self._open = OpenRun(run, store, address, timeout, solo=solo)
+        self.run, self.repository, self.rank = run, self._open.link.repository, self._open.ranks.rank
+        self._deleter = Deleter(self.repository, run, lambda: self.lineage)
         self._newest: PendingSave | None = None
 
     @property
     def lineage(self) -> str:
-        return self.client._header.lineage
+        return self._open.header.lineage
 
     @property
     def next_id(self) -> str:
-        return keys.snapshot_id(self.client._link.launch, self.client._link.saves + 1)
+        return self._open.link.next_id
 
     def continue_lineage(self, lineage: str) -> None:
         """For training that goes on from an earlier launch in memory, without a restore."""
-        self.client._header = msgspec.structs.replace(self.client._header, lineage=lineage)
+        self._open.header.lineage = lineage
 
     # Saving and deleting
 
@@ -64,20 +64,20 @@ class Keeper:
         self, checkpoint: Checkpoint, state: Mapping[str, Any], *, step: int, epoch: int, metrics: Mapping[str, Any]
     ) -> None:
         """Save `state`, and make `checkpoint` point to it. What was there stays until the snapshot has committed."""
-        client, metrics = self.client, dict(_numbers(metrics))
+        metrics = dict(_numbers(metrics))
         if self.rank:
-            client.save(state, step=step, epoch=epoch, metrics=metrics)
+            self._open.save(state, step, epoch, metrics)
             return
-        self._janitor.keep(checkpoint)
+        self._deleter.keep(checkpoint)
         old = self._own_pointer(checkpoint)
-        replaces = [id for id in [old.id, *old.replaces] if id not in self._janitor.deleted] if old else []
+        replaces = [id for id in [old.id, *old.replaces] if id not in self._deleter.deleted] if old else []
         pointer = msgspec.structs.replace(self._pointer(self.next_id, step, state), replaces=replaces)
         # Anything but a pointer of this lineage is something that a resume could not fall back on.
         may_precede = bool(old) or checkpoint.is_link() or not checkpoint.exists()
         if may_precede:
             checkpoint.write(pointer)
         try:
-            self._newest = client.save(state, step=step, epoch=epoch, metrics=metrics)
+            self._newest = self._open.save(state, step, epoch, metrics)
         except BaseException:
             # The failure may be that of an earlier save, and then this one has been made all the same.
             if self._has_committed(pointer):
@@ -91,19 +91,19 @@ class Keeper:
             self._newest.wait()
         _take_over(checkpoint, pointer, may_precede)
         if replaces:
-            self._janitor.remove(None, replaces, self._newest)
+            self._deleter.remove(None, replaces, self._newest)
 
     def _has_committed(self, pointer: Pointer) -> bool:
         with contextlib.suppress(CkptdError):
-            self.client._link.wait_all()
+            self._open.link.wait_all()
             return self.repository.is_committed(pointer.run, pointer.id)
         return False
 
     def remove(self, checkpoint: Checkpoint) -> None:
         """Delete a checkpoint and its snapshot, once the newest save has committed."""
-        if not self._janitor.is_going(checkpoint):
+        if not self._deleter.is_going(checkpoint):
             pointer = self._own_pointer(checkpoint)
-            self._janitor.remove(checkpoint, [pointer.id, *pointer.replaces] if pointer else [], self._newest)
+            self._deleter.remove(checkpoint, [pointer.id, *pointer.replaces] if pointer else [], self._newest)
 
     def adopt(self, checkpoint: Checkpoint, snapshot: Snapshot) -> None:
         """Make a checkpoint for a snapshot that has lost its own."""
@@ -112,32 +112,35 @@ class Keeper:
             checkpoint.write(msgspec.structs.replace(pointer, lineage=snapshot.lineage))
 
     def is_going(self, checkpoint: Checkpoint) -> bool:
-        return self._janitor.is_going(checkpoint)
+        return self._deleter.is_going(checkpoint)
+
+    def wait_for_commits(self) -> None:
+        self._open.wait()
 
     def wait(self) -> None:
         """Wait for every commit and every deletion."""
-        self.client.wait()
-        self._janitor.wait()
+        self._open.wait()
+        self._deleter.wait()
 
     def close(self, error: BaseException | None) -> None:
         """`error` is what ended the training, which a failed save must not hide."""
-        with contextlib.closing(self._janitor):
-            self.client.__exit__(type(error) if error else None, error, None)
+        with contextlib.closing(self._deleter):
+            self._open.close(error)
 
     # Reading
 
     def from_rank_0(self, work: Callable[[], T], kind: Any) -> T:
         """Collective: the result of `work`, which is of type `kind`, or its error."""
-        ranks = self.client._ranks
+        ranks = self._open.ranks
         data = ranks.together(lambda: b"" if ranks.rank else msgspec.json.encode(work()), "resume", slow=True)[0]
         result: T = msgspec.json.decode(data, type=kind)
         return result
 
     def await_commit(self, pointer: Pointer) -> None:
         """If this launch is still saving the pointer's snapshot, wait for that. Not collective."""
-        link = self.client._link
+        link = self._open.link
         if self.rank == 0:
-            self.client.wait()
+            self._open.wait()
         elif keys.launch_of(pointer.id) == link.launch:
             deadline = time.monotonic() + link.timeout
             while not self.repository.is_committed(pointer.run, pointer.id) and time.monotonic() < deadline:
@@ -170,23 +173,23 @@ class Keeper:
                 log.warning("ckptd: %s", note)
             return use(snapshot)
 
-        search = Search(repository, self.client.run, hopeless, wanted=wanted)
+        search = Search(repository, self.run, hopeless, wanted=wanted)
         if pointer:
             own = functools.partial(pointer.snapshot, repository, path)
             like = functools.partial(_stands_in, repository, pointer)
             search = Search(repository, pointer.run, hopeless, own if named else None, {pointer.id: own}, like)
-        return fall_back(self.client._link, self.client._ranks, search, announced)
+        return fall_back(self._open.link, self._open.ranks, search, announced)
 
     def restore(self, state: MutableMapping[str, Any], snapshot: Snapshot, pointer: Pointer | None, rng: bool) -> None:
         """Collective: fill `state` from a snapshot, which may be another run's, and say nothing of its other items."""
         others = [name for name in self.items(snapshot, pointer) if name not in state]
+        ranks, options = self._open.ranks, Options.of(others, True, rng)
         with reading():
-            if pointer and pointer.run != self.client.run:
-                ranks, options = self.client._ranks, Options.of(others, True, rng)
+            if pointer and pointer.run != self.run:
                 restoration = Restoration(self._repository_of(pointer), ranks, (ranks.rank, ranks.size), state, options)
                 announce(restoration.attempt(snapshot, []), "loaded", ranks.rank)
             else:
-                self.client.restore(state, snapshot.id, exclude=others, rng=rng)
+                self._open.restore(state, snapshot.id, options)
 
     def items(self, snapshot: Snapshot, pointer: Pointer | None) -> list[str]:
         """Collective."""
@@ -219,19 +222,19 @@ class Keeper:
         return value
 
     def _repository_of(self, pointer: Pointer | None) -> Repository:
-        """This run is in the client's store, even if that has moved since the pointer was written."""
-        foreign = pointer and pointer.run != self.client.run
+        """This run is in the daemon's store, even if that has moved since the pointer was written."""
+        foreign = pointer and pointer.run != self.run
         return Repository(open_store(pointer.store)) if pointer and foreign else self.repository
 
     def _pointer(self, id: str, step: int, items: Iterable[str]) -> Pointer:
-        store, run = self.repository.store.url, self.client.run
-        return Pointer(store=store, run=run, id=id, step=step, lineage=self.lineage, items=list(items))
+        store = self.repository.store.url
+        return Pointer(store=store, run=self.run, id=id, step=step, lineage=self.lineage, items=list(items))
 
     def _own_pointer(self, checkpoint: Checkpoint) -> Pointer | None:
         """The checkpoint's pointer, if its snapshot is this launch's to delete. A link owns nothing."""
         with contextlib.suppress(DamageError):
             pointer = None if checkpoint.is_link() else checkpoint.read()
-            if pointer and (pointer.run, pointer.lineage) == (self.client.run, self.lineage):
+            if pointer and (pointer.run, pointer.lineage) == (self.run, self.lineage):
                 return pointer
         return None
 

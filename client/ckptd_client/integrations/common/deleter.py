@@ -14,7 +14,7 @@ from ckptd.repository.removal import prune
 from ckptd.repository.retention import Policy
 from ckptd.repository.snapshot import Snapshot
 from ckptd_client.integrations.common.pointers import Checkpoint
-from ckptd_client.job.pending import PendingSave
+from ckptd_client.job.pending import PendingSave, save_of
 
 log = logging.getLogger("ckptd")
 
@@ -45,7 +45,7 @@ class _Held(HistoryReader):
         return dataclasses.replace(history, snapshots=snapshots)
 
 
-class Janitor:
+class Deleter:
     """The framework says what may go, and retention has the last word: it spares the tagged and the way back."""
 
     def __init__(self, repository: Repository, run: str, lineage: Callable[[], str]) -> None:
@@ -54,7 +54,7 @@ class Janitor:
         self._lock = threading.Lock()
         self._asked: list[_Removal] = []
         self._due: list[_Removal] = []
-        self._worker = ThreadPoolExecutor(1, "ckptd-janitor")
+        self._worker = ThreadPoolExecutor(1, "ckptd-deleter")
         self._last: Future[None] | None = None
         self._closing = threading.Event()
         self.deleted: set[str] = set()
@@ -87,7 +87,7 @@ class Janitor:
         # `wait` would take a failure away from the trainer, which has to raise it.
         while successor and not successor.done() and not self._closing.wait(_POLL):
             pass
-        if successor and not isinstance(successor._outcome, Snapshot):
+        if successor and not isinstance(save_of(successor).outcome, Snapshot):
             self._forget(removal)
             return
         self._due.append(removal)

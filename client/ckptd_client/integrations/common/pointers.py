@@ -57,7 +57,9 @@ class Checkpoint:
 
     def read(self) -> Pointer | None:
         """None if there is nothing here, or a checkpoint of the framework's own."""
-        store, name = self._target()._file()
+        path = os.path.join(self.path, self.inside) if self.inside else self.path
+        # Stores follow no links, and Lightning's `last.ckpt` may be one.
+        store, name = _file(path if "://" in path else os.path.realpath(path))
         if store.read(name, len(_START)) != _START:
             return None
         try:
@@ -69,14 +71,14 @@ class Checkpoint:
     def exists(self) -> bool:
         if "://" not in self.path:
             return os.path.exists(self.path)
-        store, name = self._file()
+        store, name = _file(self.path, self.inside)
         return store.read(name, 1) is not None
 
     def is_link(self) -> bool:
         return os.path.islink(self.path)
 
     def write(self, pointer: Pointer) -> None:
-        store, name = self._file()
+        store, name = _file(self.path, self.inside)
         if "://" not in store.url:
             store.prepare()
         store.publish(name, msgspec.json.encode(pointer) + b"\n")
@@ -85,21 +87,13 @@ class Checkpoint:
         if self.inside and not self.is_link():
             shutil.rmtree(self.path, ignore_errors=True)
         else:
-            folder, name = os.path.split(self.path)
-            _store_at(folder).delete([name])
-
-    def _target(self) -> "Checkpoint":
-        """Stores follow no links, and Lightning's `last.ckpt` may be one."""
-        path = os.path.join(self.path, self.inside) if self.inside else self.path
-        return Checkpoint(path if "://" in path else os.path.realpath(path))
-
-    def _file(self) -> tuple[Store, str]:
-        folder, name = (self.path, self.inside) if self.inside else os.path.split(self.path)
-        return _store_at(folder), name
+            store, name = _file(self.path)
+            store.delete([name])
 
 
-def _store_at(folder: str) -> Store:
-    return _remote(folder) if "://" in folder else open_store(folder or ".")
+def _file(path: str, inside: str | None = None) -> tuple[Store, str]:
+    folder, name = (path, inside) if inside else os.path.split(path)
+    return _remote(folder) if "://" in folder else open_store(folder or "."), name
 
 
 _remote = functools.lru_cache(8)(open_store)

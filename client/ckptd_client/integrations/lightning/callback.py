@@ -22,7 +22,7 @@ from ckptd.repository import Repository
 from ckptd.stores import Location, open_store, store_url
 from ckptd_client.convert import lightning_items
 from ckptd_client.convert.lightning_items import OWN
-from ckptd_client.integrations.common.checkpoints import Keeper
+from ckptd_client.integrations.common.checkpoints import Checkpoints
 from ckptd_client.integrations.common.hooks import require, wrapped
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
 from ckptd_client.integrations.lightning import accumulation, identity, position, requeue
@@ -51,7 +51,7 @@ class CkptdIO(TorchCheckpointIO):
             raise UsageError("add CkptdCallback(run, store=...) to the Trainer's callbacks; it installs this plugin")
         super().__init__()
         self._callback = callback
-        self._keeper: Keeper | None = None
+        self._checkpoints: Checkpoints | None = None
         self._first: FirstLoad | None = None
         self._lineage = ""
         self._trainer: Trainer | None = None
@@ -69,11 +69,11 @@ class CkptdIO(TorchCheckpointIO):
     def open(self, trainer: Trainer) -> None:
         options = self._callback
         require(trainer, _RELIED_ON, "Trainer", f"Lightning {lightning.__version__}")
-        self._keeper = Keeper(options.run, options.store, options.address, options.timeout, solo=True)
+        self._checkpoints = Checkpoints(options.run, options.store, options.address, options.timeout, solo=True)
         if trainer.global_step and self._lineage:  # another call of `fit` carries on where the last one stopped
-            self._keeper.continue_lineage(self._lineage)
+            self._checkpoints.continue_lineage(self._lineage)
         self._trainer, self.error = trainer, None
-        self._first = FirstLoad(trainer, self._keeper, self.identity, self._files)
+        self._first = FirstLoad(trainer, self._checkpoints, self.identity, self._files)
         self.position, self.accumulation = Position(trainer), Accumulation(trainer)
         self.requeue = Requeue(trainer, self.position)
         self._wraps.enter_context(self.position.following())
@@ -89,11 +89,11 @@ class CkptdIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         name = os.path.basename(path)
         # Lightning hides the files that it only keeps for a moment, such as the Tuner's.
-        if not self._keeper or not self._trainer or name.startswith("."):
+        if not self._checkpoints or not self._trainer or name.startswith("."):
             return super().save_checkpoint(checkpoint, path, storage_options)
         if storage_options is not None:
             raise UsageError("ckptd takes no storage_options; give CkptdCallback a store")
-        self._files[os.fspath(path)] = self._keeper.next_id
+        self._files[os.fspath(path)] = self._checkpoints.next_id
         if OWN in checkpoint:
             checkpoint[OWN] |= {"job": self.identity.marks, "files": self._files}
         state = lightning_items.split(checkpoint, self._trainer.lightning_module)
@@ -103,41 +103,41 @@ class CkptdIO(TorchCheckpointIO):
         metrics, self.metrics = self.metrics, {}
         epoch = self._trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
         step = self._trainer.global_step
-        self._keeper.save(Checkpoint(os.fspath(path)), state, step=step, epoch=epoch, metrics=metrics)
+        self._checkpoints.save(Checkpoint(os.fspath(path)), state, step=step, epoch=epoch, metrics=metrics)
         if name.startswith("hpc_ckpt_"):  # Slurm is about to be asked to end the job
-            self._keeper.wait()
+            self._checkpoints.wait()
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        path, keeper, first = os.fspath(path), self._keeper, self._first
+        path, checkpoints, first = os.fspath(path), self._checkpoints, self._first
         if first and path in first.found:
             return first.found.pop(path)
-        together = first and keeper
+        together = first and checkpoints
         pointer = together.from_rank_0(lambda: _pointer(path), Pointer | None) if together else _pointer(path)
         if not pointer:
             return super().load_checkpoint(path, *args, **kwargs)
         if first:
             return first.through(path, pointer)
         own = pointer.run == self._callback.run
-        if keeper and own:
-            keeper.await_commit(pointer)
+        if checkpoints and own:
+            checkpoints.await_commit(pointer)
         store = self._callback.store if own and self._callback.store else pointer.store
-        return _load(path, pointer, store, weights_alone=not keeper)
+        return _load(path, pointer, store, weights_alone=not checkpoints)
 
     def remove_checkpoint(self, path: Any) -> None:
-        if self._keeper and not os.path.basename(path).startswith("."):
+        if self._checkpoints and not os.path.basename(path).startswith("."):
             self._files.pop(os.fspath(path), None)
-            self._keeper.remove(Checkpoint(os.fspath(path)))
+            self._checkpoints.remove(Checkpoint(os.fspath(path)))
         else:
             super().remove_checkpoint(path)
 
     def teardown(self) -> None:
-        keeper, error = self._keeper, self.error
-        self._keeper = self._trainer = self._first = self.error = None
+        checkpoints, error = self._checkpoints, self.error
+        self._checkpoints = self._trainer = self._first = self.error = None
         self.position = self.accumulation = self.requeue = None
         self._wraps.close()
-        if keeper:
-            self._lineage = keeper.lineage
-            keeper.close(error)
+        if checkpoints:
+            self._lineage = checkpoints.lineage
+            checkpoints.close(error)
 
 
 class CkptdCallback(Callback):

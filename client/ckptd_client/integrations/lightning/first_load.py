@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from ckptd.errors import DamageError, UnsupportedError, some
 from ckptd.repository.snapshot import Snapshot
 from ckptd_client.convert import lightning_items
-from ckptd_client.integrations.common.checkpoints import Keeper
+from ckptd_client.integrations.common.checkpoints import Checkpoints
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
 from ckptd_client.integrations.lightning.identity import Identity
 
@@ -25,8 +25,8 @@ log = logging.getLogger("ckptd")
 class FirstLoad:
     """All ranks make this load, so it is collective. `files` is filled with the id that each pointer names."""
 
-    def __init__(self, trainer: Trainer, keeper: Keeper, identity: Identity, files: dict[str, str]) -> None:
-        self._trainer, self._keeper, self._identity, self._files = trainer, keeper, identity, files
+    def __init__(self, trainer: Trainer, checkpoints: Checkpoints, identity: Identity, files: dict[str, str]) -> None:
+        self._trainer, self._checkpoints, self._identity, self._files = trainer, checkpoints, identity, files
         self._begun = False
         self.found: dict[str, dict[str, Any]] = {}
         """A checkpoint that has no file, by the path that Lightning is about to ask for."""
@@ -42,17 +42,17 @@ class FirstLoad:
     def through(self, path: str, pointer: Pointer) -> dict[str, Any]:
         def read(snapshot: Snapshot) -> dict[str, Any]:
             checkpoint = self._read(snapshot, pointer, pointer.items)
-            if pointer.run == self._keeper.client.run:
+            if pointer.run == self._checkpoints.run:
                 self._adopt(snapshot, checkpoint)
             return checkpoint
 
-        checkpoint = self._keeper.resume(path, pointer, read, named=not _is_newest(path))
+        checkpoint = self._checkpoints.resume(path, pointer, read, named=not _is_newest(path))
         assert checkpoint
         return checkpoint
 
     def warn_if_fresh(self) -> None:
-        repository, run, differences = self._keeper.repository, self._keeper.client.run, self._identity.differences
-        if self._keeper.rank or self._trainer.ckpt_path or self._trainer.global_step:
+        repository, run, differences = self._checkpoints.repository, self._checkpoints.run, self._identity.differences
+        if self._checkpoints.rank or self._trainer.ckpt_path or self._trainer.global_step:
             return
         if latest := next((id for id in reversed(repository.ids(run)) if repository.is_committed(run, id)), None):
             log.warning(
@@ -65,35 +65,35 @@ class FirstLoad:
 
     def _find_last(self, found: str | None) -> str | None:
         """Without a file the store decides: the pointers may have gone with their node, or be in another version's."""
-        trainer, keeper = self._trainer, self._keeper
-        if theirs := keeper.from_rank_0(lambda: found, str | None):
+        trainer, checkpoints = self._trainer, self._checkpoints
+        if theirs := checkpoints.from_rank_0(lambda: found, str | None):
             return found or theirs
         if trainer.global_step:  # another call of `fit` carries on from memory
             return None
 
         def wanted(snapshot: Snapshot) -> bool:
-            return self._identity.has_saved(trainer, functools.partial(keeper.entry, snapshot, "lightning"))
+            return self._identity.has_saved(trainer, functools.partial(checkpoints.entry, snapshot, "lightning"))
 
         def read(snapshot: Snapshot) -> str:
-            if keeper.rank == 0:
+            if checkpoints.rank == 0:
                 log.warning('ckptd: Lightning found no file for ckpt_path="last", so %s takes its place', snapshot)
-            self.found[str(snapshot)] = checkpoint = self._read(snapshot, None, keeper.items(snapshot, None))
+            self.found[str(snapshot)] = checkpoint = self._read(snapshot, None, checkpoints.items(snapshot, None))
             self._identity.move_in(checkpoint)
             self._adopt(snapshot, checkpoint)
             return str(snapshot)
 
-        if keeper.from_rank_0(lambda: bool(keeper.repository.ids(keeper.client.run)), bool):
+        if checkpoints.from_rank_0(lambda: bool(checkpoints.repository.ids(checkpoints.run)), bool):
             self._identity.identify_data(trainer)
-        return keeper.resume("", None, read, named=False, wanted=wanted)
+        return checkpoints.resume("", None, read, named=False, wanted=wanted)
 
     def _read(self, snapshot: Snapshot, pointer: Pointer | None, items: list[str]) -> dict[str, Any]:
         state = dict.fromkeys(items)
-        self._keeper.restore(state, snapshot, pointer, rng=False)
+        self._checkpoints.restore(state, snapshot, pointer, rng=False)
         return lightning_items.join(state)
 
     def _adopt(self, resumed: Snapshot, checkpoint: dict[str, Any]) -> None:
         """Make the pointers that have been lost again, so that the best can be loaded and the others deleted."""
-        keeper, callbacks = self._keeper, self._trainer.checkpoint_callbacks
+        checkpoints, callbacks = self._checkpoints, self._trainer.checkpoint_callbacks
         folders = tuple(os.path.join(folder, "") for each in callbacks if (folder := getattr(each, "dirpath", None)))
         files = checkpoint.get(lightning_items.OWN, {}).get("files", {})
         self._files |= {path: id for path, id in files.items() if path.startswith(folders)}
@@ -104,10 +104,10 @@ class FirstLoad:
                 if Checkpoint(path).exists() or (_is_newest(path) and id != resumed.id):
                     continue
                 with contextlib.suppress(DamageError):
-                    if snapshot := keeper.repository.snapshot(resumed.run, id):
-                        keeper.adopt(Checkpoint(path), snapshot)
+                    if snapshot := checkpoints.repository.snapshot(resumed.run, id):
+                        checkpoints.adopt(Checkpoint(path), snapshot)
 
-        keeper.from_rank_0(adopt, None)
+        checkpoints.from_rank_0(adopt, None)
 
 
 def _is_newest(path: str) -> bool:

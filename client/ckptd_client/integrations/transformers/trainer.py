@@ -23,7 +23,7 @@ from ckptd.errors import UnsupportedError, UsageError, some
 from ckptd.format import keys
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Location
-from ckptd_client.integrations.common.checkpoints import ACCUMULATED, Keeper
+from ckptd_client.integrations.common.checkpoints import ACCUMULATED, Checkpoints
 from ckptd_client.integrations.common.hooks import require
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
 from ckptd_client.integrations.transformers.folders import POINTER, Found, age, checkpoint_of, checkpoints_in, find
@@ -65,8 +65,10 @@ class CkptdTrainer(Trainer):
         **kwargs: Any,
     ) -> None:
         require(Trainer, _RELIED_ON, "Trainer", f"transformers {transformers.__version__}")
-        self._open_keeper = functools.partial(Keeper, keys.check_run(run), store, address, timeout, solo=False)
-        self._keeper: Keeper | None = None
+        self._open_checkpoints = functools.partial(
+            Checkpoints, keys.check_run(run), store, address, timeout, solo=False
+        )
+        self._checkpoints: Checkpoints | None = None
         self._resuming: tuple[Snapshot, Pointer | None] | None = None
         self._streams: Any = None
         self._ckptd_trial: Any = None
@@ -83,58 +85,62 @@ class CkptdTrainer(Trainer):
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """With `resume_from_checkpoint=True`, a run that has no checkpoint yet starts afresh."""
         self._check_supported()
-        self._keeper = keeper = self._open_keeper()
+        self._checkpoints = checkpoints = self._open_checkpoints()
         self._ckptd_trial, stock = trial, super().train
         self._ckptd_step = step = Step(self, lambda: rng.set_streams(self._streams, self._gpus()))
         try:
             with step.following():
-                output = self._train(keeper, resume_from_checkpoint, lambda at: stock(at, trial, *args, **kwargs))
+                output = self._train(checkpoints, resume_from_checkpoint, lambda at: stock(at, trial, *args, **kwargs))
         except BaseException as error:
-            keeper.close(error)
+            checkpoints.close(error)
             raise
         finally:
-            self._keeper = self._resuming = self._streams = self._ckptd_step = self._ckptd_adapter = None
-        keeper.close(None)
+            self._checkpoints = self._resuming = self._streams = self._ckptd_step = self._ckptd_adapter = None
+        checkpoints.close(None)
         return output
 
     # Resuming
 
-    def _train(self, keeper: Keeper, wish: Any, train: _Train) -> TrainOutput:
+    def _train(self, checkpoints: Checkpoints, wish: Any, train: _Train) -> TrainOutput:
         if not wish:
             return train(None)
         top = str(self.args.output_dir)
-        found = keeper.from_rank_0(lambda: find(top, wish), Found)
+        found = checkpoints.from_rank_0(lambda: find(top, wish), Found)
 
         def resume_newest(snapshot: Snapshot) -> TrainOutput:
             if found.ordinary_step is not None and found.ordinary_step > snapshot.step:
                 self._resuming = None
                 return train(found.folder)
-            keeper.from_rank_0(lambda: self._adopt(keeper, snapshot), None)
-            return self._resume(keeper, train, None, snapshot)
+            checkpoints.from_rank_0(lambda: self._adopt(checkpoints, snapshot), None)
+            return self._resume(checkpoints, train, None, snapshot)
 
         # For the newest, the store decides: the folders may have gone with their node, or be from before a rollback.
-        if found.any_newest and (output := keeper.resume(top, None, resume_newest, named=False)):
+        if found.any_newest and (output := checkpoints.resume(top, None, resume_newest, named=False)):
             return output
         if found.folder and found.pointer:
-            resume = functools.partial(self._resume, keeper, train, found.pointer)
-            output = keeper.resume(found.folder, found.pointer, resume, named=found.named)
+            resume = functools.partial(self._resume, checkpoints, train, found.pointer)
+            output = checkpoints.resume(found.folder, found.pointer, resume, named=found.named)
             assert output
             return output
         return train(None if found.any_newest and found.ordinary_step is None else found.folder)
 
-    def _resume(self, keeper: Keeper, train: _Train, pointer: Pointer | None, snapshot: Snapshot) -> TrainOutput:
+    def _resume(
+        self, checkpoints: Checkpoints, train: _Train, pointer: Pointer | None, snapshot: Snapshot
+    ) -> TrainOutput:
         self._resuming = snapshot, pointer
         # The Trainer reads its state from a folder, which this node may not have.
         with tempfile.TemporaryDirectory(prefix="ckptd-resume-") as folder:
-            Path(folder, TRAINER_STATE_NAME).write_text(keeper.text(snapshot, pointer, _TRAINER_STATE))
+            Path(folder, TRAINER_STATE_NAME).write_text(checkpoints.text(snapshot, pointer, _TRAINER_STATE))
             return train(folder)
 
-    def _adopt(self, keeper: Keeper, resumed: Snapshot) -> None:
+    def _adopt(self, checkpoints: Checkpoints, resumed: Snapshot) -> None:
         """Give a folder back to each snapshot that has lost its own, so that the limit and the best model cover it."""
-        line = [each for each in keeper.repository.history(resumed.run).snapshots if each.lineage == resumed.lineage]
+        line = [
+            each for each in checkpoints.repository.history(resumed.run).snapshots if each.lineage == resumed.lineage
+        ]
         for step, snapshot in {each.step: each for each in line}.items():
             if not (checkpoint := checkpoint_of(str(self.args.output_dir), step)).exists():
-                keeper.adopt(checkpoint, snapshot)
+                checkpoints.adopt(checkpoint, snapshot)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if not self._resuming:
@@ -142,9 +148,9 @@ class CkptdTrainer(Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Everything is restored here, where the model is wrapped or sharded and the optimizer exists."""
-        if not (self._resuming and self._keeper):
+        if not (self._resuming and self._checkpoints):
             return super()._load_optimizer_and_scheduler(checkpoint)
-        snapshot, state, items = self._resuming[0], self.checkpoint_state(), self._keeper.items(*self._resuming)
+        snapshot, state, items = self._resuming[0], self.checkpoint_state(), self._checkpoints.items(*self._resuming)
         if "optimizer" not in items:
             log.warning("ckptd: %s was saved with save_only_model, so the optimizer starts afresh", snapshot)
             state = {"model": state["model"]}
@@ -152,22 +158,29 @@ class CkptdTrainer(Trainer):
             log.warning("ckptd: the resume is not exact: on other ranks, the step that was under way begins again")
         elif ACCUMULATED in items:
             state[ACCUMULATED] = None
-        self._restore(self._keeper, state := state | {_TRAINER_STATE: None}, *self._resuming, streams=True)
+        self._restore(self._checkpoints, state := state | {_TRAINER_STATE: None}, *self._resuming, streams=True)
         self._streams = rng.get_streams(self._gpus())
         if self._ckptd_step:
             self._ckptd_step.load(state.get(ACCUMULATED))
 
     def _restore(
-        self, keeper: Keeper, state: dict[str, Any], snapshot: Snapshot, pointer: Pointer | None, *, streams: bool
+        self,
+        checkpoints: Checkpoints,
+        state: dict[str, Any],
+        snapshot: Snapshot,
+        pointer: Pointer | None,
+        *,
+        streams: bool,
     ) -> None:
         """What is kept of a PEFT model can differ between launches, so the snapshot says what to fill."""
         adapter = self._adapter()
         if adapter is None or not (isinstance(state["model"], Replicated) and state["model"].value is adapter):
-            return keeper.restore(state, snapshot, pointer, rng=streams)
+            return checkpoints.restore(state, snapshot, pointer, rng=streams)
         try:
-            if (lacking := adapter.narrow_to(set(keeper.names(snapshot, pointer, "model")))) and keeper.rank == 0:
+            lacking = adapter.narrow_to(set(checkpoints.names(snapshot, pointer, "model")))
+            if lacking and checkpoints.rank == 0:
                 log.warning("ckptd: these are not in %s, and stay as they are: %s", snapshot, some(lacking))
-            keeper.restore(state, snapshot, pointer, rng=streams)
+            checkpoints.restore(state, snapshot, pointer, rng=streams)
         finally:
             adapter.narrow_to(None)
 
@@ -181,7 +194,7 @@ class CkptdTrainer(Trainer):
     # Saving
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        if not ((keeper := self._keeper) and self._ckptd_step):
+        if not ((checkpoints := self._checkpoints) and self._ckptd_step):
             return super()._save_checkpoint(model, trial)
         if self._ckptd_step.puts_off_save():
             return
@@ -191,7 +204,7 @@ class CkptdTrainer(Trainer):
         checkpoint = checkpoint_of(top, step)
         if best_step := self.state.best_global_step:
             best = checkpoint_of(top, best_step)
-            if keeper.from_rank_0(lambda: best == checkpoint or best.exists(), bool):
+            if checkpoints.from_rank_0(lambda: best == checkpoint or best.exists(), bool):
                 self.state.best_model_checkpoint = best.path
         state = self.checkpoint_state()
         if plain := [
@@ -204,15 +217,15 @@ class CkptdTrainer(Trainer):
             state = {"model": state["model"]}
         elif accumulated := self._ckptd_step.state():
             state[ACCUMULATED] = accumulated
-        if keeper.rank == 0:
+        if checkpoints.rank == 0:
             state[_TRAINER_STATE] = self._state_text()
         logged = [entry for entry in self.state.log_history[-8:] if entry.get("step") == step]
         metrics = {name: value for entry in logged for name, value in entry.items() if name not in ("step", "epoch")}
-        keeper.save(checkpoint, state, step=step, epoch=int(self.state.epoch or 0), metrics=metrics)
-        if keeper.rank == 0:
+        checkpoints.save(checkpoint, state, step=step, epoch=int(self.state.epoch or 0), metrics=metrics)
+        if checkpoints.rank == 0:
             Path(checkpoint.path, TRAINER_STATE_NAME).write_text(state[_TRAINER_STATE])
             self._save_config(checkpoint.path)
-            self._rotate(keeper, top, {checkpoint.path, self.state.best_model_checkpoint})
+            self._rotate(checkpoints, top, {checkpoint.path, self.state.best_model_checkpoint})
 
     def _state_text(self) -> str:
         """The text of `trainer_state.json`, with the callbacks as they are now."""
@@ -231,44 +244,45 @@ class CkptdTrainer(Trainer):
         for name, config in getattr(model, "peft_config", {}).items() if self._adapter() is not None else ():
             config.save_pretrained(folder if name == "default" else os.path.join(folder, name))
 
-    def _rotate(self, keeper: Keeper, top: str, spared: set[str | None]) -> None:
+    def _rotate(self, checkpoints: Checkpoints, top: str, spared: set[str | None]) -> None:
         """Apply `save_total_limit`. The Trainer's own way deletes at once, before the new snapshot has committed."""
         limit = self.args.save_total_limit or 0
         if limit <= 0:
             return
         kept = {os.path.abspath(path) for path in spared if path}
         found = checkpoints_in(top)
-        others = [each for each in found if each.path not in kept and not keeper.is_going(each)]
+        others = [each for each in found if each.path not in kept and not checkpoints.is_going(each)]
         for checkpoint in sorted(others, key=age)[: max(0, len(others) + len(kept) - max(limit, len(kept)))]:
-            keeper.remove(checkpoint)
+            checkpoints.remove(checkpoint)
 
     # Finishing
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """The summary of the training is the last that the Trainer does before it deletes all folders but the best."""
-        if (keeper := self._keeper) and "train_runtime" in logs:
-            keeper.client.wait()
-            best = self._agree_on_best(keeper)
-            if keeper.rank == 0 and best and self.args.save_total_limit == 1:  # it would leave their snapshots behind
-                self._rotate(keeper, self._get_output_dir(self._ckptd_trial), {best})
-            keeper.wait()
+        if (checkpoints := self._checkpoints) and "train_runtime" in logs:
+            checkpoints.wait_for_commits()
+            best = self._agree_on_best(checkpoints)
+            if checkpoints.rank == 0 and best and self.args.save_total_limit == 1:
+                # The Trainer's own deletion would leave their snapshots behind.
+                self._rotate(checkpoints, self._get_output_dir(self._ckptd_trial), {best})
+            checkpoints.wait()
         super().log(logs, *args, **kwargs)
 
-    def _agree_on_best(self, keeper: Keeper) -> str | None:
+    def _agree_on_best(self, checkpoints: Checkpoints) -> str | None:
         """Another node may not see the folder, and all ranks must load the best model or none."""
-        best: str | None = keeper.from_rank_0(lambda: self.state.best_model_checkpoint, str | None)
+        best: str | None = checkpoints.from_rank_0(lambda: self.state.best_model_checkpoint, str | None)
         self.state.best_model_checkpoint = best
         return best
 
     def _load_best_model(self) -> None:
-        keeper, folder = self._keeper, str(self.state.best_model_checkpoint)
-        pointer = keeper and keeper.from_rank_0(Checkpoint(folder, POINTER).read, Pointer | None)
-        if not (keeper and pointer):
+        checkpoints, folder = self._checkpoints, str(self.state.best_model_checkpoint)
+        pointer = checkpoints and checkpoints.from_rank_0(Checkpoint(folder, POINTER).read, Pointer | None)
+        if not (checkpoints and pointer):
             return super()._load_best_model()
-        keeper.client.wait()
+        checkpoints.wait_for_commits()
         state = {"model": self._model_item()}
-        keeper.resume(
-            folder, pointer, lambda best: self._restore(keeper, state, best, pointer, streams=False), named=True
+        checkpoints.resume(
+            folder, pointer, lambda best: self._restore(checkpoints, state, best, pointer, streams=False), named=True
         )
 
     def _model_item(self) -> Any:
@@ -283,8 +297,9 @@ class CkptdTrainer(Trainer):
             from ckptd_client.integrations.peft import Adapter  # only now, since peft need not be installed
 
             adapter = Adapter(model)
-            if self._keeper:  # PEFT asks the Hub whether the embeddings were resized, which may answer only some ranks
-                adapter.kept = self._keeper.from_rank_0(lambda: adapter.kept, set[str])
+            # PEFT asks the Hub whether the embeddings were resized, which may answer only some ranks.
+            if self._checkpoints:
+                adapter.kept = self._checkpoints.from_rank_0(lambda: adapter.kept, set[str])
             self._ckptd_adapter = model, adapter
         return self._ckptd_adapter[1]
 

@@ -157,8 +157,8 @@ def test_the_stream_is_ckptds_own_and_slots_are_pinned(store):
     assert torch.version.hip or gpu._stream.cuda_stream not in theirs | {torch.cuda.default_stream().cuda_stream}
     with Client("run", store=store) as client:
         client.save(state_on("cuda"), step=1).wait()
-        client._link.courier.join()  # which may still be warming slots
-        views = [mapping.view for mapping in client._link.attachment._mappings.values()]
+        client._open.link.courier.join()  # which may still be warming slots
+        views = [mapping.view for mapping in client._open.link.attachment._mappings.values()]
         assert views and all(torch.frombuffer(view, dtype=torch.uint8).is_pinned() for view in views)
 
 
