@@ -54,7 +54,7 @@ _forks = _ForkGuard()
 
 
 class Channel:
-    def __init__(self, address: Address, timeout: float, alive: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, address: Address, timeout: float, alive: Callable[[], bool]) -> None:
         """A call is repeated for up to `timeout` seconds, as long as the daemon is known to be `alive`."""
         self.address, self._timeout, self._alive = address, timeout, alive
         options = [

@@ -2,9 +2,9 @@
 
 import contextlib
 import logging
-import threading
 from collections import deque
 from collections.abc import Callable
+from threading import Condition
 
 from ckptd.daemon.resources import explain, log_event
 from ckptd.daemon.session import Session
@@ -14,7 +14,8 @@ from ckptd.repository.history import HistoryReader
 from ckptd.repository.retention import Policy
 from ckptd.repository.snapshot import Snapshot
 
-Chore = tuple[int, Callable[[], None]]
+Work = Callable[[], None]
+Chore = tuple[int, Work]
 """The count of the last save that it waits for, and the work."""
 
 
@@ -22,12 +23,7 @@ class Chores:
     """The public methods are called with the lock held, except `do`."""
 
     def __init__(
-        self,
-        repository: Repository,
-        run: str,
-        changed: threading.Condition,
-        warn: Callable[[str], None],
-        moved_on: Callable[[], None],
+        self, repository: Repository, run: str, changed: Condition, warn: Callable[[str], None], moved_on: Work
     ) -> None:
         self._repository, self._run, self._history = repository, run, HistoryReader(repository, run)
         self._changed, self._warn, self._moved_on = changed, warn, moved_on
@@ -39,7 +35,7 @@ class Chores:
     def __len__(self) -> int:
         return len(self._queue)
 
-    def put_first(self, work: Callable[[], None]) -> None:
+    def put_first(self, work: Work) -> None:
         self._queue.appendleft((0, work))
 
     def due(self, next_save: float) -> Chore | None:

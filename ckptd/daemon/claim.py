@@ -56,14 +56,11 @@ def sole_owner(address: Address, *, wait: bool) -> Iterator[None]:
                 raise DaemonError(f"a daemon is already running at {address}; try: ckptd status") from None
             if not os.fstat(lock.fileno()).st_nlink:  # its last holder has removed it
                 continue
-            try:
+            with contextlib.ExitStack() as stack:
+                stack.callback(Path(address.lock).unlink, missing_ok=True)
                 _remove_sockets(address)
-                try:
-                    yield
-                finally:
-                    _remove_sockets(address)
-            finally:
-                Path(address.lock).unlink(missing_ok=True)
+                stack.callback(_remove_sockets, address)
+                yield
             return
 
 

@@ -107,7 +107,8 @@ class Service(DaemonServicer):
         session = self._session(request.session)
         with session.calling:
             with self._lock:
-                if self.refusing and request.save > session.saves and not self._has_begun(session, request.save):
+                begun = request.save <= session.saves or request.save in self._member(request.session)[1].saves
+                if self.refusing and not begun:
                     return pb.ReserveResponse(stopping=True)
                 writer = self._writer(request.session, request.save)
                 if request.first == 0:
@@ -285,9 +286,6 @@ class Service(DaemonServicer):
         if not session.launch:
             raise UsageError("the session has not been opened")
         return session, self._launches[session.run, session.launch]
-
-    def _has_begun(self, session: Session, count: int) -> bool:
-        return count in self._member(session.token)[1].saves
 
     def _writer(self, token: str, count: int) -> PartWriter:
         session, launch = self._member(token)

@@ -30,9 +30,8 @@ def loss(repository: Repository, run: str, id: str, expected: Sizes) -> str | No
     stored = repository.store.walk(keys.under(run, id))
     if keys.fence_key(run, id) in stored:
         return f"{repository.where(keys.under(run, id))} is being deleted"
-    for key, size in expected.items():
-        if stored.get(key) != size and not _has_size(repository.store, key, size):
-            return f"{repository.where(key)} has been {'cut short or changed' if key in stored else 'deleted'}"
+    if key := _first_wrong(repository.store, stored, expected):
+        return f"{repository.where(key)} has been {'cut short or changed' if key in stored else 'deleted'}"
     return None
 
 
@@ -45,15 +44,13 @@ def is_complete(repository: Repository, snapshot: Snapshot) -> bool:
         ranks = range(len(snapshot.commit.parts))
         documents = repository.each(lambda rank: repository.read_part(snapshot, rank), ranks)
         parts = [parse_part(data, rank, f"rank {rank}'s part of {snapshot}") for rank, data in enumerate(documents)]
-        return all(
-            stored.get(key) == size or _has_size(repository.store, key, size)
-            for key, size in objects_of(snapshot.run, snapshot.id, parts, documents).items()
-            if keys.is_part_or_shard(key)
-        )
+        needed = objects_of(snapshot.run, snapshot.id, parts, documents).items()
+        return not _first_wrong(repository.store, stored, {key: n for key, n in needed if keys.is_part_or_shard(key)})
     except (DamageError, NotFoundError):
         return False
 
 
-def _has_size(store: Store, key: str, size: int) -> bool:
+def _first_wrong(store: Store, stored: Sizes, expected: Sizes) -> str | None:
     """A cached listing may lack a file that another node wrote, or give an earlier size. Reading it settles that."""
-    return store.read_into(key, size - 1, memoryview(bytearray(2))) == 1
+    doubtful = ((key, size) for key, size in expected.items() if stored.get(key) != size)
+    return next((key for key, size in doubtful if store.read_into(key, size - 1, memoryview(bytearray(2))) != 1), None)

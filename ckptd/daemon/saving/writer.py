@@ -109,7 +109,7 @@ class PartWriter:
         self._steps += 1
         if not self.jobs and self._discard:
             self._discard = False
-            self._submit(self._clear, always=True)
+            self._submit(lambda: removal.clear(self._resources.store, self._folder), always=True)
         elif not self.jobs and self.staged and not self._finishing and not self.failure:
             self._finishing = True
             self._submit(self._publish)
@@ -193,9 +193,6 @@ class PartWriter:
         document = seal(self.part, group=True)
         self._resources.store.publish(f"{self._folder}/{keys.ZARR_JSON}", document)
         self.document, self.reusable = document, {}
-
-    def _clear(self) -> None:
-        removal.clear(self._resources.store, self._folder)
 
 
 def _object(shard: pb.Shard, array: Array, slot: memoryview) -> memoryview:
