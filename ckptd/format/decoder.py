@@ -9,7 +9,7 @@ import struct
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,17 @@ from ckptd.format.values import Node
 
 MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
 """What a tree of the wrong shape raises on its way through."""
+
+
+@contextlib.contextmanager
+def blaming(complaint: str, kind: type[CkptdError] = DamageError) -> Iterator[None]:
+    """Turn what a tree of the wrong shape raises into one of ckptd's errors."""
+    try:
+        yield
+    except CkptdError:
+        raise
+    except MALFORMED as error:
+        raise kind(f"{complaint}: {error!r:.300}") from error
 
 
 class Decoder:
@@ -34,10 +45,9 @@ class Decoder:
     def decode(self, node: Node, live: Any = None) -> Any:
         try:
             return self.value(node, live, 0)
-        except CkptdError:
-            raise
-        except MALFORMED as error:
-            raise DamageError(f"a stored value is malformed: {error!r:.200}") from error
+        except MALFORMED:  # only now, since entering it for every tensor would slow a restore
+            with blaming("a stored value is malformed"):
+                raise
 
     def value(self, node: Node, live: Any, depth: int) -> Any:
         if type(node) not in (dict, list):

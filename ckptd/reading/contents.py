@@ -1,6 +1,5 @@
 """A snapshot as a flat list of tensors and values, each with every version of it that the ranks saved."""
 
-import contextlib
 import logging
 import math
 from collections.abc import Container, Iterator, Sequence
@@ -8,9 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from ckptd.errors import CkptdError, DamageError
+from ckptd.errors import DamageError
 from ckptd.format import limits
-from ckptd.format.decoder import MALFORMED, Decoder
+from ckptd.format.decoder import Decoder, blaming
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER, widen
 from ckptd.format.shard import digest
@@ -34,6 +33,7 @@ log = logging.getLogger("ckptd")
 Path = tuple[str, ...]
 
 _RECORDS = ("OrderedDict", "Counter", "defaultdict", "namedtuple", "dataclass", "object", *NAMESPACES)
+_CONTAINERS = (*TENSOR_TAGS, *SEQUENCES, *_RECORDS, *COMPOSITE_TAGS, "pairs", "deque")
 _BRACKETS = {"list": "[]", "tuple": "()", "set": "{}", "frozenset": "{}"}
 
 
@@ -51,7 +51,7 @@ class Value(NamedTuple):
 
     def text(self, room: int) -> str:
         """Much as Python would write it, in at most `room` characters."""
-        with _blaming("a stored value"):
+        with blaming("a stored value is malformed"):
             return _cut(_text(msgspec.json.decode(self.tree), room), room)
 
     def plain(self) -> object:
@@ -86,7 +86,7 @@ def entries(catalog: Catalog, patterns: Sequence[str] = ()) -> list[Entry]:
     found: list[Entry] = []
     for name, item in catalog.items.items():
         held: dict[Path, dict[str | Value | Branch, set[int]]] = {}
-        with _blaming(f"the item {name!r} of {catalog.snapshot}"):
+        with blaming(f"the item {name!r} of {catalog.snapshot} is malformed"):
             for tree, ranks in catalog.item(name).versions:
                 for path, leaf in _flatten(_tidied(tree) if item.kind == "optimizer" else tree, (name,)):
                     held.setdefault(path, {}).setdefault(leaf, set()).update(ranks)
@@ -149,16 +149,6 @@ def unused(name: str, taken: Container[str]) -> str:
     while name in taken:
         name += "~"
     return name
-
-
-@contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except CkptdError:
-        raise
-    except MALFORMED as error:
-        raise DamageError(f"{what} is malformed: {error!r:.200}") from error
 
 
 def _versions(catalog: Catalog, leaf: str | Value | Branch, ranks: set[int]) -> Iterator[Version]:
@@ -225,14 +215,7 @@ def _is_compound(node: Node) -> bool:
 
 
 def _is_container(node: Node) -> bool:
-    return type(node) is dict or tag_of(node) in (
-        *TENSOR_TAGS,
-        *SEQUENCES,
-        *_RECORDS,
-        *COMPOSITE_TAGS,
-        "pairs",
-        "deque",
-    )
+    return type(node) is dict or tag_of(node) in _CONTAINERS
 
 
 def _cut(text: str, room: int) -> str:

@@ -106,11 +106,10 @@ class RunCopy:
         snapshot, run, id, store = copied.source, self._run, copied.id, self._target.store
         ranks = range(len(snapshot.commit.parts))
         part_documents = self._source.each(lambda rank: self._source.read_part(snapshot, rank), ranks)
-        parts = [
-            parse_part(data, rank, f"rank {rank}'s part of {snapshot}") for rank, data in enumerate(part_documents)
-        ]
-        for part in parts:
-            parse_table(part, len(parts), f"rank {part.rank}'s part of {snapshot}")
+        parts = []
+        for rank, data in enumerate(part_documents):
+            parts.append(parse_part(data, rank, where := f"rank {rank}'s part of {snapshot}"))
+            parse_table(parts[-1], len(ranks), where)
         shards = [shard for part in parts for shard in shards_of(part)]
         marker = keys.under(run, keys.COPIES, id)
         if not copied.existed:

@@ -47,7 +47,8 @@ def write_safetensors(request: Request, output: Output, shard_bytes: int) -> Non
     output.claim_files([target.name, index], shard)
     request.wanted = request.wanted or [_the_model(request)]
     tensors, aliases = _named(request, choose_tensors(request, lambda dtype: dtype if dtype in TYPES else None))
-    shards = _split(tensors, shard_bytes)
+    split = batches.pack(((name, 1, tensor.nbytes) for name, tensor in tensors.items()), shard_bytes)
+    shards = [{name: tensors[name] for name, *_ in shard} for shard in split]
     names = [f"{target.stem}-{number + 1:05d}-of-{len(shards):05d}{target.suffix}" for number in range(len(shards))]
     files = dict(zip(names if len(shards) > 1 else [target.name], shards, strict=True))
     plans = {output.draft / name: _lay_out(each, aliases) for name, each in files.items()}
@@ -104,18 +105,6 @@ def _named(request: Request, chosen: list[Chosen]) -> tuple[_Tensors, dict[str, 
         ties = (f"{name} is {kept}" for name, kept in aliases.items())
         request.notes.append(f"tied weights are stored once, with their other names in the metadata: {some(ties, 3)}")
     return tensors, aliases
-
-
-def _split(tensors: _Tensors, shard_bytes: int) -> list[_Tensors]:
-    shards: list[_Tensors] = [{}]
-    room = shard_bytes
-    for name, tensor in tensors.items():
-        if tensor.nbytes > room and shards[-1]:
-            shards.append({})
-            room = shard_bytes
-        shards[-1][name] = tensor
-        room -= tensor.nbytes
-    return shards
 
 
 def _lay_out(tensors: _Tensors, aliases: dict[str, str]) -> tuple[bytes, list[Chosen]]:

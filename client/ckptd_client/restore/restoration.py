@@ -2,14 +2,14 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ckptd.errors import CkptdError, MismatchError, some
-from ckptd.format.decoder import MALFORMED
+from ckptd.format.decoder import blaming
 from ckptd.reading.catalog import Catalog, Source
 from ckptd.reading.reader import check_matches, content_digests
 from ckptd.repository import Repository
@@ -151,16 +151,10 @@ class Restoration:
                     ) from error
 
 
-@contextlib.contextmanager
-def blaming_malformed(catalog: Catalog) -> Iterator[None]:
+def blaming_malformed(catalog: Catalog) -> contextlib.AbstractContextManager[None]:
     """A tree of the wrong shape fails in any number of ways. It is not called damage, which would be passed over,
     because the live objects' own methods can fail in the same ways."""
-    try:
-        yield
-    except CkptdError:
-        raise
-    except MALFORMED as error:
-        raise MismatchError(f"cannot match {catalog.snapshot} with the state: {error!r:.300}") from error
+    return blaming(f"cannot match {catalog.snapshot} with the state", MismatchError)
 
 
 def _raise_problems(match: Match) -> None:
