@@ -26,7 +26,7 @@ from ckptd.stores import Location
 from ckptd_client.integrations.common.checkpoints import ACCUMULATED, Checkpoints
 from ckptd_client.integrations.common.hooks import require
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
-from ckptd_client.integrations.transformers.folders import POINTER, Found, age, checkpoint_of, checkpoints_in, find
+from ckptd_client.integrations.transformers.folders import POINTER, Found, adopt, checkpoint_of, find, rotate
 from ckptd_client.integrations.transformers.step import Step
 from ckptd_client.state import rng
 from ckptd_client.state.items import Replicated, is_stateful
@@ -111,7 +111,7 @@ class CkptdTrainer(Trainer):
             if found.ordinary_step is not None and found.ordinary_step > snapshot.step:
                 self._resuming = None
                 return train(found.folder)
-            checkpoints.from_rank_0(lambda: self._adopt(checkpoints, snapshot), None)
+            checkpoints.from_rank_0(lambda: adopt(checkpoints, top, snapshot), None)
             return self._resume(checkpoints, train, None, snapshot)
 
         # For the newest, the store decides: the folders may have gone with their node, or be from before a rollback.
@@ -133,15 +133,6 @@ class CkptdTrainer(Trainer):
             Path(folder, TRAINER_STATE_NAME).write_text(checkpoints.text(snapshot, pointer, _TRAINER_STATE))
             return train(folder)
 
-    def _adopt(self, checkpoints: Checkpoints, resumed: Snapshot) -> None:
-        """Give a folder back to each snapshot that has lost its own, so that the limit and the best model cover it."""
-        line = [
-            each for each in checkpoints.repository.history(resumed.run).snapshots if each.lineage == resumed.lineage
-        ]
-        for step, snapshot in {each.step: each for each in line}.items():
-            if not (checkpoint := checkpoint_of(str(self.args.output_dir), step)).exists():
-                checkpoints.adopt(checkpoint, snapshot)
-
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if not self._resuming:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
@@ -158,29 +149,23 @@ class CkptdTrainer(Trainer):
             log.warning("ckptd: the resume is not exact: on other ranks, the step that was under way begins again")
         elif ACCUMULATED in items:
             state[ACCUMULATED] = None
-        self._restore(self._checkpoints, state := state | {_TRAINER_STATE: None}, *self._resuming, streams=True)
+        self._restore(self._checkpoints, state := state | {_TRAINER_STATE: None}, *self._resuming, rng=True)
         self._streams = rng.get_streams(self._gpus())
         if self._ckptd_step:
             self._ckptd_step.load(state.get(ACCUMULATED))
 
     def _restore(
-        self,
-        checkpoints: Checkpoints,
-        state: dict[str, Any],
-        snapshot: Snapshot,
-        pointer: Pointer | None,
-        *,
-        streams: bool,
+        self, checkpoints: Checkpoints, state: dict[str, Any], snapshot: Snapshot, pointer: Pointer | None, *, rng: bool
     ) -> None:
         """What is kept of a PEFT model can differ between launches, so the snapshot says what to fill."""
         adapter = self._adapter()
         if adapter is None or not (isinstance(state["model"], Replicated) and state["model"].value is adapter):
-            return checkpoints.restore(state, snapshot, pointer, rng=streams)
+            return checkpoints.restore(state, snapshot, pointer, rng=rng)
         try:
             lacking = adapter.narrow_to(set(checkpoints.names(snapshot, pointer, "model")))
             if lacking and checkpoints.rank == 0:
                 log.warning("ckptd: these are not in %s, and stay as they are: %s", snapshot, some(lacking))
-            checkpoints.restore(state, snapshot, pointer, rng=streams)
+            checkpoints.restore(state, snapshot, pointer, rng=rng)
         finally:
             adapter.narrow_to(None)
 
@@ -207,9 +192,8 @@ class CkptdTrainer(Trainer):
             if checkpoints.from_rank_0(lambda: best == checkpoint or best.exists(), bool):
                 self.state.best_model_checkpoint = best.path
         state = self.checkpoint_state()
-        if plain := [
-            name for name, value in state.items() if not isinstance(value, Replicated) and not is_stateful(value)
-        ]:
+        plain = [name for name, value in state.items() if not (isinstance(value, Replicated) or is_stateful(value))]
+        if plain:
             raise UsageError(
                 f"a resume could not hand back {some(plain)}: checkpoint_state takes objects with a state_dict"
             )
@@ -225,7 +209,8 @@ class CkptdTrainer(Trainer):
         if checkpoints.rank == 0:
             Path(checkpoint.path, TRAINER_STATE_NAME).write_text(state[_TRAINER_STATE])
             self._save_config(checkpoint.path)
-            self._rotate(checkpoints, top, {checkpoint.path, self.state.best_model_checkpoint})
+            spared = {checkpoint.path, self.state.best_model_checkpoint}
+            rotate(checkpoints, top, self.args.save_total_limit or 0, spared)
 
     def _state_text(self) -> str:
         """The text of `trainer_state.json`, with the callbacks as they are now."""
@@ -244,17 +229,6 @@ class CkptdTrainer(Trainer):
         for name, config in getattr(model, "peft_config", {}).items() if self._adapter() is not None else ():
             config.save_pretrained(folder if name == "default" else os.path.join(folder, name))
 
-    def _rotate(self, checkpoints: Checkpoints, top: str, spared: set[str | None]) -> None:
-        """Apply `save_total_limit`. The Trainer's own way deletes at once, before the new snapshot has committed."""
-        limit = self.args.save_total_limit or 0
-        if limit <= 0:
-            return
-        kept = {os.path.abspath(path) for path in spared if path}
-        found = checkpoints_in(top)
-        others = [each for each in found if each.path not in kept and not checkpoints.is_going(each)]
-        for checkpoint in sorted(others, key=age)[: max(0, len(others) + len(kept) - max(limit, len(kept)))]:
-            checkpoints.remove(checkpoint)
-
     # Finishing
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -264,7 +238,7 @@ class CkptdTrainer(Trainer):
             best = self._agree_on_best(checkpoints)
             if checkpoints.rank == 0 and best and self.args.save_total_limit == 1:
                 # The Trainer's own deletion would leave their snapshots behind.
-                self._rotate(checkpoints, self._get_output_dir(self._ckptd_trial), {best})
+                rotate(checkpoints, self._get_output_dir(self._ckptd_trial), 1, {best})
             checkpoints.wait()
         super().log(logs, *args, **kwargs)
 
@@ -282,7 +256,7 @@ class CkptdTrainer(Trainer):
         checkpoints.wait_for_commits()
         state = {"model": self._model_item()}
         checkpoints.resume(
-            folder, pointer, lambda best: self._restore(checkpoints, state, best, pointer, streams=False), named=True
+            folder, pointer, lambda best: self._restore(checkpoints, state, best, pointer, rng=False), named=True
         )
 
     def _model_item(self) -> Any:
