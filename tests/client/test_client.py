@@ -19,7 +19,7 @@ from ckptd import SaveError
 from ckptd_client import Client, load
 from support.daemons import daemon_of
 from support.disk import Disk
-from support.jobs import Job, die, eventually, run_alone
+from support.jobs import PATIENCE, Job, die, eventually, run_alone
 from support.states import assert_same, frozen_copy, train, trained
 from support.steps import debris_in, resumed_step, state_at, steps_in, whole_steps
 
@@ -39,7 +39,7 @@ for run, address in zip(["good", "bad"], sys.argv[1:]):
 def test_a_script_that_ends_without_close_gets_its_commit_or_exits_with_1(tmp_path, store, serve):
     good, disk = serve(store).address, Disk(tmp_path / "disk")
     with disk.daemon(str(tmp_path / "full")) as bad, disk.failing(errno.ENOSPC, ["write"]):
-        ended = subprocess.run([sys.executable, "-c", SCRIPT, good, bad], capture_output=True, text=True, timeout=120)
+        ended = subprocess.run([sys.executable, "-c", SCRIPT, good, bad], capture_output=True, text=True)
     assert ended.returncode == 1, ended.stderr
     assert "of run 'bad' was not committed" in ended.stderr and "No space left on device" in ended.stderr
     assert "'good'" not in ended.stderr
@@ -57,7 +57,7 @@ def test_a_forked_worker_that_ends_without_close_is_no_different(tmp_path, store
         run_alone(save_and_return, address)
         assert steps_in(store) == [1]
         with disk.failing(errno.ENOSPC, ["write"]), Job(save_and_return, None, address) as job:
-            job.processes[0].join(100)
+            job.processes[0].join(PATIENCE)
             assert job.processes[0].exitcode == 1
             assert "No space left on device" in job.output()
 
@@ -87,7 +87,7 @@ def stage_and_die(rank, store, step):
 
 
 def test_a_restart_waits_for_the_save_that_a_killed_trainer_had_staged(s3_url, s3_proxy):
-    stall = s3_proxy.inject("stall", "PUT", r"int64/c\.0")
+    stall = s3_proxy.inject("stall", "PUT", r"int64/c\.0", times=None)
     run_alone(stage_and_die, s3_url, 7)
     eventually(lambda: stall.hits)
     with Client("run", store=s3_url) as client:
@@ -115,7 +115,7 @@ class Interrupter:
 
 def test_ctrl_c_anywhere_in_save_leaves_the_client_and_the_optimizer_usable(store, serve):
     daemon, state, expected = serve(store), trained(width=768), {}
-    with Client("run", address=daemon.address, keep_last=2, timeout=20) as client:
+    with Client("run", address=daemon.address, keep_last=2) as client:
         client.save(state, step=0).wait()
         for point in itertools.count():
             expected = {2 * point + 1: frozen_copy(state)}
@@ -129,7 +129,7 @@ def test_ctrl_c_anywhere_in_save_leaves_the_client_and_the_optimizer_usable(stor
                 sys.setprofile(None)
             train(state["model"], state["optimizer"])
             client.wait()
-            assert daemon.status().busy_bytes == 0, point
+            eventually(lambda: daemon.status().busy_bytes == 0)  # slots that are being warmed count too
             if steps_in(store)[-1] in expected:
                 check_saved(store, expected[2 * point + 1])
         client.wait()
@@ -144,7 +144,8 @@ def check_saved(store, expected):
     assert_same(frozen_copy(state), expected)
 
 
-def test_a_notebook_cell_that_left_a_client_open_can_be_run_again(store):
+def test_a_notebook_cell_that_left_a_client_open_can_be_run_again(store, serve):
+    serve(store)
     state = trained(width=768)
     for run in range(6):
         client = Client("run", store=store, keep_last=1)

@@ -15,7 +15,7 @@ import ckptd
 from ckptd.connection import control
 from ckptd.ipc import addresses
 from ckptd_client import Client, load
-from support.daemons import daemon_of
+from support.daemons import daemon_of, descriptors_of
 from support.jobs import Job, eventually, run_ranks
 
 
@@ -35,11 +35,8 @@ def test_it_is_detached_and_idle_and_lingers_only_after_a_crash(store, tmp_path,
     daemon, (address,) = psutil.Process(daemon_of(store).pid), control.running(store)
     assert daemon_of(store).private and load("crashed", store=store)["x"].tolist() == [0, 1, 2]
     assert daemon.cwd() == "/" and os.getsid(daemon.pid) != os.getsid(0)
-    opened = {}
-    for link in Path(f"/proc/{daemon.pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            opened[link.name] = os.readlink(link)
-    assert [opened[number] for number in "012"] == ["/dev/null", *[f"{address.path}.log"] * 2]
+    opened = descriptors_of(daemon.pid)
+    assert [opened[number] for number in range(3)] == ["/dev/null", *[f"{address.path}.log"] * 2]
     assert not any(target.startswith("pipe:") for target in opened.values())
     assert not any("torch" in Path(mapping.path).name for mapping in daemon.memory_maps())
 
@@ -48,7 +45,7 @@ def test_it_is_detached_and_idle_and_lingers_only_after_a_crash(store, tmp_path,
     with Client("run", store=tmp_path / "clean"):
         second = psutil.Process(daemon_of(str(tmp_path / "clean")).pid)
     began, used = time.monotonic(), sum(daemon.cpu_times())
-    eventually(lambda: len(list(runtime_dir.glob("*.lock"))) == 1, 90)
+    eventually(lambda: len(list(runtime_dir.glob("*.lock"))) == 1)
     assert sum(daemon.cpu_times()) - used < 0.05 * (time.monotonic() - began)
     with contextlib.suppress(psutil.NoSuchProcess):
         eventually(lambda: second.status() == psutil.STATUS_ZOMBIE)

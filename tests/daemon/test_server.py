@@ -24,8 +24,8 @@ from ckptd.ipc import daemon_pb2 as pb
 from ckptd.ipc.addresses import PROTOCOL, Address
 from ckptd_client import Client, load
 from support.by_hand import ByHand
-from support.daemons import events, tcp_listeners
-from support.jobs import Job, eventually
+from support.daemons import daemon_of, events, tcp_listeners
+from support.jobs import SHORT, Job, eventually
 from support.steps import state_at, whole_steps
 
 SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
@@ -40,7 +40,7 @@ def health(daemon):
 
 def refusal(store, address, *options):
     command = [sys.executable, "-m", "ckptd", "serve", "--store", store, "--address", address, *options]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode and "Traceback" not in done.stderr and '"serving"' not in done.stderr
     return done.stderr
 
@@ -55,7 +55,7 @@ def _save_on_rank_zero_only(rank, address):
 @contextlib.contextmanager
 def stuck_save(daemon):
     with Job(_save_on_rank_zero_only, 2, daemon.address):
-        eventually(lambda: [list(save.awaited) for save in daemon.status().saves] == [[1]], 90)
+        eventually(lambda: [list(save.awaited) for save in daemon.status().saves] == [[1]])
         yield
 
 
@@ -121,6 +121,7 @@ def test_sigterm_leaves_time_for_a_last_save_and_ends_when_the_clients_have(stor
         daemon.process.terminate()
         eventually(lambda: health(daemon) == {NOT_SERVING})
         assert daemon.status().draining
+        eventually(lambda: events(daemon, "draining"))  # only then has it stopped listening
         with pytest.raises(ckptd.DaemonError, match="no daemon"):
             Client("newcomer", address=daemon.address, timeout=0.1)
         client.save({"x": torch.arange(3)}, step=1)
@@ -199,7 +200,7 @@ def test_a_daemon_that_runs_out_of_descriptors_says_so_and_recovers(store, serve
 
 
 def serve_with_a_short_drain(_, store, path):
-    server.DRAIN = 3
+    server.DRAIN = SHORT
     return server.serve(server.Settings(store, Address(path), 64 << 20), Path(f"{path}.ready").touch)
 
 
@@ -211,7 +212,8 @@ def test_the_default_drain_lasts_for_as_long_as_a_save_moves(store, runtime_dir)
         with contextlib.closing(ByHand(store, "run")) as job:
             job.write(1, model)
             daemon.processes[0].terminate()
-            until = time.monotonic() + 4
+            eventually(lambda: daemon_of(store).draining)
+            until = time.monotonic() + SHORT + 1
             while time.monotonic() < until:
                 job.move(1)
                 time.sleep(0.1)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ckptd import SaveError, StoreError
 from ckptd_client import Client, load
 from support.daemons import frozen, stop_daemons
-from support.jobs import Job, die, eventually, run_ranks
+from support.jobs import SHORT, Job, die, eventually, run_ranks
 from support.steps import debris_in, repository_of, resumed_step, state_at, steps_in, whole_steps
 
 
@@ -22,7 +22,7 @@ def test_a_refusal_or_a_missing_bucket_is_an_error_at_open_and_never_an_empty_ru
         Client("run", store="s3://no-such-bucket/store")
     assert "no-such-bucket" not in [bucket["Name"] for bucket in s3_client.list_buckets()["Buckets"]]
 
-    with Client("run", store=s3_url, timeout=3) as client:
+    with Client("warm-up", store=s3_url), Client("run", store=s3_url, timeout=SHORT) as client:
         client.save(state_at(1), step=1).wait()
         client.wait()
         for operation in ("LIST", "PUT"):
@@ -67,10 +67,9 @@ def test_training_goes_on_while_s3_throttles_and_every_save_arrives(s3_url, s3_p
 
 
 def test_a_store_that_stalls_fails_the_save_within_the_timeout_and_then_works_again(s3_url, s3_proxy):
-    Client("run", store=s3_url).close()
-    with Client("run", store=s3_url, timeout=3) as client:
+    with Client("warm-up", store=s3_url), Client("run", store=s3_url, timeout=SHORT) as client:
         s3_proxy.inject("stall", "PUT", r"-000001/.*c\.0", times=None)
-        with pytest.raises(SaveError, match=f"for 3 s: the writes of rank 0 to {s3_url}/run did not finish"):
+        with pytest.raises(SaveError, match=f"for {SHORT} s: the writes of rank 0 to {s3_url}/run did not finish"):
             client.save(state_at(1), step=1).wait()
         s3_proxy.heal()
         client.save(state_at(2), step=2)
@@ -137,7 +136,7 @@ def with_a_failing_node(rank, store, addresses, pids):
         client.save(state_at(3, rank), step=3).wait()
 
     dist.barrier()
-    with Client("run", address=addresses[rank], timeout=3) as client:
+    with Client("run", address=addresses[rank], timeout=SHORT) as client:
         if rank == 1:
             with frozen(pids[1]):
                 dist.barrier()
@@ -187,8 +186,9 @@ def test_a_failed_slow_or_killed_node_is_named_and_nothing_partial_is_committed(
 
 
 def with_unshared_stores(rank, stores):
+    dist.barrier()
     with pytest.raises(StoreError, match=r"is not the one that rank 0 opened.* shared file system, or an s3:// prefix"):
-        Client("run", store=stores[rank], timeout=3)
+        Client("run", store=stores[rank], timeout=SHORT)
 
 
 def test_nodes_that_do_not_share_the_store_are_refused_at_open(tmp_path, serve):
@@ -252,7 +252,7 @@ def test_torchrun_restarts_a_job_that_lost_a_worker_and_it_resumes_from_memory(t
     options = ["--nproc-per-node=2", "--max-restarts=1", "--local-addr=127.0.0.1"]
     options += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, script, store]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=170)
+    ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     assert steps_in(store) == [1, 2, 3, 4, 5, 6]
     assert len(repository_of(store).launches("run")) == 2

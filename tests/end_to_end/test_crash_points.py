@@ -184,7 +184,8 @@ def test_a_full_disk_a_failed_fsync_and_a_read_only_store_reach_the_trainer_and_
         "Read-only file system": (errno.EROFS, None),
     }
     with disk.daemon(store) as address, Client("run", address=address, keep_last=1) as client:
-        client.save(state_at(0), step=0).wait()
+        client.save(state_at(0), step=0)
+        client.wait()
         for good, (message, fault) in enumerate(faults.items()):
             with disk.failing(*fault):
                 client.save(state_at(50), step=50)

@@ -108,7 +108,7 @@ def _meet_the_plant(public):
 
 def test_a_planted_socket_or_runtime_folder_is_refused(public):
     with Job(_then_root_again, None, _plant, public) as planter:
-        eventually((public / "planted").exists, 90)
+        eventually((public / "planted").exists)
         assert run_apart(_meet_the_plant, public)
         assert planter.results() == [b""]
 

@@ -97,7 +97,7 @@ def _example(_, steps):
 def test_the_example_job_saves_when_it_is_told_to_stop_and_resumes(store, monkeypatch):
     monkeypatch.setenv("CKPTD_STORE", store)
     with Job(_example, None, 10**9) as job:
-        eventually(lambda: list(Path(store).glob("example/*/zarr.json")), 90)
+        eventually(lambda: list(Path(store).glob("example/*/zarr.json")))
         job.processes[0].terminate()
         assert job.results() == [False]
     step = int(load("example")["optimizer"]["state"][0]["step"])

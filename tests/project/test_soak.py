@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from support.jobs import PATIENCE
 from tests.soak.__main__ import main
 from tests.soak.trainee import Trainee
 
@@ -20,7 +21,7 @@ from tests.soak.trainee import Trainee
 )
 def test_a_short_run_finds_no_fault(command, figure, capsys):
     with mock.patch.dict(os.environ):
-        failed = main(command.split())
+        failed = main([*command.split(), "--patience", str(PATIENCE)])
     said = capsys.readouterr().out
     assert not failed and figure in said, said
 

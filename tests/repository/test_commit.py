@@ -14,8 +14,9 @@ from ckptd.daemon.saving.committer import Committer, Save
 from ckptd.repository import Repository, removal
 from ckptd.repository.commit import StoredSaves
 from ckptd_client import Client
+from support.daemons import kept_running
 from support.disk import Disk
-from support.jobs import Job, eventually, run_ranks
+from support.jobs import PATIENCE, SHORT, Job, eventually, run_ranks
 from support.memory import MemoryStore, commit, new_launch, write_part
 from support.proxy import Proxy
 from support.steps import debris_in, repository_of, state_at, whole_steps
@@ -135,14 +136,14 @@ def test_a_sweep_that_fails_among_the_parts_leaves_no_commit_without_them(monkey
 
     def clear_and_fail(store, folder, clear=removal.clear):
         clearing.set()
-        assert published.wait(30)
+        assert published.wait(PATIENCE)
         clear(store, folder)
         raise StoreError("the sweep ends here")
 
     def replace():
         commit(new_launch(repository), 1, step=2)
         sweeps.append(pool.submit(removal.sweep, repository, "run"))
-        assert clearing.wait(30)
+        assert clearing.wait(PATIENCE)
 
     monkeypatch.setattr(removal, "clear", clear_and_fail)
     repository.store.hooks, sweeps = (replace, list), []
@@ -169,11 +170,10 @@ def test_a_commit_that_cannot_be_made_durable_is_a_failure_and_stays():
 
 def test_a_store_that_is_down_is_named_and_not_the_daemon(s3_url, s3_proxy):
     s3_proxy.inject("error", times=None)
-    with pytest.raises(StoreError, match=f"the store {s3_url} did not answer"):
-        Client("run", store=s3_url, timeout=3)
+    with kept_running(s3_url), pytest.raises(StoreError, match=f"the store {s3_url} did not answer"):
+        Client("run", store=s3_url, timeout=SHORT)
     s3_proxy.heal()
-    Client("run", store=s3_url).close()
-    with Client("run", store=s3_url, timeout=3) as client:
+    with Client("warm-up", store=s3_url), Client("run", store=s3_url, timeout=SHORT) as client:
         s3_proxy.inject("stall", "LIST", times=None)
         with pytest.raises(SaveError, match=f"the store {s3_url}/run has kept the daemon waiting"):
             client.save(state_at(1), step=1).wait()

@@ -19,7 +19,7 @@ from ckptd.tools.verify import verify
 from ckptd_client import Client
 from support.by_hand import DELETIONS, ByHand
 from support.cli import ckptd, flip, folder_of, listed
-from support.jobs import eventually
+from support.jobs import PATIENCE, eventually
 from support.memory import Interleaved, MemoryStore, commit, new_launch, write_part
 from support.steps import debris_in, repository_of, state_at, whole_steps
 
@@ -53,7 +53,7 @@ def test_a_save_on_s3_that_loses_a_shard_fails_and_displaces_nothing(s3_url, s3_
     with Client("run", store=s3_url, keep_last=1) as client:
         first = client.save(state_at(1), step=1).wait()
         client.wait()
-        held = s3_proxy.inject("stall", "PUT", "-000002/rank-00000/zarr.json")
+        held = s3_proxy.inject("stall", "PUT", "-000002/rank-00000/zarr.json", times=None)
         pending = client.save(state_at(2), step=2)
         eventually(lambda: held.hits)
         s3_bucket.remove(f"run/{keys.launch_of(first.id)}-000002/rank-00000/float32/c.0")
@@ -106,7 +106,7 @@ def test_a_commit_that_lands_in_a_deletion_that_dies_is_whole_or_absent(deleter)
         def publish(self, key, data):
             if re.fullmatch(r"run/0001-[^/]+/zarr\.json", key):
                 waiting.set()
-                assert go.wait(30)
+                assert go.wait(PATIENCE)
             super().publish(key, data)
 
     def land():
@@ -121,7 +121,7 @@ def test_a_commit_that_lands_in_a_deletion_that_dies_is_whole_or_absent(deleter)
                 repository, waiting, go = Repository(store := Landing()), threading.Event(), threading.Event()
                 old = new_launch(repository)
                 writer = pool.submit(commit, old, 1, 1)
-                assert waiting.wait(30)
+                assert waiting.wait(PATIENCE)
                 if deleter == "sweep":
                     commit(new_launch(repository), 1, step=2)
                 store.at, store.meanwhile, died = lands_at, land, True

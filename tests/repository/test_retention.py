@@ -189,7 +189,7 @@ def test_a_score_that_always_comes_late_draws_no_warning(store, caplog):
 
 def test_metrics_that_arrive_while_later_saves_are_in_flight_count_before_retention(s3_url, s3_proxy):
     with Client("run", store=s3_url, keep_best=1, best="loss:min") as client:
-        s3_proxy.inject("stall", "PUT", "-000001/zarr.json")
+        s3_proxy.inject("stall", "PUT", "-000001/zarr.json", times=None)
         for step in (1, 2, 3):
             client.save(state_at(step), step=step)
         for step, loss in {3: 0.3, 2: 0.1, 1: 0.2}.items():
@@ -199,7 +199,7 @@ def test_metrics_that_arrive_while_later_saves_are_in_flight_count_before_retent
 
 
 def test_a_run_that_is_deleted_under_its_job_is_an_error_and_no_fresh_start(store):
-    with Client("run", store=store, timeout=20) as client:
+    with Client("run", store=store) as client:
         client.save(state_at(1), step=1).wait()
         client.wait()
         Path(store, "run").rename(Path(store, "moved"))

@@ -23,11 +23,13 @@ def main(arguments: list[str] | None = None) -> int:
         run = runs.add_parser(name, help=f"{count} {what}")
         run.add_argument("--count", type=int, default=count, help=f"how many {what} (default {count})")
         run.add_argument("--seed", type=int, default=0)
+        # Far below a client's timeout, so that waiting one out counts as a hang.
+        run.add_argument("--patience", type=float, default=60, help="seconds after which a job has hung (default 60)")
         if name != "fuzz":
             run.add_argument("--s3", action="store_true", help="use an S3 server on loopback in place of a folder")
     options, began = parser.parse_args(arguments), time.monotonic()
     importlib.import_module("conftest")  # which keeps S3 clients and gloo on loopback
-    with open_site(s3=getattr(options, "s3", False)) as site:
+    with open_site(s3=getattr(options, "s3", False), patience=options.patience) as site:
         importlib.import_module(f"tests.soak.{options.run}").run(site, random.Random(options.seed), options.count)
     for name, figure in site.figures.items():
         print(f"{name}: {figure}")

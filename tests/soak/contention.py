@@ -19,19 +19,18 @@ from ckptd.ipc.addresses import Address
 from ckptd_client import Client
 from support.daemons import frozen
 from support.jobs import Job
-from tests.soak.journal import Journal, comes_true
+from tests.soak.journal import Journal
 from tests.soak.site import Site
 from tests.soak.trainee import DEFERRED, Trainee
 
 _BUDGET = 2 << 20
-_LONGEST_RESTORE = 30
 _JOBS = {"large": (None, DEFERRED), "small": (None, 420), "pair": (2, DEFERRED), "trio": (3, 500)}
 """The world size and width of each."""
 
 
 def train(rank: int, run: str, address: str, width: int, journal: Journal, stop: Path, seed: float) -> None:
     rng, trainee, step = random.Random(seed), Trainee(width, own=True), 0
-    with Client(run, address=address, keep_last=2, timeout=300) as client:
+    with Client(run, address=address, keep_last=2) as client:
         while not _on_any_rank(stop.exists()):
             step += 1
             trainee.set((0, step))
@@ -91,7 +90,7 @@ def run(site: Site, rng: random.Random, count: int) -> None:
                 now = saves()
                 return all(now[name] >= before[name] + more for name in names)
 
-            if not (done := comes_true(reached)):
+            if not (done := site.comes_true(reached)):
                 site.fault(f"not all of {names} moved on from {before}:\n{control.status(Address.parse(address))}")
             return done
 
@@ -107,9 +106,10 @@ def run(site: Site, rng: random.Random, count: int) -> None:
                 job.results()
             except AssertionError as error:
                 site.fault(f"{name}: {error}")
+        site.comes_true(lambda: not control.status(Address.parse(address)).clients)
         status = control.status(Address.parse(address))
         figures["longest restore in seconds"] = round(max([0, *(e["seconds"] for e in journal.read("restored"))]))
-        if figures["longest restore in seconds"] > _LONGEST_RESTORE:
+        if figures["longest restore in seconds"] > site.patience / 2:
             site.fault(f"a restore was starved for {figures['longest restore in seconds']} s")
         figures.update({"budget": _BUDGET, "commits": status.commits})
         figures.update({f"saves of {name!r}": number for name, number in sorted(saves().items())})

@@ -213,7 +213,7 @@ def run(site: Site, rng: random.Random, count: int) -> None:
             seeds = [rng.random() for _ in range(min(_BATCH, count - first))]
             with Job(attack, None, store, address, seeds, current) as job:
                 try:
-                    (findings,) = job.results(timeout=120 + len(seeds))
+                    (findings,) = job.results(timeout=2 * site.patience + len(seeds))
                 except AssertionError as error:
                     case = current.read_text() if current.exists() else "setting up"
                     site.fault(f"exit code {job.processes[0].exitcode} in {case}: {error!s:.3000}")

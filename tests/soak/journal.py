@@ -1,13 +1,8 @@
 """What ranks tell the process that watches them. A line that has been written survives its writer's death."""
 
 import json
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-PATIENCE = 60.0
-"""Far below a client's timeout, so that waiting one out counts as a hang."""
 
 
 class Journal:
@@ -22,12 +17,3 @@ class Journal:
     def read(self, *events: str) -> list[dict[str, Any]]:
         whole_lines = self._path.read_bytes().split(b"\n")[:-1]
         return [entry for entry in map(json.loads, whole_lines) if entry["event"] in events]
-
-
-def comes_true(condition: Callable[[], object]) -> bool:
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.005)
-    return True

@@ -19,7 +19,7 @@ from ckptd.repository import Repository
 from ckptd.stores import open_store
 from ckptd_client import Client, PendingSave, load
 from support.jobs import Job
-from tests.soak.journal import PATIENCE, Journal, comes_true
+from tests.soak.journal import Journal
 from tests.soak.site import Site, kill
 from tests.soak.trainee import DEFERRED, Trainee, is_whole
 
@@ -118,7 +118,7 @@ class History:
         with Job(train, size if size > 1 else None, launch) as job:
             try:
                 lost_daemon = False if last else self._harass(job, journal)
-                job.results(PATIENCE)
+                job.results(site.patience)
             except AssertionError as error:
                 self._fault(str(error))
                 return
@@ -137,7 +137,9 @@ class History:
             def count() -> int:
                 return sum(entry.get("step", 0) > after_step for entry in journal.read(event))
 
-            reached = comes_true(lambda: count() >= times or not all(each.is_alive() for each in job.processes))
+            reached = self._site.comes_true(
+                lambda: count() >= times or not all(each.is_alive() for each in job.processes)
+            )
             assert reached, f"no {event!r} came: {journal.read('error')[-3:]}\n{job.output()[-3000:]}"
             time.sleep(rng.random() ** 2 * 0.05)
 
@@ -166,7 +168,7 @@ class History:
     def _kill(self, kind: str, pids: list[int]) -> None:
         for pid in pids:
             kill(pid)
-        assert comes_true(lambda: not set(pids) & set(self._site.daemons()))
+        assert self._site.comes_true(lambda: not set(pids) & set(self._site.daemons()))
         self.kills += 1
         self._site.figures.update(["kills", f"kills of {kind}"])
 

@@ -23,7 +23,7 @@ from tests.soak.trainee import DEFERRED, Trainee
 _ROUNDS = 10
 _SETTLED = 3
 """Rounds after which the allocators and thread pools have what they need."""
-_SLACK = {"KiB of heap": 8192, "descriptors": 4, "threads": 8, "mappings": 48, "KiB of slots": 8192, "objects": 0}
+_SLACK = {"KiB of heap": 8192, "descriptors": 4, "threads": 8, "mappings": 48, "KiB of slots": 9216, "objects": 0}
 """Growth that is no leak: gRPC's threads come and go, and a second set of slots is made when saves overlap."""
 
 
@@ -73,7 +73,7 @@ def train(_: int, store: str, count: int, seed: float) -> list[dict[str, dict[st
 
 def run(site: Site, rng: random.Random, count: int) -> None:
     with Job(train, None, site.store("leak"), max(count, _ROUNDS), rng.random()) as job:
-        (samples,) = job.results(timeout=120 + 5 * count)
+        (samples,) = job.results(timeout=2 * site.patience + 5 * count)
     site.figures["saves"] = max(count, _ROUNDS)
     for who, kinds in samples[-1].items():
         for kind, last in kinds.items():

@@ -6,8 +6,9 @@ import os
 import shutil
 import signal
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,8 @@ from support.s3 import Bucket, run_server
 
 
 class Site:
-    def __init__(self, folder: Path, root: str) -> None:
-        self.folder, self._root = folder, root
+    def __init__(self, folder: Path, root: str, patience: float) -> None:
+        self.folder, self._root, self.patience = folder, root, patience
         self.figures: Counter[str] = Counter()
         self.faults: list[str] = []
 
@@ -31,11 +32,19 @@ class Site:
         self.faults.append(text)
         print(f"FAULT: {text}", flush=True)
 
+    def comes_true(self, condition: Callable[[], object]) -> bool:
+        deadline = time.monotonic() + self.patience
+        while not condition():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        return True
+
     def serve(self, store: str, name: str, budget: int) -> tuple[Job, str]:
         """A daemon and its address. It is forked like a rank, since `ckptd serve` takes a second to start."""
         path = self.folder / f"{name}.sock"
         job = Job(_serve, None, Settings(store, Address(str(path)), budget))
-        eventually(lambda: listener_pid(path) == job.processes[0].pid, 120)
+        eventually(lambda: listener_pid(path) == job.processes[0].pid)
         return job, f"unix:{path}"
 
     def daemons(self) -> list[int]:
@@ -49,7 +58,7 @@ class Site:
 
 
 @contextlib.contextmanager
-def open_site(*, s3: bool) -> Iterator[Site]:
+def open_site(*, s3: bool, patience: float) -> Iterator[Site]:
     """It leaves no process behind, and no file unless there was a fault."""
     folder = Path(tempfile.mkdtemp(prefix="ckptd-soak-", dir="/tmp"))  # TMPDIR may be too long for a socket
     os.environ["CKPTD_RUNTIME_DIR"] = root = str(folder)
@@ -58,11 +67,11 @@ def open_site(*, s3: bool) -> Iterator[Site]:
             server = stack.enter_context(run_server(folder))
             os.environ["AWS_ENDPOINT_URL"] = server.url
             root = Bucket(server.client()).url
-        site = Site(folder, root)
+        site = Site(folder, root, patience)
         stack.callback(site.kill_daemons)
         yield site
     if not site.faults:
-        shutil.rmtree(folder)
+        shutil.rmtree(folder, ignore_errors=True)  # a daemon that is on its way out removes its own files
 
 
 def kill(pid: Any) -> None:

@@ -41,7 +41,7 @@ def storage(request, tmp_path):
 
 @pytest.fixture
 def store(storage):
-    store = open_store(storage.url, timeout=20)
+    store = open_store(storage.url)
     store.prepare()
     return store
 

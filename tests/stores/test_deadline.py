@@ -6,6 +6,7 @@ import pytest
 
 from ckptd import StoreError
 from ckptd.stores import deadline
+from support.jobs import PATIENCE
 
 
 def test_work_that_is_left_behind_makes_no_further_call():
@@ -21,4 +22,4 @@ def test_work_that_is_left_behind_makes_no_further_call():
     with pytest.raises(StoreError, match="did not answer"):
         deadline.bounded(0.1, "work", work)
     release.set()
-    assert ended.wait(30) and not calls
+    assert ended.wait(PATIENCE) and not calls

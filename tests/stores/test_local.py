@@ -7,7 +7,6 @@ import threading
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from ckptd import DamageError, StoreError
@@ -18,7 +17,8 @@ from ckptd.repository import Repository, removal
 from ckptd.repository.retention import Policy
 from ckptd.stores import files, open_store
 from ckptd_client import Client, load
-from support.jobs import eventually, run_ranks
+from support.daemons import descriptors_of, kept_running
+from support.jobs import SHORT, eventually, run_ranks
 from support.memory import commit, new_launch, write_part
 from support.nfs import mount  # noqa: F401
 from support.steps import files_below, repository_of, resumed_step, state_at, whole_steps
@@ -104,7 +104,7 @@ def test_a_size_that_was_seen_in_mid_write_fails_no_commit(nodes):
 
 
 def train(rank, stores, steps):
-    with Client("run", store=stores[rank], keep_last=1, timeout=30) as client:
+    with Client("run", store=stores[rank], keep_last=1) as client:
         resumed = resumed_step(client, rank=rank)
         for step in steps:
             client.save(state_at(step, rank), step=step).wait()
@@ -155,10 +155,10 @@ def test_a_read_that_wakes_late_reaches_neither_the_state_nor_a_buffer_in_use(mo
 
 def test_a_restore_from_a_mount_that_hangs_raises(mount):
     node = mount()
-    with Client("run", store=node.path / "store") as client:
-        client.save(state_at(1), step=1)
-    with Client("run", store=node.path / "store", timeout=3) as client:
-        with node.hanging(r"read .*zarr\.json"), pytest.raises(StoreError, match="did not answer for 3 s"):
+    with Client("run", store=node.path / "store") as first:
+        first.save(state_at(1), step=1)
+    with kept_running(str(node.path / "store")), Client("run", store=node.path / "store", timeout=SHORT) as client:
+        with node.hanging(r"read .*zarr\.json"), pytest.raises(StoreError, match=f"did not answer for {SHORT} s"):
             client.restore(state_at(0))
         assert resumed_step(client) == 1
 
@@ -221,19 +221,22 @@ def test_the_store_and_a_run_may_be_links(tmp_path, store, folders):
 
 
 def test_a_batch_of_reads_keeps_one_file_open_and_then_none(tmp_path):
-    store, buffer, process = open_store(tmp_path), memoryview(bytearray(4)), psutil.Process()
+    def opened():
+        """Other threads open and close descriptors too, but none in the store."""
+        return sum(path.startswith(str(tmp_path)) for path in descriptors_of(os.getpid()).values())
+
+    store, buffer = open_store(tmp_path), memoryview(bytearray(4))
     for name in "abc":
         store.write(f"run/{name}", name.encode() * 6)
-    before = process.num_fds()
     with store.batch() as batch:
         for name in "aabcb":
             assert batch.read_into(f"run/{name}", 3, buffer) == 3 and buffer[:3] == name.encode() * 3
-            assert process.num_fds() == before + 1
+            assert opened() == 1
         assert batch.read_into("run/absent", 0, buffer) == 0
         assert batch.read_into("run/a", 0, buffer) == 4
         os.unlink(tmp_path / "run/a")
         assert store.read_into("run/a", 0, buffer) == 0
-    assert process.num_fds() == before
+    assert opened() == 0
 
 
 def test_a_directory_that_has_gone_is_not_made_again(tmp_path):

@@ -15,9 +15,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ckptd.connection import control
+from ckptd.connection import control, finder
+from ckptd.ipc import daemon_pb2 as pb
 from ckptd.ipc.addresses import Address
-from support.jobs import eventually
+from support.jobs import PATIENCE, eventually
 
 
 def listener_pid(path):
@@ -39,7 +40,7 @@ def runtime_dir(monkeypatch):
             os.kill(pid, signal.SIGKILL)
     for log in folder.glob("*.log"):
         print(f"--- {log.name}\n{log.read_text()[-5000:]}")
-    shutil.rmtree(folder)
+    shutil.rmtree(folder, ignore_errors=True)  # a daemon that is on its way out removes its own files
 
 
 @pytest.fixture
@@ -53,10 +54,24 @@ def daemon_of(store):
     return control.status(address)
 
 
+def descriptors_of(pid):
+    """What each of a process's descriptors leads to, but for those that close meanwhile."""
+    found = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found[int(link.name)] = os.readlink(link)
+    return found
+
+
+def kept_running(store):
+    """A context in which a store has its private daemon, which otherwise leaves soon after each client."""
+    return contextlib.closing(finder.attach_for(store, pb.Attach(run="idle"), PATIENCE))
+
+
 def stop_daemons(store):
     """Stop a store's daemons, so that the next restore reads from the store and not from their memory."""
     for address in control.running(store):
-        control.stop(address, 30)
+        control.stop(address, PATIENCE)
 
 
 @contextlib.contextmanager

@@ -86,6 +86,7 @@ def lose_node(job, runtime_dir):
     """Kill a job and its daemon, and with them whatever has not been committed."""
     for process in job.processes:
         process.kill()
+        process.join()
     for socket in runtime_dir.glob("*.sock"):
         if pid := listener_pid(socket):
             os.kill(pid, 9)

@@ -10,12 +10,18 @@ import os
 import pickle
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
+
+PATIENCE = 300
+"""Seconds for a wait that must not run out. It is below a client's timeout, so that waiting one out is a failure."""
+SHORT = 8
+"""A timeout that one wait is meant to use up, and that the others must meet on a busy machine. Start daemons first."""
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -52,7 +58,7 @@ class Job:
         """What a rank has written to its standard output and error."""
         return Path(self._folder.name, f"{rank}.log").read_text(errors="replace")
 
-    def results(self, timeout=120):
+    def results(self, timeout=PATIENCE):
         """What each rank returned, or None for one that was killed. An exception on any rank fails the test."""
         deadline = time.monotonic() + timeout
         while any(process.is_alive() for process in self.processes):
@@ -82,13 +88,24 @@ def die():
     os.kill(os.getpid(), 9)
 
 
-def eventually(condition, timeout=30):
+def eventually(condition):
     """The first true result of `condition()`."""
-    deadline = time.monotonic() + timeout
+    deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return result
+
+
+def await_blocked(function):
+    """Return once the main thread is waiting for another, somewhere inside `function`."""
+
+    def blocked():
+        innermost = sys._current_frames()[threading.main_thread().ident]
+        stack = [frame.f_code for frame, _ in traceback.walk_stack(innermost)]
+        return stack[0] is threading.Condition.wait.__code__ and function.__code__ in stack
+
+    eventually(blocked)
 
 
 def _main(work, rank, world_size, folder, environment):
@@ -98,12 +115,12 @@ def _main(work, rank, world_size, folder, environment):
     os.dup2(log, 1)
     os.dup2(log, 2)
     faulthandler.enable()
-    faulthandler.dump_traceback_later(110)
+    faulthandler.dump_traceback_later(PATIENCE - 10)
     multiprocessing.set_start_method("fork", force=True)  # for DataLoader workers, as in a plain script
     try:
         if world_size:
             rendezvous = f"file://{folder}/rendezvous"
-            dist.init_process_group("gloo", rendezvous, timedelta(seconds=90), world_size, rank)
+            dist.init_process_group("gloo", rendezvous, timedelta(seconds=PATIENCE - 30), world_size, rank)
         function, args = pickle.loads(work)
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(function(rank, *args)))
     except BaseException:

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from ckptd_client import Loader
 from ckptd_client.integrations.lightning import CkptdCallback
-from support.jobs import die, eventually
+from support.jobs import PATIENCE, die, eventually
 from support.states import frozen_copy, seed_all
 
 BATCHES = 4
@@ -99,7 +99,7 @@ class Interrupt(pl.Callback):
                     trainer.strategy.checkpoint_io._checkpoints._newest.wait_staged()
                 die()
             Path("waiting").touch()
-            time.sleep(100)
+            time.sleep(PATIENCE)
 
 
 class Settle(pl.Callback):

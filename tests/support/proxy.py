@@ -239,6 +239,6 @@ class _Handler(BaseHTTPRequestHandler):
         start, count = time.monotonic(), 0
         for piece in pieces:
             count += len(piece)
-            if self.server.rate:
-                time.sleep(max(0, start + count / self.server.rate - time.monotonic()))
+            if rate := self.server.rate:
+                time.sleep(max(0, start + count / rate - time.monotonic()))
             yield piece

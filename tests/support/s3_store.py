@@ -1,11 +1,11 @@
 """An S3 store in the test's own process, behind the proxy."""
 
 import random
-import time
 
 import pytest
 
 from ckptd.stores import open_store
+from support.jobs import PATIENCE
 
 DATA = random.Random(0).randbytes(1 << 20)
 LARGE = 32 << 20  # more than the sockets' buffers hold
@@ -26,7 +26,7 @@ def connect(s3_proxy, s3_url, s3_bucket):
     """Opens a store that holds `run/old` and has heard from the server. A stall costs a third of its timeout."""
     s3_bucket.put("run/old", DATA)
 
-    def connect(timeout=20):
+    def connect(timeout=PATIENCE):
         store = open_store(s3_url)
         assert store.children("") == ["run"]
         store._requester._timeout = timeout  # only now, since a first request is slow on a busy machine
@@ -34,10 +34,3 @@ def connect(s3_proxy, s3_url, s3_bucket):
         return store
 
     return connect
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)

@@ -19,7 +19,7 @@ from transformers import (
 
 from ckptd_client.integrations.transformers import CkptdTrainer
 from support.frameworks import steps
-from support.jobs import die, eventually
+from support.jobs import PATIENCE, die, eventually
 from support.states import frozen_copy, seed_all
 
 
@@ -37,7 +37,7 @@ class Interrupt(TrainerCallback):
                     eventually(lambda: len(steps(self.store)) <= args.save_total_limit)
                 die()
             Path("waiting").touch()
-            time.sleep(100)
+            time.sleep(PATIENCE)
 
 
 class Stop(TrainerCallback):

@@ -8,15 +8,19 @@ import time
 import pytest
 
 from ckptd.system.threads import run_each
+from support.jobs import PATIENCE, await_blocked
 
 
 def test_an_interrupt_waits_for_the_threads_that_are_still_copying():
-    both, ended = threading.Barrier(2), []
+    both, returned, ended = threading.Barrier(2), threading.Event(), []
 
     def work(_):
-        both.wait(30)
-        if threading.current_thread() is not threading.main_thread():
-            time.sleep(0.1)
+        both.wait(PATIENCE)
+        if threading.current_thread() is threading.main_thread():
+            returned.set()
+        else:
+            returned.wait()
+            await_blocked(run_each)
             os.kill(os.getpid(), signal.SIGINT)
             time.sleep(0.2)
             ended.append(True)

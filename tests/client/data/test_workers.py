@@ -13,7 +13,7 @@ import torch
 from ckptd.errors import UsageError
 from ckptd_client.data.loader import Loader
 from ckptd_client.data.workers import shield_worker
-from support.jobs import run_alone
+from support.jobs import PATIENCE, run_alone
 
 TRAINER = """
 import multiprocessing, os, signal, sys, time
@@ -69,7 +69,7 @@ def test_workers_survive_the_jobs_signals_but_not_the_trainer(tmp_path, kind, ki
             if killed:
                 trainer.kill()
             # The pipe closes only once the worker, which shares it, has ended too.
-            assert trainer.communicate("\n", timeout=30)[0] == ("" if killed else "0\n")
+            assert trainer.communicate("\n", timeout=PATIENCE)[0] == ("" if killed else "0\n")
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(trainer.pid, signal.SIGKILL)

@@ -16,7 +16,7 @@ def fall_out_of_step(rank, store, first):
         with contextlib.suppress(SaveError):
             client.save(state_at(step, rank), step=step)
 
-    with Client("run", store=store, timeout=60) as client:
+    with Client("run", store=store) as client:
         with pytest.raises(RankError, match="rank 0 came to call restore, and rank 1 came to call should_stop"):
             client.should_stop() if rank else client.restore(state_at(0))
         assert not client.should_stop()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 import time
 
 import psutil
@@ -12,7 +13,7 @@ import torch
 from ckptd import DaemonError, SaveError
 from ckptd_client import Client, load
 from support.daemons import daemon_of, frozen
-from support.jobs import eventually, run_ranks
+from support.jobs import SHORT, await_blocked, eventually, run_ranks
 from support.states import assert_same
 from support.steps import debris_in, repository_of, resumed_step, state_at, whole_steps
 
@@ -55,9 +56,9 @@ def test_saves_in_a_killed_daemon_are_reported_and_the_client_reconnects(s3_url,
 def test_a_frozen_daemon_is_named_within_the_timeout_and_works_once_it_thaws(store, serve):
     daemon = serve(store)
     Client("run", address=daemon.address).close()
-    with Client("run", address=daemon.address, timeout=1.5) as client:
+    with Client("run", address=daemon.address, timeout=SHORT) as client:
         with frozen(daemon.process.pid):
-            with pytest.raises(DaemonError, match=f"the daemon at {daemon.address} did not answer for 1.5 s"):
+            with pytest.raises(DaemonError, match=f"the daemon at {daemon.address} did not answer for {SHORT} s"):
                 client.save(state_at(1), step=1)
             with pytest.raises(DaemonError, match="did not answer"):
                 Client("other", address=daemon.address, timeout=0.2)
@@ -69,8 +70,8 @@ def test_a_frozen_daemon_is_named_within_the_timeout_and_works_once_it_thaws(sto
 def test_close_does_not_hang_on_a_daemon_that_froze_with_a_save(s3_url, s3_proxy, serve):
     daemon = serve(s3_url)
     Client("run", address=daemon.address).close()
-    client = Client("run", address=daemon.address, timeout=2)
-    s3_proxy.inject("stall", "PUT", r"c\.0")
+    client = Client("run", address=daemon.address, timeout=SHORT)
+    s3_proxy.inject("stall", "PUT", r"c\.0", times=None)
     client.save(state_at(1), step=1).wait_staged()
     with frozen(daemon.process.pid), pytest.raises(SaveError, match=f"step 1 .* {daemon.address} did not answer"):
         client.close()
@@ -85,8 +86,8 @@ def interrupted_while_closing(rank, store, interrupted):
         client.save({"own": torch.ones(4)}, step=1).wait()
         return
     client.save({"own": torch.zeros(4)}, step=1).wait_staged()
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=lambda: (await_blocked(Client.close), os.kill(os.getpid(), signal.SIGINT))).start()
     with pytest.raises(KeyboardInterrupt):
         client.close()
     interrupted.touch()

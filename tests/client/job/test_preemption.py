@@ -13,7 +13,7 @@ import torch
 from ckptd_client import Client, Loader
 from ckptd_client.job.preemption import SignalWatch
 from support.daemons import daemon_of
-from support.jobs import Job, eventually, run_alone
+from support.jobs import PATIENCE, Job, eventually, run_alone
 from support.states import Calling
 from support.steps import state_at, whole_steps
 
@@ -82,10 +82,10 @@ def test_signals_are_handled_only_once_asked_for_and_the_users_handler_still_run
 def terminate_children(rank, store):
     def terminate():
         for _ in range(10):
-            child = multiprocessing.Process(target=time.sleep, args=(60,))
+            child = multiprocessing.Process(target=time.sleep, args=(2 * PATIENCE,))
             child.start()
             child.terminate()
-            child.join(30)
+            child.join(PATIENCE)
             assert child.exitcode == -signal.SIGTERM
 
     with Client("run", store=store) as client:

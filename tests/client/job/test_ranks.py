@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from ckptd import RankError, SaveError, UnsupportedError, UsageError
 from ckptd_client import Client
-from support.daemons import daemon_of
-from support.jobs import die, eventually, run_ranks
+from support.daemons import daemon_of, kept_running
+from support.jobs import SHORT, die, eventually, run_ranks
 from support.steps import debris_in, resumed_step, state_at, steps_in, whole_steps
 
 
@@ -26,7 +26,7 @@ def disagree(rank, store):
                 client.save(state_at(4), step=4).wait()
 
     dist.barrier()
-    with Client("run", store=store, timeout=3) as client:
+    with Client("run", store=store, timeout=SHORT) as client:
         if rank == 0:
             with pytest.raises(SaveError, match=r"no part came from rank 1\. Every rank must call save.*solo=True"):
                 client.save(state_at(5), step=5).wait()
@@ -48,26 +48,27 @@ def disagree(rank, store):
 
 
 def test_a_rank_that_disagrees_fails_or_never_saves_is_named_and_nothing_is_committed(store):
-    assert run_ranks(disagree, 2, store) == [True, None]
+    with kept_running(store):
+        assert run_ranks(disagree, 2, store) == [True, None]
     assert whole_steps(store) == [3]
     assert debris_in(store) == []
 
 
-def stay_away(rank, store):
+def stay_away(rank, address):
     for absent in (1, 0):
         if rank != absent:
             with pytest.raises(RankError, match=f"rank {absent} did not open the Client within 0.5 s"):
-                Client("run", store=store, timeout=0.5)
+                Client("run", address=address, timeout=0.5)
         dist.barrier()
     # What those attempts left in the rendezvous store, as dead workers do under torchrun, misleads no later one.
     for late in (0, 1):
         time.sleep(0.1 * (rank == late))
-        with Client("run", store=store) as client:
+        with Client("run", address=address) as client:
             client.save(state_at(late, rank), step=late)
 
 
-def test_a_rank_that_does_not_open_the_client_is_named(store):
-    run_ranks(stay_away, 2, store)
+def test_a_rank_that_does_not_open_the_client_is_named(store, serve):
+    run_ranks(stay_away, 2, serve(store).address)
     assert whole_steps(store) == [0, 1]
 
 

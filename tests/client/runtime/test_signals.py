@@ -55,7 +55,7 @@ def small_state():
 def ctrl_c_at_every_line(rank, store):
     state, interrupter = small_state(), AtNewLines(signal.SIGINT)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with Client("run", store=store, keep_last=2, timeout=20) as client:
+    with Client("run", store=store, keep_last=2) as client:
         for step in itertools.count():
             expected, interrupted = frozen_copy(state), False
             try:
@@ -84,7 +84,7 @@ def save_from_a_handler_at_every_line(rank, store):
 
     state, interrupter = small_state(), AtNewLines(signal.SIGTERM)
     signal.signal(signal.SIGTERM, handler)
-    with Client("run", store=store, keep_last=2, timeout=20) as client:
+    with Client("run", store=store, keep_last=2) as client:
         for step in itertools.count():
             nested = []
             with interrupter:

@@ -5,6 +5,7 @@ import torch
 from ckptd_client import Client, load
 from ckptd_client.save import capture
 from support.daemons import daemon_of, frozen
+from support.jobs import eventually
 from support.states import assert_same, frozen_copy, train, trained
 
 
@@ -25,9 +26,11 @@ def test_the_daemon_tells_of_a_backlog_only_when_it_has_one(store, monkeypatch):
         return response
 
     monkeypatch.setattr(capture.Capture, "_stage", stage)
-    for elements, expected in (1, False), (32 << 20, True):
-        state, backlogs = {"weights": torch.ones(elements)}, []
-        with Client(f"run-{elements}", store=store) as client:
-            for step in range(3):
-                client.save(state, step=step).wait()
-        assert any(backlogs) == expected
+    backlogs = []
+    with Client("run", store=store, keep_last=1) as client:
+        for step in range(3):
+            client.save({"weights": torch.ones(1)}, step=step).wait()
+        assert backlogs and not any(backlogs)
+        large = {"weights": torch.ones(32 << 20)}
+        # The daemon keeps up with a trainer that a busy machine holds back.
+        eventually(lambda: client.save(large, step=3).wait() and any(backlogs))

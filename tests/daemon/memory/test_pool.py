@@ -20,8 +20,8 @@ from ckptd.format.shard import HEADER
 from ckptd.ipc.addresses import Address
 from ckptd_client import Client, load
 from ckptd_client.save.copier import Copier
-from support.daemons import daemon_of
-from support.jobs import Job, die, eventually, run_alone, run_ranks
+from support.daemons import daemon_of, descriptors_of
+from support.jobs import PATIENCE, Job, die, eventually, run_alone, run_ranks
 from support.states import assert_same, frozen_copy, train, trained
 
 
@@ -65,15 +65,11 @@ def test_trainers_that_are_killed_while_copying_leak_nothing_and_commit_nothing(
     for failures in range(1, 6):
         run_alone(killed_while_copying, store)
         eventually(lambda: (s := daemon_of(store)).failures == failures and not s.busy_bytes)  # noqa: B023
-        descriptors.append(sum("memfd" in os.path.realpath(fd) for fd in descriptors_of(daemon_of(store).pid)))
+        descriptors.append(sum("memfd" in path for path in descriptors_of(daemon_of(store).pid).values()))
     assert descriptors == [1] * 5
     with Client("run", store=store) as client:
         assert client.restore({}) is None
         assert client.save({"weights": torch.ones(8 << 20)}, step=1).wait().step == 1
-
-
-def descriptors_of(pid):
-    return list(Path(f"/proc/{pid}/fd").iterdir())
 
 
 def with_few_descriptors(rank, store):
@@ -118,10 +114,10 @@ def test_each_snapshot_holds_one_step_when_ranks_outrun_a_small_budget(store, mo
 
 def leaving_a_child_behind(rank, store, note):
     Client("run", store=store).save(trained(), step=1).wait()
-    if not (child := os.fork()):
-        time.sleep(60)
+    if not os.fork():
+        Path(note).write_text(str(os.getpid()))  # now that its fork handlers have run
+        time.sleep(2 * PATIENCE)
         os._exit(0)
-    Path(note).write_text(str(child))
     die()
 
 
@@ -132,7 +128,7 @@ def test_a_child_neither_hides_its_parents_death_nor_holds_its_slots(store, tmp_
         )
         try:
             eventually(lambda: not daemon_of(store).clients)
-            held = [os.path.realpath(fd) for fd in descriptors_of(child.pid)]
+            held = descriptors_of(child.pid).values()
             assert "ckptd-slots" not in Path(f"/proc/{child.pid}/maps").read_text() + "".join(held)
         finally:
             child.kill()
@@ -196,7 +192,7 @@ def test_idle_slots_go_back_when_the_trainer_grows_and_one_is_enough_to_save(mon
 
 def serve_with_little_free(_, store, path):
     def free():
-        held = (os.stat(link) for link in Path("/proc/self/fd").iterdir() if "memfd" in os.path.realpath(link))
+        held = (os.fstat(number) for number, path in descriptors_of(os.getpid()).items() if "memfd" in path)
         return 24 * MIB - sum(status.st_blocks * 512 for status in held)
 
     pool.free_memory = free

@@ -13,7 +13,8 @@ import pytest
 from ckptd.errors import StoreError
 from ckptd.stores import open_store
 from ckptd.stores.s3 import requester
-from support.s3_store import DATA, OPERATIONS, until
+from support.jobs import PATIENCE, eventually
+from support.s3_store import DATA, OPERATIONS
 
 
 def test_an_interrupted_read_leaves_the_buffer_alone(connect, s3_proxy):
@@ -22,7 +23,7 @@ def test_an_interrupted_read_leaves_the_buffer_alone(connect, s3_proxy):
     buffer = bytearray(len(DATA))
 
     def interrupt():
-        until(lambda: buffer[:100] == DATA[:100])
+        eventually(lambda: buffer[:100] == DATA[:100])
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     s3_proxy.inject("stall_body", "GET")
@@ -53,7 +54,7 @@ def test_a_write_waits_for_expired_credentials_to_be_replaced(connect, credentia
     credentials_file("stale")
     s3_proxy.inject("error", access_key="testing", status=400, code="ExpiredToken")
     stale = s3_proxy.inject("error", access_key="stale", times=None, status=400, code="ExpiredToken")
-    rotation = threading.Thread(target=lambda: (until(lambda: stale.hits >= 2), credentials_file("testing")))
+    rotation = threading.Thread(target=lambda: (eventually(lambda: stale.hits >= 2), credentials_file("testing")))
     rotation.start()
     store.write("run/new", DATA)
     rotation.join()
@@ -98,7 +99,7 @@ def test_a_store_keeps_its_connection_until_it_is_dropped(connect, s3_proxy):
     assert len(first) == 1 and ports() == first
     del store
     gc.collect()
-    until(lambda: not ports())
+    eventually(lambda: not ports())
 
 
 FORKS = """
@@ -122,7 +123,7 @@ for child in ("idle", "dropped", "inherited", "fresh"):
 
 def test_forked_children_are_silent_and_leave_the_parent_its_connection(s3_url, s3_proxy, s3_bucket):
     command = [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", FORKS, s3_url]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
     assert s3_bucket.listing() == ["fresh", "inherited", "parent"]
     assert len(s3_proxy.requests("GET")) == 4

@@ -2,11 +2,13 @@
 
 import mmap
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ckptd.errors import StoreError
+from support.jobs import SHORT
 from support.s3_store import DATA, LARGE, OPERATIONS
 
 
@@ -63,7 +65,7 @@ def test_a_copy_that_fails_with_status_200_is_tried_again(connect, s3_proxy, s3_
 
 @pytest.mark.parametrize("kind", ["cut_body", "stall_body"])
 def test_a_broken_download_goes_on_from_where_it_stopped(connect, s3_proxy, kind):
-    store = connect(timeout=1.5)
+    store = connect(timeout=SHORT)
     s3_proxy.inject(kind, "GET")
     buffer = bytearray(len(DATA))
     assert store.read_into("run/old", 100, memoryview(buffer)) == len(DATA) - 100
@@ -76,8 +78,10 @@ def test_a_broken_download_goes_on_from_where_it_stopped(connect, s3_proxy, kind
 def test_slow_transfers_may_take_longer_than_the_timeout(connect, s3_proxy, s3_bucket):
     data, buffer = DATA * (LARGE // len(DATA)), bytearray(LARGE)
     s3_bucket.put("run/old", data)
-    store = connect(timeout=2.4)
-    s3_proxy.rate = LARGE / 2.6
+    store = connect(timeout=SHORT)
+    # The end is quick, since the client cannot see what its socket's buffers have yet to pass on.
+    s3_proxy.rate = LARGE / (1.5 * SHORT)
+    threading.Timer(1.1 * SHORT, setattr, (s3_proxy, "rate", None)).start()
     with ThreadPoolExecutor() as pool:
         upload = pool.submit(store.write, "run/new", data)
         assert store.read_into("run/old", 0, memoryview(buffer)) == LARGE
@@ -89,9 +93,9 @@ def test_slow_transfers_may_take_longer_than_the_timeout(connect, s3_proxy, s3_b
     ("kind", "cause"), [("error", "SlowDown"), ("stall", "stalled"), ("lose_reply", "onnect|stalled")]
 )
 def test_a_lasting_fault_ends_with_its_cause_and_frees_the_buffer(connect, s3_proxy, kind, cause):
-    store = connect(timeout=0.9)
+    store = connect(timeout=SHORT)
     s3_proxy.inject(kind, "PUT", times=None)
-    message = f"cannot write {store.url}/run/new: no progress in 0.9 s: .*({cause})"
+    message = f"cannot write {store.url}/run/new: no progress in {SHORT} s: .*({cause})"
     # Closing the mapping fails if anything, the error's traceback included, still has a view of it.
     with mmap.mmap(-1, 8 << 20) as memory, memoryview(memory) as view, pytest.raises(StoreError, match=message):
         store.write("run/new", view)

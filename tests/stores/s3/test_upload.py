@@ -4,11 +4,12 @@ import tracemalloc
 
 import pytest
 
+from support.jobs import SHORT
 from support.s3_store import DATA, LARGE
 
 
 def test_a_stalled_upload_is_sent_again_without_a_copy_of_the_whole(connect, s3_proxy, s3_bucket):
-    store = connect(timeout=3)
+    store = connect(timeout=2 * SHORT)
     stall = s3_proxy.inject("stall", "PUT")
     data = DATA * (LARGE // len(DATA))
     tracemalloc.start()

@@ -32,8 +32,10 @@ def test_the_integrations_patch_no_class_or_module_and_leave_the_trainer_as_it_w
         "_CheckpointConnector",
         "resume_start",
     ) in before
-    for name in [name for name in sys.modules if name.startswith("ckptd_client.integrations.")]:
-        runpy.run_path(sys.modules[name].__file__)  # as its first import did
+    ours = [name for name in sys.modules if name.startswith("ckptd_client.integrations.")]
+    # Each is run as its first import ran it.
+    defined = set().union(*(runpy.run_path(sys.modules[name].__file__) for name in ours))
+    assert {"CkptdCallback", "CkptdTrainer"} <= defined
     trainer = fit(tmp_path, 1, CkptdCallback("run", store=store), resume="last")
     after = framework_attributes()
     assert [key for key, value in before.items() if after.get(key) is not value] == []

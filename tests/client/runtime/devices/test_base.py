@@ -14,7 +14,7 @@ from ckptd import CkptdError, SaveError
 from ckptd_client import Client, Loader, load, load_into
 from ckptd_client.save import capture, copier, schedule
 from support.daemons import stop_daemons
-from support.jobs import eventually, run_ranks
+from support.jobs import PATIENCE, eventually, run_ranks
 from support.states import assert_same, frozen_copy, make_model, train, trained
 
 
@@ -104,7 +104,7 @@ def test_there_is_no_other_wait(gpu, tmp_path):
 
 def test_deferred_copies_are_queued_several_at_a_time(gpu, store, monkeypatch):
     def late(self, drain=capture.Capture._drain):
-        go.wait(60)
+        go.wait(PATIENCE)
         drain(self)
 
     state, go = trained(width=1280), threading.Event()
@@ -178,7 +178,7 @@ def test_an_idle_client_unpins_the_slots_that_another_has_taken(gpu, store, monk
             client.restore(state)
             for step in range(3):
                 client.save(state, step=step).wait()
-        eventually(lambda: 0 < sum(gpu.pinned.values()) <= 16 << 20, 5)
+        eventually(lambda: 0 < sum(gpu.pinned.values()) <= 16 << 20)
 
 
 def under_another_default_device(rank, store):
