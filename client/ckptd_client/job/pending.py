@@ -37,4 +37,4 @@ class PendingSave:
 
 def save_of(pending: PendingSave) -> Save:
     """Not a method, since every member of a handle is the user's."""
-    return pending._save  # noqa: RUF100, SLF001
+    return pending._save  # noqa: SLF001
