@@ -1,8 +1,9 @@
 """Agreement between the ranks of a job."""
 
+import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 from ckptd.errors import CkptdError, RankError, name_ranks, rebuild
 from ckptd_client.job.rendezvous import Rendezvous
+from ckptd_client.job.sharing import Fetch
 from ckptd_client.runtime import _torch
 
 T = TypeVar("T")
@@ -82,6 +84,18 @@ class Ranks:
             raise error
         rebuilt = rebuild(kind, f"rank {rank}: {message}")
         raise RankError(str(rebuilt)) if type(rebuilt) is CkptdError else rebuilt
+
+    @contextlib.contextmanager
+    def sharing(self) -> Iterator[Fetch]:
+        """Yields `fetch(names, read)`, which reads only what no rank has fetched yet, on any thread.
+
+        Every rank enters, but none waits for another.
+        """
+        if not self._rendezvous:
+            yield lambda names, read: read(names)
+            return
+        with contextlib.closing(self._rendezvous.sharing()) as shared:
+            yield shared.fetch
 
     def post(self, topic: str, words: str) -> list[str]:
         """All that any rank has said on a topic. Not collective."""

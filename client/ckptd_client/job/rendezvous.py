@@ -6,7 +6,6 @@ nodes that a cluster set up for NCCL alone may not allow.
 
 import contextlib
 import os
-import queue
 import secrets
 import struct
 import time
@@ -18,6 +17,8 @@ import msgspec
 
 from ckptd.errors import RankError, name_ranks
 from ckptd.system.threads import Worker
+from ckptd_client.job.errands import on_worker
+from ckptd_client.job.sharing import Sharing
 
 T = TypeVar("T")
 
@@ -48,6 +49,7 @@ class Rendezvous:
         """Keys to delete once the next round has ended."""
         self._broken: RankError | None = None
         self._closed = self._deaf = False
+        self._sharings = 0
         self._worker = Worker("ckptd-ranks")
         try:
             self._attend(self._open, _OPENING, 2 * timeout)
@@ -68,46 +70,32 @@ class Rendezvous:
 
         if not (self._broken or self._closed or self._deaf):
             try:
-                return self._within(min(self._timeout, _BRIEF), work)
+                return on_worker(self._worker, min(self._timeout, _BRIEF), work)
             except RuntimeError:
                 self._deaf = True
         return []
+
+    def sharing(self) -> Sharing:
+        self._sharings += 1
+        return Sharing(self._store, self._key(f"shared/{self._sharings}"), self._size, self._timeout, self._worker)
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
             with contextlib.suppress(RuntimeError):
-                self._within(min(self._timeout, _BRIEF) + 1, self._leave)
+                on_worker(self._worker, min(self._timeout, _BRIEF) + 1, self._leave)
             self._worker.close()
 
     def _attend(self, work: Callable[[], T], doing: str, patience: float) -> T:
         if not self._broken:
             try:
-                result, self._deaf = self._within(patience + min(patience, _BRIEF) + 1, work), False
+                result, self._deaf = on_worker(self._worker, patience + min(patience, _BRIEF) + 1, work), False
                 return result
             except (_Absent, RuntimeError) as error:
                 who = error if isinstance(error, _Absent) else "rank 0, whose node holds the rendezvous store,"
                 self._broken = RankError(f"{who} did not {doing} within {self._timeout:g} s, or has exited")
                 self._broken.__cause__ = error
         raise self._broken
-
-    def _within(self, seconds: float, work: Callable[[], T]) -> T:
-        outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
-
-        def attempt() -> None:
-            try:
-                outcome.put((work(), None))
-            except Exception as error:
-                outcome.put((None, error))
-
-        self._worker.submit(attempt)
-        try:
-            result, error = outcome.get(timeout=seconds)
-        except queue.Empty:
-            raise RuntimeError("the rendezvous store does not answer") from None
-        if error:
-            raise error
-        return result  # type: ignore[no-any-return]
 
     # On the worker's thread
 
