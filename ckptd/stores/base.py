@@ -81,6 +81,10 @@ class Store(ABC):
     def children(self, folder: str) -> list[str]:
         """The names of the objects and folders directly in `folder`, which is '' for the top."""
 
+    def some_children(self, folder: str, *, prefix: str = "", after: str = "") -> list[str]:
+        """Those that begin with `prefix` and sort behind `after`. Some stores can list just these."""
+        return [name for name in self.children(folder) if name > after and name.startswith(prefix)]
+
     @abstractmethod
     def walk(self, folder: str) -> dict[str, int]:
         """The key and size of each object below `folder`."""

@@ -154,3 +154,13 @@ def test_delete_and_drop_empty_take_only_what_they_are_given(store, storage):
     store.drop_empty("run")
     assert storage.listing() == ["run/2/part/c.0"]
     assert store.children("run") == ["2"]
+
+
+def test_a_listing_can_be_narrowed_by_prefix_and_start(store):
+    for key in ("a-1/x", "a-2/x", "a-2/y", "a-3", "b-1/x"):
+        store.write(f"run/{key}", b"")
+    assert sorted(store.some_children("run", prefix="a-")) == ["a-1", "a-2", "a-3"]
+    assert sorted(store.some_children("run", after="a-2")) == ["a-3", "b-1"]
+    assert sorted(store.some_children("run", prefix="a", after="a-1")) == ["a-2", "a-3"]
+    assert store.some_children("run", after="a.") == ["b-1"]
+    assert store.some_children("run", prefix="c") == store.some_children("absent", after="a") == []

@@ -21,7 +21,7 @@ class MemoryStore(Store):
     url, writers, readers, read_size = "memory:", 2, 2, 4 << 20
 
     def __init__(self, objects=()):
-        self.objects, self.requests, self.bytes_read = {}, Counter(), 0
+        self.objects, self.requests, self.bytes_read, self.names_listed = {}, Counter(), 0, 0
         self._names = defaultdict(set)
         self._lock = threading.RLock()
         for key, data in dict(objects).items():
@@ -60,9 +60,17 @@ class MemoryStore(Store):
         return None
 
     def children(self, folder):
+        return self._list(folder, "", "")
+
+    def some_children(self, folder, *, prefix="", after=""):
+        return self._list(folder, prefix, after)
+
+    def _list(self, folder, prefix, after):
         with self._lock:
-            self.requests["LIST"] += 1 + len(self._names[folder]) // PAGE_KEYS
-            return sorted(self._names[folder])
+            names = sorted(name for name in self._names[folder] if name > after and name.startswith(prefix))
+            self.requests["LIST"] += 1 + len(names) // PAGE_KEYS
+            self.names_listed += len(names)
+            return names
 
     def walk(self, folder):
         with self._lock:
@@ -89,7 +97,7 @@ class Interleaved(MemoryStore):
     meanwhile = at = None
 
     def __getattribute__(self, name):
-        if name in ("read", "publish", "children", "walk", "delete") and self.at is not None:
+        if name in ("read", "publish", "children", "some_children", "walk", "delete") and self.at is not None:
             self.at -= 1
             if self.at < 0:
                 self.at = None

@@ -118,12 +118,16 @@ class S3Store(Store):
         return self._run("copy to", key, request)
 
     def children(self, folder: str) -> list[str]:
+        return self.some_children(folder)
+
+    def some_children(self, folder: str, *, prefix: str = "", after: str = "") -> list[str]:
         names: set[str] = set()
-        for page in self._list(folder, Delimiter="/"):
+        start = {"StartAfter": self._folder(folder) + after} if after else {}
+        for page in self._list(folder, Prefix=self._folder(folder) + prefix, Delimiter="/", **start):
             keys = [entry["Key"] for entry in page.get("Contents", ())]
             keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
             names.update(key.removeprefix(self._folder(folder)).removesuffix("/") for key in keys)
-        return sorted(names - {""})
+        return sorted(name for name in names if name > after)
 
     def walk(self, folder: str) -> dict[str, int]:
         return {
@@ -164,8 +168,9 @@ class S3Store(Store):
             raise
 
     def _list(self, folder: str, **options: str) -> Iterator[Any]:
+        options.setdefault("Prefix", self._folder(folder))
         while True:
-            page = self._run("list", folder, lambda s3, _: self._page(s3, Prefix=self._folder(folder), **options))
+            page = self._run("list", folder, lambda s3, _: self._page(s3, **options))
             yield page
             if not page["IsTruncated"]:
                 return
