@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import io
+import itertools
 import os
 import stat
 import threading
@@ -22,6 +23,8 @@ _RETRIES: dict[int | None, int] = {errno.ENOENT: 1, errno.ESTALE: 4}
 _DIRECT: int = getattr(os, "O_DIRECT", 0)
 _READ: int = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_NOFOLLOW", 0)
+_REMEMBERED = 4096
+_NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV)
 LINK = "is a symbolic link, and none is followed inside a run; put a copy of its target there (cp -L)"
 
 
@@ -55,6 +58,49 @@ class OpenFiles:
     def close(self) -> None:
         while self._by_thread:
             self._by_thread.popitem()[1][1].close()
+
+
+class Folders:
+    """Which of the folders that were written to are durable in their parents, so that many writers share one sync."""
+
+    def __init__(self) -> None:
+        self._clock = itertools.count(1)
+        self._seen: dict[str, int] = {}
+        """Since when each is known to exist."""
+        self._synced: dict[str, int] = {}
+        """When the last sync of each began."""
+        self._syncing = threading.Lock()
+
+    def make(self, chain: list[str]) -> None:
+        """Create `chain`, but never the root that it begins with.
+
+        If that has gone, so may its mount, and the bytes would land on some other disk.
+        """
+        if not os.path.isdir(chain[-1]):
+            for folder in chain[1:]:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(folder)
+                    self._seen.pop(folder, None)
+
+    def make_and_note(self, chain: list[str]) -> None:
+        self.make(chain)
+        if len(self._seen) > _REMEMBERED:
+            self._seen, self._synced = {}, {}
+        for folder in chain[1:]:
+            self._seen.setdefault(folder, next(self._clock))
+
+    def secure(self, chain: list[str]) -> None:
+        """Make the way to the last folder durable.
+
+        The way to one that was not written to is synced whole: another process may have made any of it anew.
+        """
+        with self._syncing:
+            known = chain[-1] in self._seen
+            for parent, folder in itertools.pairwise(chain):
+                began = next(self._clock)
+                if not known or self._synced.get(parent, 0) < self._seen.get(folder, began):
+                    sync(parent)
+                    self._synced[parent] = began
 
 
 def attempt(verb: str, path: str, work: Callable[[], T], absent: Callable[[], T] | None = None) -> T:
@@ -113,6 +159,19 @@ def write_file(path: str, data: Buffer, flags: int) -> str:
         return stamp_of(os.fstat(descriptor))
     finally:
         os.close(descriptor)
+
+
+def replace(draft: str, path: str) -> None:
+    try:
+        os.replace(draft, path)
+    except OSError as error:
+        if error.errno not in _NO_RENAME:
+            raise
+        raise OSError(
+            error.errno,
+            "this file system cannot rename, so a commit could be seen half-written. "
+            "If it is a mounted bucket, name the bucket itself, as in 's3://bucket/prefix'",
+        ) from error
 
 
 def sync(path: str) -> None:

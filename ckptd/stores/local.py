@@ -6,6 +6,7 @@ The store and its runs may be symbolic links. Inside a run none is followed, sin
 import contextlib
 import errno
 import functools
+import itertools
 import os
 import secrets
 import stat
@@ -31,6 +32,7 @@ class LocalStore(Store):
     def __init__(self, root: str, timeout: float | None = None, opened: files.OpenFiles | None = None) -> None:
         """`timeout` does not apply to `write` and `reuse`, which a slow disk may take any time over."""
         self.url, self._timeout, self._opened = root, timeout, opened or files.OpenFiles(keep=False)
+        self._folders = files.Folders()
 
     def prepare(self) -> None:
         def prepare(path: str) -> None:
@@ -76,7 +78,7 @@ class LocalStore(Store):
     def write(self, key: str, data: Buffer) -> str:
         def write() -> str:
             path = self._path(key)
-            self._make_folders(key)
+            self._folders.make_and_note(self._chain(key))
             if isinstance(data, memoryview):
                 stamp = files.direct_if_possible(lambda flags: files.write_file(path, data, flags))
             else:
@@ -88,14 +90,14 @@ class LocalStore(Store):
 
     def publish(self, key: str, data: bytes) -> None:
         def publish(path: str) -> None:
-            folders = self._make_folders(key)
+            self._folders.make(folders := self._chain(key))
             draft = f"{path}.{secrets.token_hex(4)}.tmp"
             try:
                 files.write_file(draft, data, 0)
+                self._folders.secure(folders)
                 # The subfolders that `write` made must be durable before the object that vouches for them.
-                for folder in folders:
-                    files.sync(folder)
-                os.replace(draft, path)
+                files.sync(folders[-1])
+                files.replace(draft, path)
             except OSError:
                 with contextlib.suppress(OSError):
                     os.unlink(draft)
@@ -110,7 +112,7 @@ class LocalStore(Store):
     def reuse(self, source: str, stamp: str, key: str) -> str | None:
         def link() -> str | None:
             path = self._path(key)
-            self._make_folders(key)
+            self._folders.make_and_note(self._chain(key))
             try:
                 os.link(os.path.join(self.url, source), path)
             except OSError:
@@ -175,19 +177,9 @@ class LocalStore(Store):
         tried = functools.partial(files.attempt, verb, path, lambda: work(self._path(key, enter=enter)), absent)
         return bounded(self._timeout, f"{verb} {path}", tried)
 
-    def _make_folders(self, key: str) -> list[str]:
-        """Create the folders that lead to `key`, and return them from the root down.
-
-        Never the root itself: if that has gone, so may its mount, and the bytes would land on some other disk.
-        """
-        folders = [self.url]
-        for name in key.split("/")[:-1]:
-            folders.append(os.path.join(folders[-1], name))
-        if not os.path.isdir(folders[-1]):
-            for folder in folders[1:]:
-                with contextlib.suppress(FileExistsError):
-                    os.mkdir(folder)
-        return folders
+    def _chain(self, key: str) -> list[str]:
+        """The folders that lead to `key`, from the root down."""
+        return list(itertools.accumulate(key.split("/")[:-1], os.path.join, initial=self.url))
 
     def _path(self, key: str, *, enter: bool = False) -> str:
         """The path of `key`, which no link leads to. With `enter`, it is not itself a link either."""

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import threading
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -161,6 +162,43 @@ def test_a_restore_from_a_mount_that_hangs_raises(mount):
         with node.hanging(r"read .*zarr\.json"), pytest.raises(StoreError, match=f"did not answer for {SHORT} s"):
             client.restore(state_at(0))
         assert resumed_step(client) == 1
+
+
+def test_a_mount_that_cannot_rename_is_refused_when_the_client_opens(mount, tmp_path):
+    with pytest.raises(StoreError, match=r"cannot rename.*s3://bucket/prefix"):
+        Client("run", store=mount(lacks=["rename", "link"]).path / "store")
+    assert files_below(tmp_path / "server") == {}
+
+
+def test_a_mount_without_hard_links_gets_unchanged_shards_again(mount, tmp_path):
+    with Client("run", store=mount(lacks=["link"]).path / "store") as client:
+        for _ in range(3):
+            client.save(state_at(1), step=1).wait()
+    assert whole_steps(str(tmp_path / "server/store")) == [1, 1, 1]
+
+
+def test_ranks_share_the_syncs_of_the_folders_above_their_own(tmp_path, monkeypatch):
+    def synced_by(snapshot, ranks):
+        synced.clear()
+        for rank in ranks:
+            store.write(f"run/{snapshot}/{rank}/array/c.0", b"x")
+        for rank in ranks:
+            store.publish(f"run/{snapshot}/{rank}/part", b"x")
+        return [synced[str(tmp_path / folder)] for folder in ("", "run", f"run/{snapshot}")]
+
+    store, synced = open_store(tmp_path), Counter()
+    monkeypatch.setattr(files, "sync", lambda path: synced.update([path]))
+    assert synced_by(1, range(8)) == [1, 1, 1]
+    assert synced_by(2, range(8)) == [0, 1, 1]
+    assert synced_by(2, [8]) == [0, 0, 1], "a folder that came after the sync needs another"
+    shutil.rmtree(tmp_path / "run")
+    assert synced_by(2, range(8)) == [1, 1, 1]
+
+    # Another process makes the run anew, and dies before it has synced. A launch then begins.
+    shutil.rmtree(tmp_path / "run")
+    (tmp_path / "run/.launches").mkdir(parents=True)
+    store.publish("run/.launches/marker", b"")
+    assert (synced[str(tmp_path)], synced[str(tmp_path / "run")]) == (2, 2)
 
 
 def test_links_in_a_run_are_neither_read_nor_deleted_through(tmp_path, store, folders):

@@ -2,7 +2,7 @@
 
 Each mount is a node, and a plain folder is the server. A node trusts the names that it has found or missed in a folder,
 and the attributes that it has seen, until it opens that folder or file. What another node has deleted is stale. A
-folder cannot be synced.
+folder cannot be synced. A mount may also lack calls, as that of a bucket lacks `rename` and `link`.
 """
 
 import contextlib
@@ -18,10 +18,11 @@ import pytest
 
 
 class Mount:
-    def __init__(self, server, path):
+    def __init__(self, server, path, lacks):
         self.path, self._hang = path, Path(f"{path}.hang")
         path.mkdir()
-        self._process = subprocess.Popen([sys.executable, __file__, server, path], stderr=subprocess.PIPE, text=True)
+        command = [sys.executable, __file__, server, path, *lacks]
+        self._process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         while not os.path.ismount(path):
             if self._process.poll() is not None:
                 said = self._process.communicate()[1]
@@ -51,8 +52,8 @@ def mount(tmp_path):
     mounts = []
     (tmp_path / "server").mkdir()
 
-    def another():
-        mounts.append(Mount(tmp_path / "server", tmp_path / f"node-{len(mounts)}"))
+    def another(lacks=()):
+        mounts.append(Mount(tmp_path / "server", tmp_path / f"node-{len(mounts)}", lacks))
         return mounts[-1]
 
     yield another
@@ -172,6 +173,8 @@ class Node:
 if __name__ == "__main__":
     import mfusepy
 
-    server, path = sys.argv[1:]
+    server, path, *lacks = sys.argv[1:]
+    for call in lacks:
+        delattr(Node, call)
     options = {"attr_timeout": 0, "entry_timeout": 0, "negative_timeout": 0, "use_ino": True, "hard_remove": True}
     mfusepy.FUSE(Node(server, Path(f"{path}.hang")), path, foreground=True, **options)
