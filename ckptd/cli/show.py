@@ -81,7 +81,8 @@ def _as_json(catalog: "Catalog", found: "list[Entry]") -> dict[str, object]:
 
 def _print_heading(catalog: "Catalog") -> None:
     snapshot, parts = catalog.snapshot, len(catalog.parts)
-    devices = {t.device.partition(":")[0] for rank in range(parts) for t in catalog.table(rank).tensors.values()}
+    structures = {catalog.layout(part.rank).structure for part in catalog.parts}
+    devices = {tensor.device.partition(":")[0] for each in structures for tensor in each.tensors.values()}
     topology = counted(snapshot.world_size, "rank") + f", {', '.join(sorted(devices))}" * bool(devices)
     compressed = any(array.lengths for part in catalog.parts for array in part.arrays.values())
     facts = [

@@ -118,15 +118,17 @@ class Launch:
         """The session's part of a save, which begins with the first call."""
         if count in session.writers:
             return session.writers[count]
-        folder = keys.part_folder(self.run, self._stored.id(count), session.rank)
-        writer = session.writers[count] = PartWriter(self._resources, folder, session.rank, self._writer_changed)
+        save, id = self.saves.get(count) or Save(count), self._stored.id(count)
+        shared = save.shared if self.parts > 1 else None
+        writer = PartWriter(self._resources, self.run, id, session.rank, shared, self._writer_changed)
+        session.writers[count] = writer
         session.saves = max(session.saves, count)
         if count <= self._resolved:
             writer.fail(f"rank {session.rank} came too late: this save, or a later one of the job, had already ended")
             self.outcomes.setdefault(count, pb.Outcome(save=count, failure=writer.failure))
             session.wake()
         else:
-            self.saves.setdefault(count, Save(count)).writers[session.rank] = writer
+            self.saves.setdefault(count, save).writers[session.rank] = writer
         # Two saves back, so that one damaged file cannot take both of the newest snapshots.
         between, earlier = session.writers.get(count - 1), session.writers.get(count - 2)
         if earlier and between and not between.failure:

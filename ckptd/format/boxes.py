@@ -64,11 +64,9 @@ def tiles(boxes: Sequence[Box], whole: Box) -> bool:
         return False
     if len(boxes) < 2:
         return True
-    if not whole.shape:
-        return False
-    if all(box.shape[1:] == whole.shape[1:] for box in boxes):
-        rows = sorted((box.start[0], box.shape[0]) for box in boxes)
-        return all(start + length == after for (start, length), (after, _) in itertools.pairwise(rows))
+    spans = sorted((box.span(whole), box.size) for box in boxes)
+    if all(end - begin == size for (begin, end), size in spans):
+        return all(before[1] == after[0] for (before, _), (after, _) in itertools.pairwise(spans))
     import numpy as np  # only here, since listing snapshots needs none, and it is slow to import
 
     starts = np.array([box.start for box in boxes])

@@ -20,10 +20,10 @@ ID = re.compile(LAUNCH.pattern + r"-([0-9]{6,12})")
 REPORT = re.compile(rf"(?P<id>{ID.pattern})\.(?P<number>[0-9]{{1,9}})-[0-9a-f]{{8}}\.json")
 FAILURE = re.compile(r"(?P<scope>save|from)-(?P<count>[0-9]{1,12})\.rank-[0-9]{1,5}\.json")
 _OWN_OBJECT = re.compile(
-    r"((rank-[0-9]{5}/)?zarr\.json|\.deleting)(\.[0-9a-f]{8}\.tmp)?"
+    r"((rank-[0-9]{5}/|shared-[0-9a-f]{32}/)?zarr\.json|\.deleting)(\.[0-9a-f]{8}\.tmp)?"
     r"|rank-[0-9]{5}/(?P<dtype>\w+)/(zarr\.json|c\.[0-9]+)"
 )
-_PART_OR_SHARD = re.compile(r"rank-[0-9]{5}/(zarr\.json|\w+/c\.[0-9]+)")
+_COUNTED = re.compile(r"rank-[0-9]{5}/(zarr\.json|\w+/c\.[0-9]+)|shared-[0-9a-f]{32}/zarr\.json")
 
 
 def is_name(name: object) -> bool:
@@ -153,6 +153,10 @@ def part_key(run: str, snapshot: str, rank: int) -> str:
     return f"{part_folder(run, snapshot, rank)}/{ZARR_JSON}"
 
 
+def shared_key(run: str, snapshot: str, digest: str) -> str:
+    return under(run, snapshot, f"shared-{digest}", ZARR_JSON)
+
+
 def array_key(part: str, dtype: str) -> str:
     return f"{part}/{dtype}/{ZARR_JSON}"
 
@@ -167,9 +171,9 @@ def is_snapshot_object(key: str) -> bool:
     return match is not None and (match["dtype"] is None or match["dtype"] in DTYPES)
 
 
-def is_part_or_shard(key: str) -> bool:
+def is_counted(key: str) -> bool:
     """Whether a commit's `bytes` count `key`, which lies in a snapshot's folder."""
-    return bool(_PART_OR_SHARD.fullmatch(key.split("/", 2)[2]))
+    return bool(_COUNTED.fullmatch(key.split("/", 2)[2]))
 
 
 def failure_key(run: str, launch: str, count: int, rank: int, *, onward: bool) -> str:

@@ -4,6 +4,10 @@ TENSORS = 1_000_000
 """In one part."""
 METADATA_BYTES = 256 << 20
 """Of one part: its tensor table and all its values."""
+DOCUMENT_BYTES = 2 * METADATA_BYTES
+"""The same, with the digests that the daemon adds."""
+GROUPS = 1024
+"""The sets of ranks with which one rank shares tensors."""
 COMMIT_BYTES = 16 << 20
 NESTING = 64
 DIMENSIONS = 32

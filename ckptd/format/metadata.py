@@ -1,11 +1,9 @@
 """The JSON documents of a snapshot. Each carries a digest of itself, and is trusted only after it has been checked."""
 
-import functools
-import itertools
 import math
 import numbers
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -16,17 +14,15 @@ from ckptd.errors import DamageError, UnsupportedError, UsageError
 from ckptd.format import keys, limits
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
+from ckptd.format.meshes import Mesh, Rank, Runs
 from ckptd.format.shard import Array, Count, Digest, digest
 
 T = TypeVar("T")
 
-VERSION = 1
-_GROUPS = 1024
+VERSION = 2
 
 Dimensions = Annotated[tuple[Count, ...], Meta(max_length=limits.DIMENSIONS)]
-Rank = Annotated[int, Meta(ge=0, lt=limits.RANKS)]
-Run = tuple[Rank, Rank, Annotated[int, Meta(ge=1)]]
-"""Evenly spaced ranks: the first, the last and the step."""
+Groups = Annotated[list[Runs], Meta(max_length=limits.GROUPS)]
 Metrics = dict[str, Annotated[int, Meta(ge=-(2**53), le=2**53)] | float | Literal["NaN", "Infinity", "-Infinity"]]
 Health = Literal["vital", "watched"] | None
 """A NaN makes its snapshot unhealthy if the tensor is vital, or is watched and has once been without."""
@@ -37,7 +33,7 @@ class Piece(Struct, omit_defaults=True, gc=False):
     """A box of a tensor, stored in row-major order."""
 
     offset: Count
-    """In elements, from the start of the part's array of that dtype."""
+    """In elements, from the end of the rows in the part's array of that dtype."""
     start: Dimensions | None = None
     shape: Dimensions | None = None
     """Both are absent when the piece is the whole tensor."""
@@ -47,9 +43,10 @@ class Tensor(Struct, omit_defaults=True, gc=False):
     dtype: str
     shape: Dimensions
     pieces: tuple[Piece, ...] = ()
-    """What this part adds to its group's copy."""
+    """What this part adds to its group's copy, unless a row's rule says that."""
+    row: Count | None = None
     group: Count = 0
-    """An index into the table's groups."""
+    """Indices into the table's rows and the part's groups."""
     role: Literal["buffer", "trainable"] | None = None
     device: str = "cpu"
     own: tuple[Piece, ...] = ()
@@ -65,38 +62,22 @@ class Tensor(Struct, omit_defaults=True, gc=False):
         return Box.whole(self.shape) if piece.start is None or piece.shape is None else Box(piece.start, piece.shape)
 
 
-class Table(Struct, dict=True):
-    runs: Annotated[list[tuple[Run, ...]], Meta(max_length=_GROUPS)] = msgspec.field(name="groups")
-    """The groups. Spelled out in every part, they would grow with the square of the ranks."""
+class Rule(Struct):
+    """How a group divides the tensors of a row."""
+
+    mesh: Mesh
+    shares: Count
+    """Among how many of the replicas, from the first on, their boxes are shared out. With 0, each stores them whole."""
+
+
+class Table(Struct, omit_defaults=True):
+    """It names no rank, so that all those with the same state have the same table."""
+
     tensors: Annotated[dict[str, Tensor], Meta(max_length=limits.TENSORS)]
+    rows: Annotated[list[Rule], Meta(max_length=limits.TENSORS)] = []
+    groups: Groups = []
     sampled: dict[str, str] = {}
-    """The replicated tensors that have a fingerprint, each with a label that the holders of the same box share."""
-
-    @classmethod
-    def of(cls, groups: Collection[Sequence[int]], tensors: dict[str, Tensor], sampled: dict[str, str]) -> "Table":
-        if len(groups) > _GROUPS:
-            raise UnsupportedError(f"a rank may share tensors with {_GROUPS} different sets of ranks at most")
-        return cls([tuple(_as_runs(group)) for group in groups], tensors, sampled)
-
-    @functools.cached_property
-    def groups(self) -> list[tuple[int, ...]]:
-        """Sets of ranks, in rising order, whose pieces together make one copy of a tensor."""
-        return [_ranks_in(runs) for runs in self.runs]
-
-
-def _as_runs(ranks: Sequence[int]) -> list[Run]:
-    runs: list[Run] = []
-    for rank in ranks:
-        if runs and (runs[-1][0] == runs[-1][1] or rank - runs[-1][1] == runs[-1][2]):
-            runs[-1] = runs[-1][0], rank, rank - runs[-1][1]
-        else:
-            runs.append((rank, rank, 1))
-    return runs
-
-
-@functools.lru_cache(64)
-def _ranks_in(runs: tuple[Run, ...]) -> tuple[int, ...]:
-    return tuple(rank for first, last, step in runs for rank in range(first, last + 1, step))
+    """Version 1 has these two: the part's groups, and the first replica of each replicated tensor."""
 
 
 class Item(Struct, omit_defaults=True):
@@ -111,7 +92,7 @@ class Item(Struct, omit_defaults=True):
 
 
 class Part(Struct):
-    """What one rank contributes. The large fields stay unparsed until a reader needs them."""
+    """What one rank contributes. A `Raw` field is parsed only when needed, and may refer to a shared document."""
 
     rank: Rank
     step: Count
@@ -119,8 +100,12 @@ class Part(Struct):
     table: Raw
     items: dict[str, Item]
     rng: Raw
-    fingerprints: bytes = b""
-    """Eight bytes for each name in the table's `sampled`."""
+    groups: Groups = []
+    """Sets of ranks, in the order of their mesh, whose pieces together make one copy of a tensor."""
+    fingerprints: Raw = Raw(b'""')
+    """Eight bytes for each tensor of the rows that have replicas."""
+    shared: dict[Digest, Count] = {}
+    """The size of each shared document that the part refers to."""
     nan: list[str] = []
     watched_nan: list[str] = []
     """The vital and the watched tensors that hold a NaN."""
@@ -128,6 +113,13 @@ class Part(Struct):
     @property
     def stored_bytes(self) -> int:
         return sum(array.stored_bytes for array in self.arrays.values())
+
+
+class Indexed(Struct):
+    """Several parts, whose digests are in a shared document."""
+
+    count: Annotated[int, Meta(ge=1, le=limits.RANKS)]
+    index: Digest
 
 
 class Commit(Struct, kw_only=True):
@@ -143,13 +135,19 @@ class Commit(Struct, kw_only=True):
     """The snapshot that the launch last restored."""
     best: Annotated[str, Meta(pattern=r"(?s)\A.+:(min|max)\Z")] | None = None
     world_size: Count
-    parts: Annotated[list[Digest], Meta(min_length=1, max_length=limits.RANKS)]
+    parts: Annotated[list[Digest], Meta(min_length=1, max_length=limits.RANKS)] | Indexed
     bytes: Count
     nan: list[str] = []
     tolerated_nan: list[str] = []
     drifted: list[str] = []
     unbroken_since: Count = 0
     """Every save of the launch from this count to this snapshot's was committed."""
+    needs: list[str] = []
+    """Later additions to the format that a reader of the parts must know. There are none yet."""
+
+    @property
+    def part_count(self) -> int:
+        return self.parts.count if isinstance(self.parts, Indexed) else len(self.parts)
 
 
 class Failure(Struct):
@@ -179,8 +177,10 @@ def unseal(data: bytes, kind: type[T], where: str, *, group: bool = False) -> T:
     body = memoryview(data)[match.end() : -len(tail)]
     if digest(body) != match[1].decode():
         raise DamageError(f"{where} does not match its digest")
-    if kind is Commit and (version := parse(body, _Versioned, where).version) != VERSION:
-        raise UnsupportedError(f"{where} has format version {version}, and this ckptd reads {VERSION}; upgrade ckptd")
+    if kind is Commit and (version := parse(body, _Versioned, where).version) not in (1, VERSION):
+        raise UnsupportedError(
+            f"{where} has format version {version}, and this ckptd reads up to {VERSION}; upgrade ckptd"
+        )
     return parse(body, kind, where)
 
 
@@ -200,64 +200,6 @@ def parse_part(data: bytes, rank: int, where: str) -> Part:
         if dtype not in DTYPES or array.nbytes % DTYPES[dtype].size or len(counts) > 1:
             raise DamageError(f"{where} describes an impossible array {dtype!r:.40}")
     return part
-
-
-def parse_table(part: Part, parts: int, where: str) -> Table:
-    """A part's tensor table, in which every piece lies inside its tensor and its array, and claims no more bytes
-    than are stored."""
-    table: Table = parse(part.table, Table, where)
-    if not all(_is_group(runs, part.rank, parts) for runs in table.runs):
-        raise DamageError(f"{where} names ranks that have no part")
-    lengths = dict.fromkeys(DTYPES, 0) | {name: a.nbytes // DTYPES[name].size for name, a in part.arrays.items()}
-    unclaimed = lengths.copy()
-    for name, tensor in table.tensors.items():
-        sound = tensor.dtype in lengths and tensor.group < len(table.runs)
-        if 0 in tensor.shape:
-            sound &= math.prod(filter(None, tensor.shape)) <= 2**53
-        for piece in tensor.pieces + tensor.own if sound else ():
-            whole = piece.start is None and piece.shape is None
-            size = math.prod(tensor.shape if whole else piece.shape or ())
-            unclaimed[tensor.dtype] -= size
-            sound &= size > 0 and unclaimed[tensor.dtype] >= 0 and piece.offset + size <= lengths[tensor.dtype]
-            sound &= whole or _lies_within(piece, tensor.shape)
-        if tensor.strides or tensor.base:
-            sound &= len(tensor.strides) in (0, len(tensor.shape)) and _is_sound_view(tensor, table)
-        if not sound:
-            raise DamageError(f"{where} describes an impossible tensor {name!r:.200}")
-    return table
-
-
-def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements of memory lie from a tensor's first to its last."""
-    if not strides or 0 in shape:
-        return math.prod(shape)
-    return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-
-
-def _is_sound_view(tensor: Tensor, table: Table) -> bool:
-    base = table.tensors.get(tensor.base)
-    return not tensor.base or (
-        base is not None
-        and (base.dtype, base.strides, base.base) == (tensor.dtype, (), "")
-        and tensor.base_offset + extent(tensor.shape, tensor.strides) <= math.prod(base.shape)
-    )
-
-
-def _is_group(runs: tuple[Run, ...], rank: int, parts: int) -> bool:
-    return (
-        all(first <= last < parts for first, last, _ in runs)
-        and all(earlier[1] < later[0] for earlier, later in itertools.pairwise(runs))
-        and any(rank in range(first, last + 1, step) for first, last, step in runs)
-    )
-
-
-def _lies_within(piece: Piece, shape: tuple[int, ...]) -> bool:
-    return (
-        piece.start is not None
-        and piece.shape is not None
-        and len(piece.start) == len(piece.shape) == len(shape)
-        and all(a + n <= m for a, n, m in zip(piece.start, piece.shape, shape, strict=True))
-    )
 
 
 def store_metrics(metrics: Mapping[str, Any]) -> Metrics:

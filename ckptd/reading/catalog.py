@@ -1,5 +1,6 @@
 """What a snapshot holds, and whose copy of each thing a reader gets."""
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,12 +18,18 @@ from ckptd.errors import (
 )
 from ckptd.format import keys
 from ckptd.format.boxes import Box, tiles
-from ckptd.format.metadata import Item, Part, Piece, Table, Tensor, parse, parse_part, parse_table
+from ckptd.format.layout import Layout, Stored
+from ckptd.format.meshes import lowest, rank_set
+from ckptd.format.metadata import Item, Tensor, parse
+from ckptd.format.shared import reference_in
 from ckptd.format.values import Node, tag_of
 from ckptd.repository import Repository
+from ckptd.repository.parts import Parts
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Location, open_store
 from ckptd.system.memory import Buffers
+
+NOBODY = frozenset[int]()
 
 
 class Held(NamedTuple):
@@ -31,6 +38,10 @@ class Held(NamedTuple):
     path: str
     versions: list[tuple[Node, frozenset[int]]]
     replicated: bool = False
+
+    @property
+    def ranks(self) -> frozenset[int]:
+        return _union(*(ranks for _, ranks in self.versions))
 
     def has(self, rank: int | None) -> bool:
         return any(rank in holders for _, holders in self.versions)
@@ -76,19 +87,14 @@ class Catalog:
     """
 
     def __init__(
-        self,
-        repository: Repository,
-        snapshot: Snapshot,
-        rank: int | None = None,
-        documents: Sequence[bytes] | None = None,
+        self, repository: Repository, snapshot: Snapshot, rank: int | None = None, parts: Parts | None = None
     ) -> None:
         self.repository, self.snapshot, self.rank = repository, snapshot, rank
-        if documents is None:
-            documents = repository.each(lambda r: repository.read_part(snapshot, r), range(len(snapshot.commit.parts)))
-        self.parts: list[Part] = [parse_part(data, r, self._where(r)) for r, data in enumerate(documents)]
-        self.items: dict[str, Item] = {}
-        for part in self.parts if rank is None else [self.parts[rank], *self.parts]:
-            self.items |= {name: item for name, item in part.items.items() if name not in self.items}
+        self.parts = parts or Parts(repository, snapshot)
+        self.layout = self.parts.layout
+        self.items: dict[str, Item] = {} if rank is None else dict(self.parts[rank].items)
+        """For what they are. Their values come from `item`."""
+        self.items |= {name: each.item for name, each in self.parts.index.items.items() if name not in self.items}
         self.must_match: list[tuple[str, list[Source]]] = []
         """Tensors that must be equal, each list with the error to give if they are not."""
         self._borrowed: dict[str, int] = {}
@@ -96,8 +102,7 @@ class Catalog:
         self._overruled: dict[str, int] = {}
         """The same, for values that were declared replicated and were not."""
         self._drifted = frozenset(snapshot.commit.drifted)
-        self._drifted_sources: dict[str, Source] = {}
-        self._tables: dict[int, Table] = {}
+        self._drifted_read: dict[str, None] = {}
         self.buffers = Buffers(repository.store.read_size)
         """Shared by all readings of the snapshot."""
 
@@ -105,24 +110,23 @@ class Catalog:
     def open(cls, ref: str, store: Location, rank: int | None = None) -> "Catalog":
         """For a reader that is no part of a job."""
         repository, snapshot = find(ref, store)
-        if rank is not None and rank not in range(len(snapshot.commit.parts)):
-            raise UsageError(f"{snapshot} has no rank {rank!r}; it has {len(snapshot.commit.parts)}")
+        if rank is not None and rank not in range(snapshot.commit.part_count):
+            raise UsageError(f"{snapshot} has no rank {rank!r}; it has {snapshot.commit.part_count}")
         return cls(repository, snapshot, rank)
 
-    def table(self, rank: int) -> Table:
-        if rank not in self._tables:
-            self._tables[rank] = parse_table(self.parts[rank], len(self.parts), self._where(rank))
-        return self._tables[rank]
-
-    def item(self, name: str) -> Held:
-        holders: dict[bytes, list[int]] = {}
-        for part in self.parts:
-            if name in part.items:
-                holders.setdefault(bytes(part.items[name].value), []).append(part.rank)
-        if not holders:
+    def item(self, name: str, *, own: bool = False) -> Held:
+        """With `own`, a reader that saved the item itself is spared the other ranks' versions."""
+        if not (holders := self.parts.index.items.get(name)):
             raise NotFoundError(f"{self.snapshot} has no item {name!r}; it has {some(self.items)}")
-        versions = [(parse(raw, object, self._where(ranks[0])), frozenset(ranks)) for raw, ranks in holders.items()]
-        return Held(name, versions, self.items[name].replicated)
+        mine = self.rank if self.rank in rank_set(holders.ranks) else None
+        sets = [holders.version_of(mine)] if own and mine is not None else holders.versions()
+        self.parts.load(ranks := [mine if mine is not None and mine in each else lowest(each) for each in sets])
+        parts, documents = [self.parts[rank] for rank in ranks], self.parts.documents
+        if lacking := [part.rank for part in parts if name not in part.items]:
+            raise DamageError(f"{documents.where(lacking[0])} lacks an item {name!r:.200} that the index gives it")
+        documents.read_shared(reference_in(part.items[name].value) for part in parts)
+        trees = [parse(documents.field(p, p.items[name].value), object, documents.where(p.rank)) for p in parts]
+        return Held(name, list(zip(trees, sets, strict=True)), self.items[name].replicated)
 
     def pick(self, held: Held) -> tuple[Node, frozenset[int]]:
         """The tree that this reader gets, and the ranks that hold the same."""
@@ -131,62 +135,60 @@ class Catalog:
                 if self.rank in version[1]:
                     return version
             if len({msgspec.json.encode(node, order="sorted") for node, _ in held.versions}) == 1:
-                return held.versions[0][0], frozenset().union(*(ranks for _, ranks in held.versions))
+                return held.versions[0][0], held.ranks
             if not held.replicated:
                 raise DisagreementError(self.disagreement(held.path, [min(ranks) for _, ranks in held.versions]))
             self._overruled[held.path] = min(held.versions[0][1])
         return held.versions[0]
 
-    def source(self, name: str, holders: frozenset[int], sharers: Collection[int] = ()) -> Source:
+    def source(self, name: str, holders: frozenset[int], sharers: frozenset[int] = NOBODY) -> Source:
         """The copy of a tensor that this reader gets. `sharers` are the ranks that will hold one copy together."""
         own = self.rank in holders
-        source = self.source_in(name, self.rank if own and self.rank is not None else min(holders))
+        source = self.source_in(name, self.rank if own and self.rank is not None else lowest(holders))
         if name in self._drifted:
-            self._drifted_sources[name] = source
+            self._drifted_read[name] = None
         if len(holders) == 1 or (own and not sharers):
             return source
-        rivals = (holders.intersection(sharers) if own else holders).difference(self.group(source))
-        if rivals and source.tensor.role == "buffer":
-            self._borrowed[name.partition("/")[0]] = min(holders)
-            return self.source_in(name, min(holders))
-        copies = [source]
-        while rivals:
-            copies.append(self.source_in(name, min(rivals)))
-            rivals = rivals.difference(self.group(copies[-1]))
-        if len(copies) > 1:
-            self.must_match.append((self.disagreement(name, [copy.rank for copy in copies]), copies))
+        if not (rivals := _outside(self.group(source), holders, sharers if own else holders)):
+            return source
+        if source.tensor.role == "buffer":
+            self._borrowed[name.partition("/")[0]] = lowest(holders)
+            return self.source_in(name, lowest(holders))
+        self.parts.load(rivals)
+        copies, covered = [source], set[int]()
+        for rank in (rank for rank in rivals if rank not in covered):
+            copies.append(self.source_in(name, rank))
+            covered |= self.group(copies[-1])
+        self.must_match.append((self.disagreement(name, [copy.rank for copy in copies]), copies))
         return source
 
     def source_in(self, name: str, rank: int) -> Source:
-        tensor = self.table(rank).tensors.get(name)
+        tensor = self.layout(rank).tensors.get(name)
         if tensor is None:
-            raise DamageError(f"{self._where(rank)} refers to a tensor {name!r:.200} that it does not list")
+            where = self.parts.documents.where(rank)
+            raise DamageError(f"{where} refers to a tensor {name!r:.200} that it does not list")
         return Source(name, tensor, rank)
 
-    def group(self, source: Source) -> tuple[int, ...]:
-        return self.table(source.rank).groups[source.tensor.group]
+    def group(self, source: Source) -> frozenset[int]:
+        return self.layout(source.rank).group(source.name)
 
-    def is_one_piece(self, source: Source, box: Box | None = None) -> bool:
-        """Whether the reader gets the only piece in its source's table, and that is the box or the whole tensor."""
-        tensor, pieces = source.tensor, source.tensor.pieces
-        alone = len(pieces) == 1 and not tensor.own
-        return alone and (tensor.box(pieces[0]) == box if box else pieces[0].shape is None)
+    def is_one_piece(self, source: Source) -> bool:
+        """Whether the reader gets the only piece that its source's table lists, and that is the whole tensor."""
+        pieces = source.tensor.pieces
+        return len(pieces) == 1 and pieces[0].shape is None and not source.tensor.own
 
     def locate(self, source: Source, box: Box) -> list[Located]:
         """The stored pieces that together hold a box of a tensor."""
-        name, tensor, rank = source
-        if self.is_one_piece(source, box):
-            return [Located(rank, tensor.pieces[0].offset, box, box)]
-        for candidates in self._piece_sets(source):
+        for candidates in self._piece_sets(source, box):
             found = [
-                Located(holder, piece.offset, tensor.box(piece), wanted)
+                Located(holder, offset, piece, wanted)
                 for holder, pieces in candidates
-                for piece in pieces
-                if (wanted := tensor.box(piece).meet(box)) is not None
+                for offset, piece in pieces
+                if (wanted := box if piece == box else piece.meet(box)) is not None
             ]
             if tiles([located.wanted for located in found], box):
                 return found
-        raise DamageError(f"the pieces of {printable(name)} in {self.snapshot} do not make it whole")
+        raise DamageError(f"the pieces of {printable(source.name)} in {self.snapshot} do not make it whole")
 
     def disagreement(self, path: str, ranks: Collection[int]) -> str:
         return (
@@ -205,39 +207,34 @@ class Catalog:
             f"{printable(path)} was saved as Replicated but differs between ranks, and all get that of rank {rank}"
             for path, rank in self._overruled.items()
         ]
-        mixed = dict.fromkeys(name for name, source in self._drifted_sources.items() if self._is_mixed(source))
+        mixed = dict.fromkeys(name for name in self.parts.index.mixed if name in self._drifted_read)
         if mixed:
             notes.append(
                 f"the resume is not exact: replicas of {some(mixed)} had drifted apart, and this snapshot has one "
                 "copy for all of them, of which each rank wrote a share"
             )
-        if self.rank is None and (apart := [name for name in self._drifted_sources if name not in mixed]):
+        if self.rank is None and (apart := [name for name in self._drifted_read if name not in mixed]):
             notes.append(f"the replicas each saved their own {some(apart)}, and all get the first replica's")
         return notes
 
-    def _is_mixed(self, source: Source) -> bool:
-        """Whether some holder of a drifted tensor saved only its share, not yet knowing of the drift."""
-        replicas: dict[str, list[Tensor]] = {}
-        for table in map(self.table, self.group(source)):
-            if source.name in table.sampled and source.name in table.tensors:
-                replicas.setdefault(table.sampled[source.name], []).append(table.tensors[source.name])
-        return any(any(t.pieces for t in same) and not all(t.own for t in same) for same in replicas.values())
-
-    def _piece_sets(self, source: Source) -> Iterator[list[tuple[int, Sequence[Piece]]]]:
-        """Where to look, nearest first: the other parts' tables are parsed only if they are needed."""
+    def _piece_sets(self, source: Source, box: Box) -> Iterator[list[tuple[int, list[Stored]]]]:
+        """Where to look, nearest first: other parts are read only if they are needed."""
         name, tensor, rank = source
+        layout = self.layout(rank)
         if tensor.own:
-            yield [(rank, tensor.own)]
+            yield [(rank, layout.own(name))]
         if name in self._drifted:  # the first replica of each shard, so that all readers get one coherent copy
-            first = [holder for holder in self.group(source) if self.table(holder).sampled.get(name) == str(holder)]
-            copies = [self.source_in(name, holder) for holder in first]
-            yield [(copy.rank, copy.tensor.own) for copy in copies if _alike(copy.tensor, tensor)]
-        yield [(rank, tensor.pieces)]
-        shared = [(holder, self.table(holder).tensors.get(name)) for holder in self.group(source)]
-        yield [(holder, other.pieces) for holder, other in shared if other and other.pieces and _alike(other, tensor)]
+            first = self._alike(source, layout.replicas(name, box, 1))
+            yield [(each.rank, each.own(name)) for each in first if _is_first_replica(each, name)]
+        yield [(rank, layout.pieces(name))]
+        if not self.parts.have(holders := layout.holders(name, box)):
+            self.parts.load(layout.replicas(name, box))  # at once, since the rest of the row will want the others
+        yield [(each.rank, each.pieces(name)) for each in self._alike(source, holders)]
 
-    def _where(self, rank: int) -> str:
-        return self.repository.where(keys.part_key(self.snapshot.run, self.snapshot.id, rank))
+    def _alike(self, source: Source, ranks: Sequence[int]) -> list[Layout]:
+        self.parts.load(ranks)
+        found = [(layout, layout.tensors.get(source.name)) for layout in map(self.layout, ranks)]
+        return [each for each, t in found if t and (t.dtype, t.shape) == (source.tensor.dtype, source.tensor.shape)]
 
 
 def find(ref: str, store: Location) -> tuple[Repository, Snapshot]:
@@ -251,13 +248,27 @@ def names_in(node: Node) -> dict[str, Node] | None:
     return inner if type(inner) is dict else None
 
 
-def _alike(one: Tensor, other: Tensor) -> bool:
-    return (one.dtype, one.shape) == (other.dtype, other.shape)
+def _is_first_replica(layout: Layout, name: str) -> bool:
+    """Version 1 has no rule to say so beforehand."""
+    return layout.tensors[name].row is not None or layout.structure.table.sampled.get(name) == str(layout.rank)
 
 
 def _distinct(versions: list[tuple[Node, frozenset[int]]]) -> list[tuple[Node, frozenset[int]]]:
     # By their JSON, because 1, 1.0 and True are equal in Python.
-    merged: dict[bytes, tuple[Node, set[int]]] = {}
+    merged: dict[bytes, tuple[Node, list[frozenset[int]]]] = {}
     for node, holders in versions:
-        merged.setdefault(msgspec.json.encode(node), (node, set()))[1].update(holders)
-    return [(node, frozenset(holders)) for node, holders in merged.values()]
+        merged.setdefault(msgspec.json.encode(node), (node, []))[1].append(holders)
+    return [(node, _union(*holders)) for node, holders in merged.values()]
+
+
+# Thousands of tensors ask these about the same few sets, each of which may have thousands of ranks.
+
+
+@functools.lru_cache(64)
+def _union(*sets: frozenset[int]) -> frozenset[int]:
+    return sets[0] if len(sets) == 1 else NOBODY.union(*sets)
+
+
+@functools.lru_cache(64)
+def _outside(group: frozenset[int], holders: frozenset[int], among: frozenset[int]) -> list[int]:
+    return sorted((holders & among) - group)

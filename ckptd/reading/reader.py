@@ -66,7 +66,8 @@ class Reading:
         tensor, dtype = source.tensor, source.tensor.dtype
         size = DTYPES[dtype].size
         if address and not box and self._catalog.is_one_piece(source):
-            self._add_moves(source.rank, dtype, tensor.pieces[0].offset * size, math.prod(tensor.shape) * size, address)
+            offset = self._catalog.layout(source.rank).listed_at[dtype] + tensor.pieces[0].offset
+            self._add_moves(source.rank, dtype, offset * size, math.prod(tensor.shape) * size, address)
             return
         box = box or Box.whole(tensor.shape)
         for located in self._catalog.locate(source, box) if 0 not in box.shape else ():

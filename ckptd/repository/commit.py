@@ -1,24 +1,24 @@
 """How parts become a snapshot, through the store alone: no collective and no conditional write."""
 
 import contextlib
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TypeVar
 
 import msgspec
 
-from ckptd.errors import DamageError, SaveError, StoreError, name_ranks, printable
+from ckptd.errors import DamageError, SaveError, StoreError, name_ranks
 from ckptd.format import keys, limits
-from ckptd.format.boxes import Box, tiles
-from ckptd.format.metadata import Commit, Failure, Metrics, Part, Table, parse_part, parse_table, seal, unseal
+from ckptd.format.layout import Structure
+from ckptd.format.metadata import Commit, Failure, Indexed, Metrics, Part, parse_part, seal, unseal
 from ckptd.format.shard import digest
-from ckptd.repository import health
+from ckptd.format.shared import Index, reference_in
+from ckptd.repository import fit, health
 from ckptd.repository.inventory import Sizes, loss, objects_of
 from ckptd.repository.lookup import Repository
+from ckptd.repository.parts import Documents
 
 T = TypeVar("T")
 
@@ -37,22 +37,13 @@ class Header(msgspec.Struct, kw_only=True):
     world_size: int
 
 
-@dataclass
-class _Checked:
-    """What is known of a set of tensor tables. It holds for as long as the state keeps its structure."""
-
-    digests: list[str]
-    replicas: list[tuple[str, list[tuple[int, int]]]]
-    """For each replicated box: the tensor's name, and each holder's rank with the index of its fingerprint."""
-    kept_apart: set[str]
-
-
 class StoredSaves:
     """One launch's view of its saves in the store."""
 
     def __init__(self, repository: Repository, run: str, launch: str) -> None:
         self.repository, self.store, self.run, self.launch = repository, repository.store, run, launch
-        self._checked: _Checked | None = None
+        self._structures: dict[str, Structure] = {}
+        """The tables of the last commit, which are not read again while they stay the same."""
         self._last_count = self._unbroken_since = -1
         self._highest: int | None = None
         """The count of the launch's last commit."""
@@ -64,7 +55,7 @@ class StoredSaves:
 
     def part(self, count: int, rank: int) -> bytes | None:
         """A part's metadata, which appears only once the whole part is durable."""
-        return self.store.read(keys.part_key(self.run, self.id(count), rank), 2 * limits.METADATA_BYTES)
+        return self.store.read(keys.part_key(self.run, self.id(count), rank), limits.DOCUMENT_BYTES)
 
     def has_part(self, count: int, rank: int) -> bool:
         return keys.ZARR_JSON in self.store.children(keys.part_folder(self.run, self.id(count), rank))
@@ -141,19 +132,29 @@ class StoredSaves:
             raise SaveError(f"the ranks disagree: {saved}. Every rank must call save at the same steps")
         unbroken_since = self._unbroken_since if count == self._last_count + 1 else count
         nan, tolerated = health.judge(self.repository, self.run, id, header.parent, parts)
+        stored = {keys.part_key(self.run, id, rank): document for rank, document in enumerate(documents)}
+        digests, drifted = list(map(digest, documents)), list[str]()
+        listed: list[str] | Indexed = digests
+        if len(parts) > 1:
+            drifted, mixed = self._check_fit(id, parts)
+            index = seal(Index.of(parts, digests, mixed), group=True)
+            listed = Indexed(len(parts), digest(index))
+            stored[key := keys.shared_key(self.run, id, listed.index)] = index
+            self.store.publish(key, index)
+        objects = objects_of(self.run, id, parts, stored)
         commit = Commit(
             id=id,
             step=parts[0].step,
             created=datetime.now(UTC),
-            parts=[digest(data) for data in documents],
-            bytes=sum(part.stored_bytes for part in parts) + sum(map(len, documents)),
+            parts=listed,
+            bytes=sum(size for key, size in objects.items() if keys.is_counted(key)),
             nan=nan,
             tolerated_nan=tolerated,
-            drifted=self._drifted(parts) if len(parts) > 1 else [],
+            drifted=drifted,
             unbroken_since=unbroken_since,
             **msgspec.structs.asdict(header),
         )
-        self._publish(count, seal(commit, group=True), objects_of(self.run, id, parts, documents))
+        self._publish(count, seal(commit, group=True), objects)
         self._last_count, self._unbroken_since = count, unbroken_since
         return commit
 
@@ -198,48 +199,22 @@ class StoredSaves:
         if count < self._highest:
             raise SaveError(overtaken_by(self.run, self.id(self._highest)))
 
-    def _drifted(self, parts: list[Part]) -> list[str]:
-        digests = [digest(memoryview(part.table)) for part in parts]
-        if not self._checked or self._checked.digests != digests:
-            tables = [parse_table(part, len(parts), f"rank {part.rank}'s part") for part in parts]
-            _check_coverage(tables)
-            holders = defaultdict(list)
-            for rank, table in enumerate(tables):
-                for index, (name, label) in enumerate(table.sampled.items()):
-                    holders[name, label].append((rank, index))
-            apart = {name for table in tables for name, tensor in table.tensors.items() if tensor.own}
-            self._checked = _Checked(digests, [(name, held) for (name, _), held in holders.items()], apart)
-        drifted = {
-            name
-            for name, held in self._checked.replicas
-            if len({parts[rank].fingerprints[8 * index : 8 * index + 8] for rank, index in held}) > 1
-        }
-        return sorted(drifted | self._checked.kept_apart)
+    def _check_fit(self, id: str, parts: list[Part]) -> tuple[list[str], list[str]]:
+        def fault(key: str, what: str) -> SaveError:
+            return SaveError(f"{self.repository.where(key)} {what}, so the save is not whole")
+
+        documents = Documents(self.repository, self.run, id, fault)
+        tables = {documents.table_name(part): part.table for part in parts}
+        documents.structures = {name: self._structures[name] for name in tables.keys() & self._structures.keys()}
+        self._structures = documents.structures
+        documents.read_shared(reference_in(table) for name, table in tables.items() if name not in self._structures)
+        layouts = [documents.layout(part, len(parts)) for part in parts]
+        fit.check_rows(layouts)
+        return fit.find_drift(parts, layouts, documents)
 
 
 def overtaken_by(run: str, id: str) -> str:
     return f"it was overtaken by a later save of this job, {run}@{id}"
-
-
-def _check_coverage(tables: list[Table]) -> None:
-    """Each group's pieces of a tensor must hold all of it exactly once."""
-    for group in {group for table in tables for group in table.groups if len(group) > 1}:
-        held = defaultdict(list)
-        for table in (tables[rank] for rank in group):
-            index = table.groups.index(group) if group in table.groups else None
-            for name, tensor in table.tensors.items():
-                if tensor.group == index:
-                    held[name].append(tensor)
-        for name, tensors in held.items():
-            shape, boxes = tensors[0].shape, [tensor.box(piece) for tensor in tensors for piece in tensor.pieces]
-            if len({(tensor.dtype, tensor.shape) for tensor in tensors}) > 1:
-                raise SaveError(f"{name_ranks(group)} share {printable(name)}, but disagree on its shape or dtype")
-            if not tiles(boxes, Box.whole(shape)):
-                raise SaveError(
-                    f"{name_ranks(group)} share {printable(name)}, but their pieces "
-                    f"({sum(box.size for box in boxes)} of {math.prod(shape)} elements) do not make it whole. "
-                    "Save an item whose structure differs between ranks as a ready-made state_dict"
-                )
 
 
 def _insist(work: Callable[[], T]) -> T:

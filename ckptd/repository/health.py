@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from ckptd.errors import DamageError, NotFoundError
 from ckptd.format import keys
-from ckptd.format.metadata import Commit, Part, parse_part, parse_table
+from ckptd.format.metadata import Commit, Part
 from ckptd.repository.lookup import Repository
+from ckptd.repository.parts import Parts
 from ckptd.repository.snapshot import Snapshot
 
 NAMED = 100
@@ -31,9 +32,9 @@ def _were_clean(repository: Repository, run: str, id: str, parent: str | None, r
     with contextlib.suppress(DamageError, NotFoundError):
         if before := _previous(repository, run, id, parent):
             doubtful = ranks.keys() - set(before.tolerated_nan)
-            for rank in {ranks[name] % len(before.parts) for name in doubtful}:
-                part = parse_part(repository.read_part(Snapshot(run, before), rank), rank, before.id)
-                tensors = parse_table(part, len(before.parts), before.id).tensors
+            parts = Parts(repository, Snapshot(run, before))
+            for rank in {ranks[name] % len(parts) for name in doubtful}:
+                tensors = parts.layout(rank).tensors
                 clean |= {name for name in doubtful & tensors.keys() if tensors[name].health}
     return clean
 

@@ -1,11 +1,12 @@
 """Whether a snapshot's objects are all there, at their sizes. It takes one listing, and reads no shard."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 
 from ckptd.errors import DamageError, NotFoundError
 from ckptd.format import keys
-from ckptd.format.metadata import Part, parse_part
+from ckptd.format.metadata import Part
 from ckptd.repository.lookup import Repository
+from ckptd.repository.parts import Parts
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Store
 
@@ -13,12 +14,12 @@ Sizes = dict[str, int]
 """Of objects, by key."""
 
 
-def objects_of(run: str, id: str, parts: Sequence[Part], documents: Sequence[bytes]) -> Sizes:
-    """All that a snapshot holds besides its commit."""
-    sizes = {}
-    for part, document in zip(parts, documents, strict=True):
+def objects_of(run: str, id: str, parts: Iterable[Part], documents: Mapping[str, bytes]) -> Sizes:
+    """All that a snapshot holds besides its commit. `documents` are the parts' and the index, by key."""
+    sizes = {key: len(document) for key, document in documents.items()}
+    for part in parts:
         folder = keys.part_folder(run, id, part.rank)
-        sizes[keys.part_key(run, id, part.rank)] = len(document)
+        sizes |= {keys.shared_key(run, id, name): size for name, size in part.shared.items()}
         for dtype, array in part.arrays.items():
             sizes[keys.array_key(folder, dtype)] = len(array.zarr_json(dtype))
             sizes |= {keys.shard_key(folder, dtype, shard): array.object_bytes(shard) for shard in range(array.shards)}
@@ -38,14 +39,12 @@ def loss(repository: Repository, run: str, id: str, expected: Sizes) -> str | No
 def is_complete(repository: Repository, snapshot: Snapshot) -> bool:
     """Whether a snapshot has all that a restore reads. Its parts are read only if the sizes do not add up."""
     stored = repository.store.walk(keys.under(snapshot.run, snapshot.id))
-    if sum(size for key, size in stored.items() if keys.is_part_or_shard(key)) == snapshot.bytes:
+    if sum(size for key, size in stored.items() if keys.is_counted(key)) == snapshot.bytes:
         return True
     try:
-        ranks = range(len(snapshot.commit.parts))
-        documents = repository.each(lambda rank: repository.read_part(snapshot, rank), ranks)
-        parts = [parse_part(data, rank, f"rank {rank}'s part of {snapshot}") for rank, data in enumerate(documents)]
-        needed = objects_of(snapshot.run, snapshot.id, parts, documents).items()
-        return not _first_wrong(repository.store, stored, {key: n for key, n in needed if keys.is_part_or_shard(key)})
+        parts = Parts(repository, snapshot)
+        needed = objects_of(snapshot.run, snapshot.id, list(parts), parts.documents.found).items()
+        return not _first_wrong(repository.store, stored, {key: n for key, n in needed if keys.is_counted(key)})
     except (DamageError, NotFoundError):
         return False
 

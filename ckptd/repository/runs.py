@@ -8,7 +8,6 @@ from collections.abc import Callable
 from ckptd.errors import DamageError, NotFoundError, StoreError, printable
 from ckptd.format import keys, limits
 from ckptd.format.metadata import Commit, Metrics, seal, unseal
-from ckptd.format.shard import digest
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Store
 
@@ -64,14 +63,6 @@ class Runs:
         if commit.id != id:
             raise DamageError(f"{self.where(key)} belongs to snapshot {commit.id}")
         return commit
-
-    def read_part(self, snapshot: Snapshot, rank: int) -> bytes:
-        """A part's metadata, exactly as it was committed."""
-        key = keys.part_key(snapshot.run, snapshot.id, rank)
-        data = self.store.read(key, 2 * limits.METADATA_BYTES)
-        if data is None or digest(data) != snapshot.commit.parts[rank]:
-            raise self.damage(snapshot, key, "is missing" if data is None else "does not match its digest")
-        return data
 
     def damage(self, snapshot: Snapshot, key: str, fault: str) -> DamageError | NotFoundError:
         """The error for a bad object, which is not damage if the snapshot has been deleted meanwhile."""

@@ -12,9 +12,10 @@ import msgspec
 
 from ckptd.errors import CkptdError, DamageError, NotFoundError, StoreError, UsageError, some
 from ckptd.format import keys
-from ckptd.format.metadata import parse_part, parse_table, seal, store_metrics
+from ckptd.format.metadata import seal, store_metrics
 from ckptd.repository import Repository, removal
 from ckptd.repository.inventory import Sizes, loss, objects_of
+from ckptd.repository.parts import Parts
 from ckptd.repository.snapshot import Snapshot
 from ckptd.system.memory import Buffers
 from ckptd.system.threads import run_each
@@ -104,12 +105,10 @@ class RunCopy:
         self, copied: Copied, reusable: _Written, written: _Written, recheck: bool, progress: Callable[[int], object]
     ) -> None:
         snapshot, run, id, store = copied.source, self._run, copied.id, self._target.store
-        ranks = range(len(snapshot.commit.parts))
-        part_documents = self._source.each(lambda rank: self._source.read_part(snapshot, rank), ranks)
-        parts = []
-        for rank, data in enumerate(part_documents):
-            parts.append(parse_part(data, rank, where := f"rank {rank}'s part of {snapshot}"))
-            parse_table(parts[-1], len(ranks), where)
+        parts = Parts(self._source, snapshot)
+        parts.documents.read_shared([name for part in parts for name in part.shared])
+        for rank in range(len(parts)):
+            parts.layout(rank)
         shards = [shard for part in parts for shard in shards_of(part)]
         marker = keys.under(run, keys.COPIES, id)
         if not copied.existed:
@@ -127,7 +126,7 @@ class RunCopy:
                 if sizes.get(key) != shard.size or (not trusted and check_shard(store, key, shard, buffer)):
                     stamp = store.reuse(*reusable[content], key) if content in reusable else None
                     if not stamp:
-                        stamp = store.write(key, self._read(snapshot, shard, buffer))
+                        stamp = store.write(key, self._read(parts, shard, buffer))
                         counts.append(shard.size)
                     written[content] = key, stamp
             progress(shard.size)
@@ -144,21 +143,23 @@ class RunCopy:
         threads = min(max(self._source.store.readers, store.writers), max(_MEMORY // largest, 1))
         run_each(copy_shard, shards, threads)
         arrays = {key: data for part in parts for key, data in array_documents(part, run, id).items()}
-        tables = {keys.part_key(run, id, rank): data for rank, data in enumerate(part_documents)}
+        here, there = keys.under(snapshot.run, snapshot.id), keys.under(run, id)
+        documents = {there + key.removeprefix(here): data for key, data in parts.documents.found.items()}
         put(arrays, store.write)
-        put(tables, store.publish)
+        put(documents, store.publish)
         copied.written_bytes = sum(counts)
-        self._commit(copied, objects_of(run, id, parts, part_documents))
+        self._commit(copied, objects_of(run, id, parts, documents))
         if damaged:
             self._target.record_damage(run, id, mended=True)
         if not copied.existed:
             store.delete([marker])
         progress(snapshot.bytes - sum(shard.size for shard in shards))
 
-    def _read(self, snapshot: Snapshot, shard: Shard, buffer: memoryview) -> memoryview:
+    def _read(self, parts: Parts, shard: Shard, buffer: memoryview) -> memoryview:
+        snapshot = parts.snapshot
         key = shard.key(snapshot.run, snapshot.id)
         if flaw := check_shard(self._source.store, key, shard, buffer):
-            tensors = damage_in(self._source, snapshot, shard, flaw).tensors
+            tensors = damage_in(parts, shard, flaw).tensors
             raise self._source.damage(snapshot, key, flaw.fault + f", which affects {some(tensors)}" * bool(tensors))
         return buffer[: shard.size]
 

@@ -12,6 +12,9 @@ from ckptd.errors import NotFoundError
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import widen
+from ckptd.format.metadata import seal
+from ckptd.format.shard import digest
+from ckptd.format.shared import reference_in
 from ckptd.reading import batches
 from ckptd.reading.catalog import Catalog, Source
 from ckptd.reading.contents import Branch, Entry, Value, Version, entries, is_numeric, selects
@@ -89,7 +92,7 @@ def compare(
                 change = change._replace(distance=distance)
             candidates.append(change)
     _measure(old, new, list(measured.values()), progress)
-    result = Comparison(rng_differs=not patterns and [p.rng for p in old.parts] != [p.rng for p in new.parts])
+    result = Comparison(rng_differs=not patterns and _streams(old) != _streams(new))
     for change in candidates:
         a, b = change.old, change.new
         if isinstance(a, Source) and isinstance(b, Source):
@@ -122,6 +125,11 @@ def _pairs(old: Entry | None, new: Entry | None) -> Iterator[Change]:
 
 def _content(versions: list[Version], index: int | None) -> Source | Value | Branch | None:
     return None if index is None else versions[index].content
+
+
+def _streams(catalog: Catalog) -> list[str]:
+    """A digest of each part's RNG streams: the one that they have, or would have, as a shared document."""
+    return [reference_in(part.rng) or digest(seal(part.rng, group=True)) for part in catalog.parts]
 
 
 def _storage(catalog: Catalog, source: Source) -> list[object]:

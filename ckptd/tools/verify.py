@@ -8,12 +8,13 @@ from typing import NamedTuple
 from ckptd.errors import DamageError, NotFoundError
 from ckptd.format import keys
 from ckptd.format.boxes import Box
-from ckptd.format.dtypes import DTYPES
-from ckptd.format.metadata import Part, parse_part, parse_table
+from ckptd.format.metadata import Indexed, Part
 from ckptd.format.shard import HEADER, PAGE, Array, whole_pages
+from ckptd.format.shared import reference_in
 from ckptd.reading.catalog import Catalog, Source
 from ckptd.reading.contents import entries
 from ckptd.repository import Repository
+from ckptd.repository.parts import Parts
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Store
 from ckptd.system.memory import Buffers
@@ -112,21 +113,19 @@ def check_shard_structure(store: Store, key: str, shard: Shard) -> Flaw | None:
     return None if header == shard.array.header(shard.number) else Flaw("has a damaged index")
 
 
-def damage_in(repository: Repository, snapshot: Snapshot, shard: Shard, flaw: Flaw) -> Damage:
+def damage_in(parts: Parts, shard: Shard, flaw: Flaw) -> Damage:
     """A flaw, with the tensors that have bytes in its lost chunks."""
-    key, step, size = shard.key(snapshot.run, snapshot.id), shard.array.chunk_bytes, DTYPES[shard.dtype].size
-    table = parse_table(shard.part, len(snapshot.commit.parts), repository.where(key))
+    key, step = shard.key(parts.snapshot.run, parts.snapshot.id), shard.array.chunk_bytes
+    layout = parts.layout(shard.part.rank)
     names = [
         name
-        for name, tensor in table.tensors.items()
+        for name, tensor in layout.tensors.items()
         if tensor.dtype == shard.dtype
         and any(
-            piece.offset * size < (chunk + 1) * step and chunk * step < (piece.offset + tensor.box(piece).size) * size
-            for piece in tensor.pieces + tensor.own
-            for chunk in flaw.chunks
+            a < (chunk + 1) * step and chunk * step < b for a, b in layout.byte_ranges(name) for chunk in flaw.chunks
         )
     ]
-    return Damage(f"{repository.where(key)} {flaw.fault}", key, names)
+    return Damage(f"{parts.repository.where(key)} {flaw.fault}", key, names)
 
 
 def verify(
@@ -143,21 +142,21 @@ def verify(
     store = repository.store
     buffers = Buffers(store.read_size + 2 * PAGE)
 
-    def check(work: tuple[Verdict, Shard]) -> None:
-        verdict, shard = work
+    def check(work: tuple[Verdict, Parts, Shard]) -> None:
+        verdict, parts, shard = work
         key = shard.key(verdict.snapshot.run, verdict.snapshot.id)
         with buffers.borrow() as buffer, store.batch() as opened, _noting_damage(verdict, key):
             flaw = check_shard_structure(opened, key, shard) if structure else check_shard(opened, key, shard, buffer)
             if flaw:
-                verdict.damage.append(damage_in(repository, verdict.snapshot, shard, flaw))
+                verdict.damage.append(damage_in(parts, shard, flaw))
         progress(shard.size)
 
     batch = min(_BATCH, 1 + _BATCH_BYTES // max([1, *(snapshot.bytes for snapshot in snapshots)]))
     for first in range(0, len(snapshots), batch):
         verdicts = [Verdict(snapshot) for snapshot in snapshots[first : first + batch]]
-        parts = repository.each(lambda verdict: _check_metadata(repository, verdict), verdicts)
-        work = [(v, shard) for v, sound in zip(verdicts, parts, strict=True) for p in sound for shard in shards_of(p)]
-        progress(sum(verdict.snapshot.bytes for verdict in verdicts) - sum(shard.size for _, shard in work))
+        found = repository.each(lambda verdict: _check_metadata(repository, verdict), verdicts)
+        work = [each for some in found for each in some]
+        progress(sum(verdict.snapshot.bytes for verdict in verdicts) - sum(shard.size for *_, shard in work))
         run_each(check, work, store.readers)
         for verdict in verdicts:
             if verdict.damage and not repository.is_committed(verdict.snapshot.run, verdict.snapshot.id):
@@ -166,29 +165,40 @@ def verify(
             yield verdict
 
 
-def _check_metadata(repository: Repository, verdict: Verdict) -> list[Part]:
-    """Check all but the shards, and return the parts whose metadata is sound."""
-    snapshot = verdict.snapshot
+def _check_metadata(repository: Repository, verdict: Verdict) -> list[tuple[Verdict, Parts, Shard]]:
+    """Check all but the shards, and return those of the parts whose metadata is sound."""
+    snapshot, parts = verdict.snapshot, Parts(repository, verdict.snapshot)
+    run, id, read, sound = snapshot.run, snapshot.id, list[Part](), list[Part]()
+    lost: set[str] = set()
 
-    def check_part(rank: int) -> tuple[bytes, Part] | None:
-        key = keys.part_key(snapshot.run, snapshot.id, rank)
-        with _noting_damage(verdict, key):
-            document = repository.read_part(snapshot, rank)
-            part = parse_part(document, rank, repository.where(key))
-            parse_table(part, len(snapshot.commit.parts), repository.where(key))
-            for key, expected in array_documents(part, snapshot.run, snapshot.id).items():
+    def check_part(rank: int) -> None:
+        with _noting_damage(verdict, keys.part_key(run, id, rank)):
+            read.append(parts[rank])
+            for key, expected in array_documents(parts[rank], run, id).items():
                 with _noting_damage(verdict, key):
                     if (found := repository.store.read(key, len(expected) + 1)) != expected:
                         fault = "is missing" if found is None else "is not what was written"
                         raise DamageError(f"{repository.where(key)} {fault}")
-            return document, part
-        return None
 
-    sound = list(filter(None, repository.each(check_part, range(len(snapshot.commit.parts)))))
-    if len(sound) == len(snapshot.commit.parts):
+    def check_shared(name: str) -> None:
+        lost.add(name)
+        with _noting_damage(verdict, keys.shared_key(run, id, name)):
+            parts.documents.read_shared([name])
+            lost.remove(name)
+
+    if isinstance(snapshot.commit.parts, Indexed):
+        with _noting_damage(verdict, keys.shared_key(run, id, snapshot.commit.parts.index)):
+            _ = parts.index
+    repository.each(check_part, range(0 if verdict.damage else len(parts)))
+    repository.each(check_shared, list({name for part in read for name in part.shared}))
+    for part in (part for part in read if reference_in(part.table) not in lost):
+        with _noting_damage(verdict, keys.part_key(run, id, part.rank)):
+            parts.layout(part.rank)
+            sound.append(part)
+    if len(sound) == len(parts) and not lost:
         with _noting_damage(verdict, None):
-            _check_whole(Catalog(repository, snapshot, documents=[document for document, _ in sound]))
-    return [part for _, part in sound]
+            _check_whole(Catalog(repository, snapshot, parts=parts))
+    return [(verdict, parts, shard) for part in sound for shard in shards_of(part)]
 
 
 @contextlib.contextmanager

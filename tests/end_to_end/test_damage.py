@@ -5,10 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from ckptd import DamageError, NotFoundError, StoreError
-from ckptd.repository import Repository, removal
-from ckptd_client import Client, load
+from ckptd.repository import removal
+from ckptd.repository.parts import Parts
+from ckptd_client import Client, Replicated, load
+from support.cli import ckptd
 from support.daemons import stop_daemons
 from support.jobs import run_ranks
 from support.states import assert_same, frozen_copy
@@ -106,6 +110,44 @@ def test_all_ranks_pass_over_what_is_wrong_for_only_one_of_them(store):
         assert "NaN in model/bias" in each[1]
 
 
+def replicated_state(step, rank):
+    return state_at(step, rank) | {"common": Replicated({f"tensor {i}": torch.full((9,), step) for i in range(99)})}
+
+
+def save_replicated(rank, store):
+    torch.manual_seed(rank)
+    with Client("run", store=store) as client:
+        for step in (1, 2):
+            client.save(replicated_state(step, rank), step=step)
+
+
+def restore_without_each(rank, store, paths):
+    steps = []
+    with Client("run", store=store) as client:
+        for path in paths:
+            for content in (None, b"{}"):
+                with contextlib.nullcontext() if rank else holding(path, content):
+                    dist.barrier()
+                    restored = client.restore(state := replicated_state(0, rank))
+                    dist.barrier()
+                assert state["common"].value["tensor 98"].tolist() == [restored.step] * 9
+                assert restored.step == 2 or str(path) in restored.notes[0]
+                steps.append(restored.step)
+    return steps
+
+
+def test_damage_to_a_shared_document_is_named_and_passed_over_by_all(store):
+    run_ranks(save_replicated, 2, store)
+    stop_daemons(store)
+    paths = sorted(sorted(Path(store, "run").glob("0*"))[1].glob("shared-*/zarr.json"))
+    assert len(paths) == 5  # the index, the table, the common item, and each rank's RNG
+    assert run_ranks(restore_without_each, 2, store, paths) == [[1] * 10] * 2
+    for path in paths:
+        with holding(path, None):
+            assert ckptd("verify", "run", store=store, code=4).out.count(path.parent.name) == 1
+            ckptd("cp", "run@2", "copy", store=store, code=4)
+
+
 def test_a_store_that_fails_is_no_reason_to_fall_back(s3_url, s3_proxy, s3_bucket):
     with Client("run", store=s3_url) as client:
         client.save(state_at(1), step=1)
@@ -127,15 +169,14 @@ def test_a_reader_that_loses_a_race_with_retention_says_so(store, monkeypatch):
         for step in (1, 2, 3):
             client.save(state_at(step), step=step)
     stop_daemons(store)
-    read_part, victims = Repository.read_part, {1, 3}
+    load_parts, victims = Parts.load, {1, 3}
 
-    def read_and_lose(repository, snapshot, rank):
-        data = read_part(repository, snapshot, rank)
-        if snapshot.step in victims:
-            removal.remove(repository, snapshot.run, snapshot.id)
-        return data
+    def read_and_lose(parts, ranks):
+        load_parts(parts, ranks)
+        if parts.snapshot.step in victims:
+            removal.remove(parts.repository, parts.snapshot.run, parts.snapshot.id)
 
-    monkeypatch.setattr(Repository, "read_part", read_and_lose)
+    monkeypatch.setattr(Parts, "load", read_and_lose)
     with pytest.raises(NotFoundError, match="was deleted while it was being read"):
         load("run@1", store=store)
     with Client("run", store=store) as client:

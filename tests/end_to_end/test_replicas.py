@@ -195,8 +195,9 @@ def test_drift_is_noted_and_later_snapshots_are_exact(runs):
     own = [each[0] for each in ranks]
     assert not torch.equal(*own)
     mixed = ranks[0][1][0]
-    rows = [(mixed == each).all(dim=1) for each in own]
-    assert (rows[0] | rows[1]).all()
+    cut = (mixed != own[0]).flatten().nonzero()[0].item()
+    assert 0.4 < cut / mixed.numel() < 0.6
+    assert torch.equal(mixed.flatten()[cut:], own[1].flatten()[cut:])
     for weight, first, *later in ranks:
         assert_same(first[0], mixed)
         assert "the resume is not exact" in first[1]

@@ -4,12 +4,11 @@ import json
 import sys
 import tracemalloc
 
-import msgspec
 import pytest
 
 from ckptd import DamageError, UnsupportedError
 from ckptd.format import limits
-from ckptd.format.metadata import Table, seal
+from ckptd.format.metadata import seal
 from ckptd.format.shard import digest
 from ckptd_client import Client, load, load_into
 from support.steps import files_below, state_at
@@ -37,6 +36,13 @@ def nested(depth):
 
 def value(tree):
     return lambda commit, part: part["items"]["own"].update(value=tree)
+
+
+def in_row(mesh, shares=1, **changes):
+    return lambda commit, part: (
+        part["table"].update(rows=[{"mesh": mesh, "shares": shares}]),
+        tensor(part).update(row=0, pieces=[], **changes),
+    )
 
 
 FORGERIES = {
@@ -75,8 +81,22 @@ FORGERIES = {
     "a special attribute": value(["tensor", "own", False, {"__class__": 1}]),
     "a layout that is a function": value(["torch.layout", "load"]),
     "a vast quantized tensor": value(["quantized", ["list", *[["tensor", "own"]] * 3], "qint8", [1 << 40], 0]),
-    "ranks that have no part": lambda commit, part: part["table"].update(groups=[[[0, 5, 1]]]),
-    "vast groups": lambda commit, part: part["table"].update(groups=[[[0, limits.RANKS - 1, 1]] * 1000] * 100),
+    "ranks that have no part": lambda commit, part: part.update(groups=[[[0, 5, 1]]]),
+    "vast groups": lambda commit, part: part.update(groups=[[[0, limits.RANKS - 1, 1]] * 1000] * 100),
+    "a group that is not listed": lambda commit, part: tensor(part).update(group=1),
+    "a row that has no rule": lambda commit, part: tensor(part).update(row=0, pieces=[]),
+    "a rule that has no row": lambda commit, part: part["table"].update(rows=[{"mesh": {"axes": [1]}, "shares": 1}]),
+    "a vast tensor in a row": in_row({"axes": [1]}, shape=[1 << 40]),
+    "a mesh larger than its group": in_row({"axes": [99_999, 99_999], "splits": [[0, 0]]}, shape=[1 << 40]),
+    "more shares than replicas": in_row({"axes": [1]}, shares=1 << 40, shape=[1 << 40]),
+    "a split of no dimension": in_row({"axes": [1], "splits": [[0, 9]]}),
+    "a split by no axis": in_row({"axes": [1], "splits": [[3, 0]]}),
+    "a reference that is a path": value(["shared", "../../../../../../../../../etc/passwd"]),
+    "a shared document that is not there": lambda commit, part: (
+        part.update(shared={"0" * 32: 100}),
+        value(["shared", "0" * 32])(commit, part),
+    ),
+    "an index that is not there": lambda commit, part: commit.update(parts={"count": 99_999, "index": "0" * 32}),
     "parts that are not there": lambda commit, part: commit.update(parts=["0" * 32] * limits.RANKS),
     "a metric past any float": lambda commit, part: commit.update(metrics={"loss": 10**400}),
     "a tensor that is not listed": value(["tensor", "absent"]),
@@ -103,9 +123,10 @@ def test_forged_metadata_is_refused_without_running_code_or_taking_memory(store,
         for path, data in original.items():
             path.write_bytes(data)
 
-    forge(folders[1], lambda commit, part: commit.update(version=2))
-    with pytest.raises(UnsupportedError, match="upgrade ckptd"), Client("run", store=store) as client:
-        client.restore(state_at(0))
+    for later in ({"version": 3}, {"version": 2, "needs": ["holograms"]}):
+        forge(folders[1], lambda commit, part, later=later: commit.update(later))
+        with pytest.raises(UnsupportedError, match="upgrade ckptd"), Client("run", store=store) as client:
+            client.restore(state_at(0))
 
 
 def test_a_class_that_a_snapshot_names_is_neither_imported_nor_called(tmp_path, store, folders, monkeypatch):
@@ -116,10 +137,3 @@ def test_a_class_that_a_snapshot_names_is_neither_imported_nor_called(tmp_path, 
             forge(folders[1], value([tag, {"args": "true"}, name]))
             assert load("run", store=store)["own"] in ({"args": "true"}, ("true",))
     assert "planted" not in sys.modules
-
-
-@pytest.mark.parametrize("group", [(0,), (3, 9), (0, 1, 2, 3), (1, 3, 5, 6), (0, 1, 4, 5, 8, 9), (2, 3, 5, 8, 13)])
-def test_a_group_of_ranks_is_stored_in_runs(group):
-    stored = msgspec.json.encode(Table.of([group, range(1, 9999, 2)], {}, {}))
-    assert msgspec.json.decode(stored, type=Table).groups == [group, tuple(range(1, 9999, 2))]
-    assert len(stored) < 100

@@ -13,6 +13,7 @@ from ckptd import SaveError, StoreError
 from ckptd.daemon.saving.committer import Committer, Save
 from ckptd.repository import Repository, removal
 from ckptd.repository.commit import StoredSaves
+from ckptd.repository.parts import Parts
 from ckptd_client import Client
 from support.daemons import kept_running
 from support.disk import Disk
@@ -126,7 +127,7 @@ def test_a_later_launch_takes_only_a_commit_that_no_node_has_told_of(swept_first
         commit(old, 1, 1, document)
     snapshots = repository.history("run").snapshots
     assert (told, [each.step for each in snapshots]) == (([], [2]) if swept_first else ([1], [1, 2]))
-    assert all(repository.read_part(each, 0) for each in snapshots)
+    assert all(Parts(repository, each)[0] for each in snapshots)
 
 
 def test_a_sweep_that_fails_among_the_parts_leaves_no_commit_without_them(monkeypatch):
@@ -165,7 +166,7 @@ def test_a_commit_that_cannot_be_made_durable_is_a_failure_and_stays():
     repository = Repository(Unsynced())
     with pytest.raises(StoreError, match="cannot sync"):
         commit(new_launch(repository), 1, step=1)
-    assert repository.read_part(repository.history("run").snapshots[0], 0)
+    assert Parts(repository, repository.history("run").snapshots[0])[0]
 
 
 def test_a_store_that_is_down_is_named_and_not_the_daemon(s3_url, s3_proxy):

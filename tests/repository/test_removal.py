@@ -8,6 +8,7 @@ import pytest
 from ckptd import NotFoundError, SaveError
 from ckptd.format.keys import Ref
 from ckptd.repository import Repository, removal
+from ckptd.repository.parts import Parts
 from ckptd.repository.retention import Policy
 from ckptd_client import Client
 from support.memory import Interleaved, MemoryStore, commit, new_launch, write_part
@@ -190,7 +191,7 @@ def test_a_commit_that_races_with_a_later_launch_is_whole_or_raises():
     for repository, committed in cases:
         snapshots = repository.history("run").snapshots
         assert [each.step for each in snapshots] in ([[1, 2]] if committed else [[1, 2], [2]])
-        assert all(repository.read_part(each, 0) for each in snapshots)
+        assert all(Parts(repository, each)[0] for each in snapshots)
 
 
 def test_deleting_leaves_whatever_ckptd_did_not_write(store):

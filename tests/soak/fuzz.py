@@ -128,7 +128,7 @@ class Victim:
         def browse() -> None:
             catalog = Catalog(repository, repository.resolve(Ref(run)), 0)
             for rank in range(len(catalog.parts)):
-                catalog.table(rank)
+                catalog.layout(rank)
             for name in catalog.items:
                 catalog.pick(catalog.item(name))
 

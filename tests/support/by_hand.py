@@ -9,10 +9,10 @@ import msgspec
 from ckptd.connection import finder
 from ckptd.connection.attachment import Attachment
 from ckptd.format import keys
-from ckptd.format.metadata import parse_part
 from ckptd.format.shard import HEADER
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.repository.commit import Header
+from ckptd.repository.parts import Parts
 from ckptd.repository.retention import Policy
 from ckptd.tools.verify import shards_of
 from support.cli import ckptd
@@ -41,7 +41,7 @@ class ByHand:
     def write(self, count, like):
         """Begin a save of what the snapshot `like` holds, and have its shards written. Only `finish` is left."""
         repository, call = repository_of(self.store), self._attachment.call
-        part = parse_part(repository.read_part(like, 0), 0, "the part")
+        part = Parts(repository, like)[0]
         shards, slots = shards_of(part), []
         while len(slots) < len(shards):
             response = call("Reserve", save=count, first=len(slots), sizes=[s.size for s in shards[len(slots) :]])

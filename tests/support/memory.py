@@ -7,7 +7,8 @@ import msgspec
 import numpy as np
 
 from ckptd.format import keys
-from ckptd.format.metadata import Item, Part, Piece, Table, Tensor, seal
+from ckptd.format.meshes import Mesh, as_runs
+from ckptd.format.metadata import Item, Part, Rule, Table, Tensor, seal
 from ckptd.format.shard import Array, digest
 from ckptd.repository.commit import Header, StoredSaves
 from ckptd.stores import Store
@@ -113,9 +114,9 @@ def write_part(ledger, count, step, rank=0, ranks=1):
     array.digests = [digest(chunk)]
     store.write(keys.shard_key(folder, "int64", 0), array.header(0) + chunk)
     store.write(keys.array_key(folder, "int64"), array.zarr_json("int64"))
-    table = Table.of([range(ranks)], {"rows": Tensor("int64", (ranks, 2), (Piece(0, (rank, 0), (1, 2)),))}, {})
-    items = {"rows": Item("value", msgspec.Raw(b'["tensor","rows"]'))}
-    part = Part(rank, step, {"int64": array}, msgspec.Raw(msgspec.json.encode(table)), items, msgspec.Raw(b"null"))
+    table = Table({"rows": Tensor("int64", (ranks, 2), row=0)}, [Rule(Mesh((ranks,), ((0, 0),)), 1)])
+    items, encoded = {"rows": Item("value", msgspec.Raw(b'["tensor","rows"]'))}, msgspec.Raw(msgspec.json.encode(table))
+    part = Part(rank, step, {"int64": array}, encoded, items, msgspec.Raw(b"null"), [as_runs(range(ranks))])
     store.publish(f"{folder}/zarr.json", document := seal(part, group=True))
     return document
 

@@ -73,7 +73,7 @@ def test_an_interrupted_copy_is_no_snapshot_and_the_next_attempt_goes_on(tmp_pat
         assert snapshot_files(target, "two") == {f"{copied['id']}/{key}": data for key, data in expected.items()}
         assert not files_in(target / "two/.copies")
         assert copied["written_bytes"] == sum(map(len, expected.values())) - len(expected["zarr.json"]) - kept
-    assert fatal == 15
+    assert fatal == 18
 
 
 def test_what_an_earlier_attempt_left_is_checked_and_a_damaged_copy_is_mended(store):

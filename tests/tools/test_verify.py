@@ -30,7 +30,7 @@ def test_a_sound_store_run_and_snapshot_pass():
 def test_any_change_to_any_object_is_found_and_named(store):
     folder, pick = folder_of("two@1", sample_copy(store, "two")), random.Random(0)
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    assert len(paths) == 11
+    assert len(paths) == 14
     for path in paths:
         data = path.read_bytes()
         offsets = {0, len(data) - 1, min(4000, len(data) - 1), pick.randrange(len(data))}

@@ -24,6 +24,8 @@ class Save:
     """The parts on this node, by rank."""
     documents: dict[int, bytes] = field(default_factory=dict)
     """The parts that are known to be durable, on any node."""
+    shared: set[str] = field(default_factory=set)
+    """The shared documents that this node's writers have taken on."""
     remote_objects: int = 0
     failed_elsewhere: bool = False
     looked: float = 0.0

@@ -4,7 +4,8 @@ import bisect
 import functools
 from collections import defaultdict
 
-from ckptd.format.dtypes import DTYPES, has_nan
+from ckptd.format.dtypes import has_nan
+from ckptd.format.layout import Layout, Structure
 from ckptd.format.metadata import Part, Table, parse
 from ckptd.repository.health import NAMED, TOLERATED
 
@@ -29,11 +30,9 @@ class NanSearch:
     def _pieces(self) -> defaultdict[str, list[tuple[int, int, str, str]]]:
         """By dtype and in order: where each piece that counts starts and stops, and its tensor's name and health."""
         pieces = defaultdict[str, list[tuple[int, int, str, str]]](list)
-        for name, tensor in parse(self._part.table, Table, "the part's table").tensors.items():
-            size = DTYPES[tensor.dtype].size
+        part = self._part
+        layout = Layout(Structure(parse(part.table, Table, "the part's table")), part.rank, part.groups)
+        for name, tensor in layout.tensors.items():
             if health := tensor.health:
-                pieces[tensor.dtype] += [
-                    (piece.offset * size, (piece.offset + tensor.box(piece).size) * size, name, health)
-                    for piece in tensor.pieces + tensor.own
-                ]
+                pieces[tensor.dtype] += [(start, stop, name, health) for start, stop in layout.byte_ranges(name)]
         return defaultdict(list, {dtype: sorted(each) for dtype, each in pieces.items()})

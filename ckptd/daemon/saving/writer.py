@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from ckptd.daemon.memory.pool import Arena, Slot
 from ckptd.daemon.resources import Resources, explain
 from ckptd.daemon.saving.nan_search import NanSearch
@@ -13,6 +15,7 @@ from ckptd.format import compression, keys
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.metadata import Part, parse, seal
 from ckptd.format.shard import HEADER, Array, digest
+from ckptd.format.shared import set_aside
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.repository import removal
 
@@ -26,8 +29,12 @@ class Written(NamedTuple):
 class PartWriter:
     """The public methods are called with the lock held, except `reserve`."""
 
-    def __init__(self, resources: Resources, folder: str, rank: int, changed: Callable[[], None]) -> None:
-        self._resources, self._folder, self._rank, self._changed = resources, folder, rank, changed
+    def __init__(
+        self, resources: Resources, run: str, id: str, rank: int, shared: set[str] | None, changed: Callable[[], None]
+    ) -> None:
+        """`shared` has the documents that this node's writers of the save have taken on. An only part has none."""
+        self._resources, self._run, self._id, self._rank = resources, run, id, rank
+        self._folder, self._shared, self._changed = keys.part_folder(run, id, rank), shared, changed
         self.part: Part | None = None
         self.header = b""
         self.staged = False
@@ -88,7 +95,7 @@ class PartWriter:
         if request.HasField("closing") and self.part and not self.staged:
             if self._unfilled or len(self._slots) != sum(array.shards for array in self.part.arrays.values()):
                 raise UsageError("the part was closed before all its shards were filled")
-            self.part.fingerprints, self.staged = request.closing.fingerprints, True
+            self.part.fingerprints, self.staged = msgspec.Raw(msgspec.json.encode(request.closing.fingerprints)), True
             for dtype in self.part.arrays:
                 self._submit(functools.partial(self._write_array, dtype))
         self._advance()
@@ -190,9 +197,21 @@ class PartWriter:
     def _publish(self) -> None:
         assert self.part
         self.part.nan, self.part.watched_nan = (sorted(self._nan.found[each]) for each in ("vital", "watched"))
-        document = seal(self.part, group=True)
-        self._resources.store.publish(f"{self._folder}/{keys.ZARR_JSON}", document)
+        part = self.part
+        if self._shared is not None:
+            part, documents = set_aside(part)
+            with self._resources.lock:
+                new = [(name, data) for name, data in documents.items() if name not in self._shared]
+                self._shared.update(documents)
+            self._resources.store.each(lambda each: self._share(*each), new)
+        document = seal(part, group=True)
+        self._resources.store.publish(keys.part_key(self._run, self._id, self._rank), document)
         self.document, self.reusable = document, {}
+
+    def _share(self, name: str, document: bytes) -> None:
+        """If another node has written it, that node's part, which the commit awaits, will show that it is durable."""
+        if self._resources.store.read(key := keys.shared_key(self._run, self._id, name), 1) is None:
+            self._resources.store.publish(key, document)
 
 
 def _object(shard: pb.Shard, array: Array, slot: memoryview) -> memoryview:

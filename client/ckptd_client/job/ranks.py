@@ -10,8 +10,8 @@ import msgspec
 import torch.distributed as dist
 
 from ckptd.errors import CkptdError, RankError, name_ranks, rebuild
+from ckptd.repository.parts import Fetch
 from ckptd_client.job.rendezvous import Rendezvous
-from ckptd_client.job.sharing import Fetch
 from ckptd_client.runtime import _torch
 
 T = TypeVar("T")

@@ -6,11 +6,9 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ckptd.repository.parts import Read
 from ckptd.system.threads import Worker
 from ckptd_client.job.errands import on_worker
-
-Read = Callable[[Sequence[str]], list[bytes | None]]
-Fetch = Callable[[Sequence[str], Read], list[bytes | None]]
 
 _LARGEST = 4 << 20
 """torch's store refuses a value above 8 MiB, and drops the connection."""

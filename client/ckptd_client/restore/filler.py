@@ -13,7 +13,7 @@ from ckptd.format import limits
 from ckptd.format.boxes import Box
 from ckptd.format.decoder import Decoder
 from ckptd.format.values import COMPOSITE_TAGS, Node, attributes_in, tag_of
-from ckptd.reading.catalog import Catalog, Held, Source
+from ckptd.reading.catalog import NOBODY, Catalog, Held, Source
 from ckptd.reading.reader import Reading
 from ckptd.system.pages import SMALLEST
 from ckptd_client.restore.uploads import Uploads
@@ -46,10 +46,10 @@ class Filler(Decoder):
         self.parameters: dict[str, torch.Tensor] = {}
         """By stored name, the live parameters that a saved reference to one stands for."""
         self._holders: frozenset[int] = frozenset()
-        self._sharers: Collection[int] = ()
+        self._sharers: frozenset[int] = NOBODY
         self._place: Place | None = None
 
-    def build(self, held: Held, live: Any = None, place: Place | None = None, sharers: Collection[int] = ()) -> Any:
+    def build(self, held: Held, live: Any = None, place: Place | None = None, sharers: frozenset[int] = NOBODY) -> Any:
         """A saved value. Its tensors hold their elements only once `reading` has run."""
         node, self._holders = self.catalog.pick(held)
         self._place, self._sharers = place, sharers
@@ -64,7 +64,7 @@ class Filler(Decoder):
         kept = [name for name, old in attributes_of(tensor).items() if _address(old) in shown]
         # A module may move such a tensor elsewhere and leave None, as an 8-bit layer does at its first use.
         tree = {name: child for name, child in attributes_in(node).items() if child is not None or name not in kept}
-        self._sharers = ()
+        self._sharers = NOBODY
         self._attributes(tree, tensor, tensor, 0)
 
     def layer_versions(self, held: Held) -> dict[str, Any]:
@@ -72,22 +72,22 @@ class Filler(Decoder):
         attributes = [self.decode(node[2]) or {} for node, _ in held.versions if tag_of(node) == "OrderedDict"]
         return {key: value for each in attributes for key, value in (each.get("_metadata") or {}).items()}
 
-    def source(self, name: str, holders: frozenset[int], live: Any, sharers: Collection[int] = ()) -> Source:
+    def source(self, name: str, holders: frozenset[int], live: Any, sharers: frozenset[int] = NOBODY) -> Source:
         return self.catalog.source(name, holders, (live is not None and self.sharers_of(live, name)) or sharers)
 
-    def sharers_of(self, live: Any, path: str) -> tuple[int, ...]:
+    def sharers_of(self, live: Any, path: str) -> frozenset[int]:
         """The ranks that hold a live DTensor together."""
-        return self._placements.of(live, path).group if _torch.is_dtensor(live) else ()
+        return self._placements.of(live, path).group if _torch.is_dtensor(live) else NOBODY
 
     def has_same_shard(self, name: str, live: Any) -> bool:
         """Whether this rank saved a tensor as a DTensor over the same ranks, and from within its box of `live`."""
         rank = self.catalog.rank
-        if rank is None or not _torch.is_dtensor(live) or name not in self.catalog.table(rank).tensors:
+        if rank is None or not _torch.is_dtensor(live) or name not in self.catalog.layout(rank).tensors:
             return False
-        source, (group, _, box) = self.catalog.source_in(name, rank), self._placements.of(live, name)
-        if box is None or (self.catalog.group(source), source.tensor.shape) != (group, live.shape):
+        layout, placement = self.catalog.layout(rank), self._placements.of(live, name)
+        if not placement.box or (layout.group(name), layout.tensors[name].shape) != (placement.group, live.shape):
             return False
-        return all(box.meet(piece) == piece for piece in map(source.tensor.box, source.tensor.pieces))
+        return all(placement.box.meet(piece) == piece for _, piece in layout.pieces(name))
 
     def fill(self, source: Source, target: torch.Tensor, path: str) -> bool:
         """Have a stored tensor read into a live one, which keeps its dtype and device."""

@@ -13,6 +13,7 @@ from ckptd.format.decoder import blaming
 from ckptd.reading.catalog import Catalog, Source
 from ckptd.reading.reader import check_matches, content_digests
 from ckptd.repository import Repository
+from ckptd.repository.parts import Parts
 from ckptd.repository.snapshot import Snapshot
 from ckptd_client.job.ranks import Ranks
 from ckptd_client.restore.match.findings import Match, Options
@@ -59,9 +60,10 @@ class Restoration:
 
     @collection_paused()
     def attempt(self, snapshot: Snapshot, notes: list[str], cache: "DaemonCache | None" = None) -> Restored:
-        catalog = self._catalog(snapshot)
         with rng.undisturbed():
-            match = self._match(catalog, cache)
+            with self._ranks.sharing() as fetch:
+                catalog = self._catalog(Parts(self._repository, snapshot, fetch))
+                match = self._match(catalog, cache)
             reading, targets = match.filler.reading, match.filler.targets
             if cache and self._ranks.size > 1:
                 cache.locate(span for span, _ in reading.spans())
@@ -80,17 +82,21 @@ class Restoration:
         notes = list(dict.fromkeys(notes + snapshot.notes + match.filler.notes))
         return Restored(snapshot.step, snapshot.epoch, snapshot.metrics, snapshot, notes)
 
-    def _catalog(self, snapshot: Snapshot) -> Catalog:
-        """Each part's metadata is read by one rank, and passed to the others."""
-        ranks, parts = self._ranks, len(snapshot.commit.parts)
-        mine = range(ranks.rank, parts, ranks.size)
-        shares = ranks.together(
-            lambda: self._repository.each(lambda rank: self._repository.read_part(snapshot, rank), mine),
-            _DOING,
-            slow=True,
-        )
-        documents = [shares[rank % ranks.size][rank // ranks.size] for rank in range(parts)]
-        return Catalog(self._repository, snapshot, self._place[0] if parts == self._place[1] else None, documents)
+    def _catalog(self, parts: Parts) -> Catalog:
+        """Each document is read by one rank, and left where the few others that want it will find it."""
+        ranks, (rank, world_size), found = self._ranks, self._place, list[Catalog]()
+
+        def read_share() -> None:
+            parts.read_ahead(range(ranks.rank, len(parts), ranks.size))
+
+        def open_catalog() -> None:
+            found.append(Catalog(self._repository, parts.snapshot, rank if len(parts) == world_size else None, parts))
+
+        if ranks.size > 1:
+            ranks.together(lambda: 0 if ranks.rank else len(parts.digests), _DOING, slow=True)
+            ranks.together(read_share, _DOING, slow=True)
+        ranks.together(open_catalog, _DOING)
+        return found[0]
 
     def _match(self, catalog: Catalog, cache: "DaemonCache | None") -> Match:
         """Check the whole match, on every rank, before anything changes."""

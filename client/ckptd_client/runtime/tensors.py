@@ -7,7 +7,7 @@ import torch
 
 from ckptd.errors import UnsupportedError, printable
 from ckptd.format.dtypes import DTYPES
-from ckptd.format.metadata import extent
+from ckptd.format.layout import extent
 from ckptd_client.runtime import _torch
 
 T = TypeVar("T")

@@ -7,16 +7,19 @@ from typing import NamedTuple
 
 import msgspec
 
-from ckptd.format.boxes import Box
+from ckptd.errors import UnsupportedError
+from ckptd.format import limits
 from ckptd.format.dtypes import DTYPES
-from ckptd.format.metadata import Health, Piece, Table, Tensor
+from ckptd.format.layout import Layout, Structure
+from ckptd.format.meshes import Runs, as_runs
+from ckptd.format.metadata import Health, Piece, Rule, Table, Tensor
 from ckptd.format.shard import HEADER, Array
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd_client.runtime.tensors import DTYPE_NAMES
 from ckptd_client.save.walk.collector import BUFFER, TRAINABLE, Leaf
 
-_DIVISIBLE_BYTES = 256 << 10
-"""A replicated tensor below this size is not shared out by rows."""
+_LEAST_SHARE = 256 << 10
+"""Bytes. A small row is shared out among few replicas, so that a reader need not visit them all for it."""
 
 
 class Move(NamedTuple):
@@ -40,61 +43,47 @@ class Plan:
         compress: bool,
     ) -> None:
         self.leaves, self.largest_shard, self.drifted = leaves, largest_shard, drifted
-        self.sampled = [i for i, leaf in enumerate(leaves) if leaf.placement and len(leaf.placement.replicas) > 1]
+        self._health = health
+        self._groups: dict[Runs, int] = {as_runs([rank]): 0}
+        self._moves: defaultdict[str, list[Move]] = defaultdict(list)
+        self._lengths: defaultdict[str, int] = defaultdict(int)
+        self._checked: dict[str, tuple[int, int]] = {}
+        self.sampled: list[int] = []
         """The leaves that have a fingerprint."""
-        shares = _share_out(leaves, self.sampled, rank)
-        groups: dict[tuple[int, ...], int] = {(rank,): 0}
-        tensors: dict[str, Tensor] = {}
-        runs: defaultdict[str, list[Move]] = defaultdict(list)
-        lengths: defaultdict[str, int] = defaultdict(int)
-        checked: dict[str, tuple[int, int]] = {}
 
-        def pack(index: int, begin: int, end: int) -> tuple[Piece, ...]:
+        order = sorted(range(len(leaves)), key=lambda index: leaves[index].purpose)
+        rows = _rows(leaves, order)
+        table = Table({}, [_rule([leaves[index] for index in row]) for row in rows])
+        for number, row in enumerate(rows):
+            table.tensors |= {leaves[index].name: self._tensor(index, number) for index in row}
+        self.groups = list(self._groups)
+        if len(self.groups) > limits.GROUPS:
+            raise UnsupportedError(f"a rank may share tensors with {limits.GROUPS} different sets of ranks at most")
+        layout = Layout(Structure(table), rank, self.groups)
+        for number, row in enumerate(rows):
+            for index in row:
+                self._pack(index, *layout.stretch(leaves[index].name, number)[1:3])
+            self.sampled += row if len(table.rows[number].mesh.replicas) > 1 else []
+
+        replicated = set(self.sampled)
+        for index in order:
             leaf = leaves[index]
-            dtype, size = DTYPE_NAMES[leaf.dtype], leaf.dtype.itemsize
-            if begin == end:
-                return ()
-            offset, pieces = lengths[dtype], []
-            runs[dtype].append(Move(index, begin * size, (end - begin) * size, offset * size))
-            lengths[dtype] += end - begin
-            if health[index]:
-                checked[dtype] = checked.get(dtype, (offset * size,))[0], lengths[dtype] * size
-            if end - begin == math.prod(leaf.shape):
-                return (Piece(offset),)
-            for box in _local_box(leaf).cut(begin, end):
-                pieces.append(Piece(offset, *box))
-                offset += box.size
-            return tuple(pieces)
-
-        for index in sorted(range(len(leaves)), key=lambda index: leaves[index].purpose):
-            name, dtype, shape, purpose, device, placement, strides, base, drifts = msgspec.structs.astuple(
-                leaves[index]
-            )
-            everything = 0, local_size(leaves[index])
-            tensors[name] = Tensor(
-                dtype=DTYPE_NAMES[dtype],
-                shape=tuple(shape),
-                pieces=pack(index, *shares.get(index, everything)),
-                group=groups.setdefault(placement.group, len(groups)) if placement else 0,
-                role="buffer" if purpose == BUFFER else "trainable" if purpose == TRAINABLE else None,
-                device=device.type,
+            if leaf.name not in table.tensors:
+                tensor = table.tensors[leaf.name] = self._tensor(index, None)
+                tensor.pieces = self._list(index, layout.listed_at[tensor.dtype])
+            elif index in replicated and (leaf.drifts or leaf.name in drifted):
                 # Beside its share, so that the snapshot is whole even if other ranks learn of the drift later.
-                own=pack(index, *everything) if (drifts or name in drifted) and index in shares else (),
-                strides=strides,
-                base=base[0],
-                base_offset=base[1],
-                health=health[index],
-            )
-        labels = {leaves[i].name: str(leaves[i].placement.replicas[0]) for i in self.sampled}  # type: ignore[union-attr]
-        self.table = msgspec.json.encode(Table.of(groups, tensors, labels))
+                tensor = table.tensors[leaf.name]
+                tensor.own = self._list(index, layout.listed_at[tensor.dtype])
+        self.table = msgspec.json.encode(table)
         self.arrays = {
             dtype: Array.holding(n * DTYPES[dtype].size, largest_shard, compress=compress)
-            for dtype, n in lengths.items()
+            for dtype, n in self._lengths.items()
         }
         shards = [
-            (pb.Shard(dtype=dtype, index=index, **_overlap(checked.get(dtype, (0, 0)), array, index)), moves)
+            (pb.Shard(dtype=dtype, index=index, **_overlap(self._checked.get(dtype, (0, 0)), array, index)), moves)
             for dtype, array in self.arrays.items()
-            for index, moves in enumerate(_by_shard(runs[dtype], array))
+            for index, moves in enumerate(_by_shard(self._moves.pop(dtype), array))
         ]
         # Those that can be deferred come last: a state that outgrows the budget streams the others through first.
         shards.sort(key=lambda shard: leaves[shard[1][-1].leaf].purpose)
@@ -102,40 +91,69 @@ class Plan:
         self.moves = [moves for _, moves in shards]
         self.sizes = [self.arrays[shard.dtype].slot_bytes(shard.index) for shard in self.shards]
 
+    def _tensor(self, index: int, row: int | None) -> Tensor:
+        _, dtype, shape, purpose, device, placement, strides, base, _ = msgspec.structs.astuple(self.leaves[index])
+        return Tensor(
+            dtype=DTYPE_NAMES[dtype],
+            shape=tuple(shape),
+            row=row,
+            group=0 if row is None else self._groups.setdefault(placement.ranks, len(self._groups)),
+            role="buffer" if purpose == BUFFER else "trainable" if purpose == TRAINABLE else None,
+            device=device.type,
+            strides=strides,
+            base=base[0],
+            base_offset=base[1],
+            health=self._health[index],
+        )
 
-def _local_box(leaf: Leaf) -> Box:
-    return (leaf.placement and leaf.placement.box) or Box.whole(tuple(leaf.shape))
+    def _list(self, index: int, listed_at: int) -> tuple[Piece, ...]:
+        """Pack all of a leaf's local elements."""
+        leaf = self.leaves[index]
+        if not (count := local_size(leaf)):
+            return ()
+        offset, box = self._pack(index, 0, count) - listed_at, leaf.placement and leaf.placement.box
+        return (Piece(offset, *box) if box and box.shape != leaf.shape else Piece(offset),)
+
+    def _pack(self, index: int, begin: int, end: int) -> int:
+        """Put a range of a leaf's local elements at the end of its array, and return where they begin."""
+        if begin == end:
+            return 0
+        dtype, size = DTYPE_NAMES[self.leaves[index].dtype], self.leaves[index].dtype.itemsize
+        offset = self._lengths[dtype]
+        self._moves[dtype].append(Move(index, begin * size, (end - begin) * size, offset * size))
+        self._lengths[dtype] += end - begin
+        if self._health[index]:
+            self._checked[dtype] = self._checked.get(dtype, (offset * size,))[0], self._lengths[dtype] * size
+        return offset
 
 
 def local_size(leaf: Leaf) -> int:
     return leaf.placement.box.size if leaf.placement and leaf.placement.box else leaf.shape.numel()
 
 
-def _share_out(leaves: list[Leaf], replicated: list[int], rank: int) -> dict[int, tuple[int, int]]:
-    """This rank's range of the local elements of each replicated leaf. Every holder works out the same cuts.
+def _rows(leaves: list[Leaf], order: list[int]) -> list[list[int]]:
+    """The leaves that several ranks hold together. Each of those ranks comes to the same rows.
 
-    Each item's tensors of one purpose are cut as a row of their own, so that all ranks have equal work to do both in
-    the call and after it.
+    An item's tensors of one purpose are a row of their own, so that replicas have equal work to do both in the call and
+    after it. So are single numbers, such as counts of steps.
     """
-    rows: defaultdict[tuple[str, int, tuple[int, ...]], list[int]] = defaultdict(list)
-    for index in replicated:
+    rows: defaultdict[object, list[int]] = defaultdict(list)
+    for index in order:
         leaf = leaves[index]
-        assert leaf.placement
-        rows[leaf.name.partition("/")[0], leaf.purpose, leaf.placement.replicas].append(index)
-    shares = {}
-    for (_, _, replicas), indices in rows.items():
-        # By name, so that nothing depends on the order in which a rank happened to create its tensors.
-        indices.sort(key=lambda index: leaves[index].name)
-        sizes = [local_size(leaves[index]) * leaves[index].dtype.itemsize for index in indices]
-        cuts = [sum(sizes) * (replicas.index(rank) + edge) // len(replicas) for edge in (0, 1)]
-        position = 0
-        for index, nbytes in zip(indices, sizes, strict=True):
-            box = _local_box(leaves[index])
-            count = next((n for n in box.shape if n > 1), 1) if nbytes >= _DIVISIBLE_BYTES else 1
-            begin, end = (min(max(-(-(cut - position) * count // max(nbytes, 1)), 0), count) for cut in cuts)
-            shares[index] = begin * box.size // count, end * box.size // count
-            position += nbytes
-    return shares
+        if leaf.placement and len(leaf.placement.group) > 1:
+            kind = leaf.name.partition("/")[0], leaf.purpose, leaf.dtype, leaf.shape.numel() == 1
+            rows[kind, leaf.placement.ranks, leaf.placement.mesh].append(index)
+    # By name, so that nothing depends on the order in which a rank happened to create its tensors.
+    return [sorted(row, key=lambda index: leaves[index].name) for row in rows.values()]
+
+
+def _rule(row: list[Leaf]) -> Rule:
+    """Every replica stores the single numbers, or a restore would need a chunk from many parts for a few bytes."""
+    assert row[0].placement
+    mesh = row[0].placement.mesh
+    replicas, nbytes = len(mesh.replicas), sum(leaf.shape.numel() for leaf in row) * row[0].dtype.itemsize
+    shares = nbytes * replicas // math.prod(mesh.axes) // _LEAST_SHARE
+    return Rule(mesh, 0 if row[0].shape.numel() == 1 else min(max(shares, 1), replicas))
 
 
 def _by_shard(runs: list[Move], array: Array) -> list[list[Move]]:

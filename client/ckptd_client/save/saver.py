@@ -134,7 +134,7 @@ class Saver:
 
     def _describe(self, walked: Walked, plan: Plan, step: int) -> bytes:
         table, rng = msgspec.Raw(plan.table), msgspec.Raw(walked.rng)
-        part = msgspec.json.encode(Part(self._link.rank, step, plan.arrays, table, walked.items, rng))
+        part = msgspec.json.encode(Part(self._link.rank, step, plan.arrays, table, walked.items, rng, plan.groups))
         if len(part) > limits.METADATA_BYTES:
             largest = max(walked.items, key=lambda name: len(walked.items[name].value))
             raise UnsupportedError(

@@ -1,5 +1,6 @@
 """Which box of a tensor this rank holds, and which other ranks hold the same."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,22 +10,36 @@ import torch.distributed as dist
 
 from ckptd.errors import UnsupportedError, printable
 from ckptd.format.boxes import Box
+from ckptd.format.meshes import Mesh, Runs, as_runs, rank_set
 from ckptd_client.runtime import _torch
 
 
 class Placement(NamedTuple):
-    group: tuple[int, ...]
-    """The ranks that together hold one copy of the tensor."""
-    replicas: tuple[int, ...]
-    """Those of them that hold the same box as this one."""
+    ranks: Runs
+    """Those that together hold one copy of the tensor, in the order of their mesh."""
+    mesh: Mesh
     box: Box | None = None
-    """None for the whole tensor."""
+    """This rank's, for a DTensor."""
+
+    @property
+    def group(self) -> frozenset[int]:
+        return rank_set(self.ranks)
+
+    @property
+    def is_sharded(self) -> bool:
+        return len(self.mesh.replicas) < len(self.group)
+
+    def everywhere(self) -> "Placement":
+        """That of a plain tensor which all the same ranks have."""
+        return Placement(self.ranks, Mesh((len(self.group),)))
 
 
 def replicated_over(ranks: Sequence[int]) -> Placement | None:
     """None, here and elsewhere, stands for a tensor that is this rank's own."""
-    group = tuple(sorted(ranks))
-    return Placement(group, group) if len(group) > 1 else None
+    return Placement(_runs_of(tuple(sorted(ranks))), Mesh((len(ranks),))) if len(ranks) > 1 else None
+
+
+_runs_of = functools.lru_cache(16)(as_runs)
 
 
 def ddp_placement(module: Any) -> Placement | None:
@@ -49,7 +64,7 @@ class Placements:
 
 def _place(tensor: Any, path: str) -> Placement:
     """torch's own helper for this misplaces uneven shards of FSDP2 over tensor parallelism."""
-    mesh, shape = tensor.device_mesh, list(tensor.shape)
+    mesh, shape = tensor.device_mesh, tuple(tensor.shape)
     ranks: torch.Tensor = mesh.mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:
@@ -57,7 +72,7 @@ def _place(tensor: Any, path: str) -> Placement:
     kinds = [_torch.describe_placement(placement) for placement in tensor.placements]
     if any(kind == "unknown" for kind, _, _ in kinds):
         raise _refusal(path, f"its placements are {tensor.placements}")
-    start = [0] * len(shape)
+    splits = []
     for dim in range(len(shape)):
         axes = [axis for axis, (kind, on, _) in enumerate(kinds) if kind != "Replicate" and on % len(shape) == dim]
         order: list[int] = []
@@ -67,13 +82,11 @@ def _place(tensor: Any, path: str) -> Placement:
             if kinds[axis][2] not in sizes:
                 raise _refusal(path, f"its placements {tensor.placements} interleave the shards")
             order.insert(sizes.index(kinds[axis][2]), axis)
-        for axis in order:
-            step = -(-shape[dim] // ranks.size(axis))
-            first = min(coordinate[axis] * step, shape[dim])
-            start[dim], shape[dim] = start[dim] + first, min(step, shape[dim] - first)
-    same = tuple(slice(None) if kind == "Replicate" else at for (kind, _, _), at in zip(kinds, coordinate, strict=True))
-    group, replicas = (tuple(sorted(each.flatten().tolist())) for each in (ranks, ranks[same]))
-    return Placement(group, replicas, Box(tuple(start), tuple(shape)))
+        splits += [(axis, dim) for axis in order]
+    rule, position = Mesh(tuple(ranks.shape), tuple(splits)), 0
+    for length, index in zip(rule.axes, coordinate, strict=True):
+        position = position * length + index
+    return Placement(_runs_of(tuple(ranks.flatten().tolist())), rule, rule.box(shape, position))
 
 
 def flat_parameters(path: str) -> UnsupportedError:

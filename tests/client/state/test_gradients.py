@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def stored_gradients(runs, run):
-    return [name for name in Catalog.open(run, runs.store).table(0).tensors if "/gradients/" in name]
+    return [name for name in Catalog.open(run, runs.store).layout(0).tensors if "/gradients/" in name]
 
 
 def backward(state, scale=1.0):

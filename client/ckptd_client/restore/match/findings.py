@@ -38,7 +38,7 @@ class Match:
     """The live tensors that are filled in place, and that a later restore might leave as they are."""
     parameter_keys: dict[int, list[str]] = field(default_factory=dict)
     """Every name of each live parameter, by `id`."""
-    sharers: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    sharers: dict[int, frozenset[int]] = field(default_factory=dict)
     """The ranks over which DDP replicates a live parameter, by `id`."""
     cast_from: dict[int, str] = field(default_factory=dict)
     """By `id`, the saved dtype of each live tensor that has another."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ckptd.format.meshes import lowest
 from ckptd.format.values import tensor_nodes
 from ckptd.reading.catalog import Held, Source
 from ckptd_client.restore.match.findings import Match
@@ -56,19 +57,19 @@ def _concerns(held: Held, rank: int | None, had_parameter: bool) -> bool:
 
 def _fits(match: Match, held: Held, parameter: torch.Tensor, synced: bool) -> bool:
     catalog = match.filler.catalog
-    holders = frozenset[int]().union(*(ranks for _, ranks in held.versions))
+    holders = held.ranks
     if synced or len(holders) == 1 or (held.has(catalog.rank) and not _torch.is_dtensor(parameter)):
         return True
     node, ranks = held.versions[0]
     return all(
-        holders <= {*catalog.group(catalog.source_in(each[1], min(ranks)))} for _, each in tensor_nodes(node, "")
+        holders <= catalog.group(catalog.source_in(each[1], lowest(ranks))) for _, each in tensor_nodes(node, "")
     )
 
 
 def _build(match: Match, held: Held, parameter: torch.Tensor, *, like: bool) -> Any:
     rank = match.filler.catalog.rank
     node, ranks = next((version for version in held.versions if rank in version[1]), held.versions[0])
-    own = Held(held.path, [(node, frozenset([rank if rank in ranks and rank is not None else min(ranks)]))])
+    own = Held(held.path, [(node, frozenset([rank if rank in ranks and rank is not None else lowest(ranks)]))])
     return match.filler.build(own, None, functools.partial(_place, match, parameter, like))
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from ckptd.errors import printable, some
+from ckptd.format.meshes import lowest
 from ckptd.format.values import attributes_in, tag_of
-from ckptd.reading.catalog import Held, names_in
+from ckptd.reading.catalog import NOBODY, Held, names_in
 from ckptd_client.restore.filler import ON_META
 from ckptd_client.restore.match.findings import Match
 from ckptd_client.restore.match.module_loaders import ModuleLoaders
@@ -113,7 +114,7 @@ def _is_resized(match: Match, held: Held, live: Any) -> bool:
     node, holders = match.filler.catalog.pick(held)
     if tag_of(node) not in _DENSE or not isinstance(live, torch.Tensor) or not _is_dense(live):
         return False
-    return match.filler.catalog.source_in(node[1], min(holders)).tensor.shape != live.shape
+    return match.filler.catalog.source_in(node[1], lowest(holders)).tensor.shape != live.shape
 
 
 def _fill(loaders: ModuleLoaders, entries: dict[str, tuple[str, Held]]) -> None:
@@ -129,7 +130,7 @@ def _fill(loaders: ModuleLoaders, entries: dict[str, tuple[str, Held]]) -> None:
         if in_place and (len(node) > 3 or type(value) not in PLAIN) and not _torch.is_dtensor(value):
             dressed.append((name, held, value))
         if in_place and not (loaders.prefixes and _is_for_loader(loaders, name, value)):
-            source = filler.source(node[1], holders, value, match.sharers.get(id(value), ()))
+            source = filler.source(node[1], holders, value, match.sharers.get(id(value), NOBODY))
             filler.fill(source, value, path)
             match.written.add(path)
             if DTYPE_NAMES.get(value.dtype) != source.tensor.dtype:
@@ -139,7 +140,7 @@ def _fill(loaders: ModuleLoaders, entries: dict[str, tuple[str, Held]]) -> None:
         # Whatever the module's hooks made up, or has no memory yet, goes through its load_state_dict.
         lazy = is_tensor and nn.parameter.is_lazy(value)
         lent = _torch.unmarked(value).detach() if is_tensor and not lazy else None if lazy else value
-        saved = loaders.loaded[key] = filler.build(held, lent, None, match.sharers.get(id(value), ()))
+        saved = loaders.loaded[key] = filler.build(held, lent, None, match.sharers.get(id(value), NOBODY))
         match.through_loaders.add(id(value))
         if is_tensor and not lazy and name in registered():
             _check_same_kind(match, path, value, saved, shape=loaders.over(name) is None)

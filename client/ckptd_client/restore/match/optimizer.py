@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ckptd.errors import printable
 from ckptd.format.values import attributes_in
-from ckptd.reading.catalog import Held, Source
+from ckptd.reading.catalog import NOBODY, Held, Source
 from ckptd_client.restore.filler import Filler
 from ckptd_client.restore.match.findings import Match
 from ckptd_client.restore.match.gradients import match_gradients
@@ -136,7 +136,7 @@ def _parameter_state(
     match: Match, saved: SavedOptimizer, key: str, parameter: torch.Tensor, group: dict[str, Any], holder: Optimizer
 ) -> Any:
     filler, held, live = match.filler, saved.state[key], getattr(holder, "state", {}).get(parameter)
-    sharers = filler.sharers_of(parameter, key) or match.sharers.get(id(parameter), ())
+    sharers = filler.sharers_of(parameter, key) or match.sharers.get(id(parameter), NOBODY)
     node, _ = filler.catalog.pick(held)
     counter = node["step"][1:2] if type(node) is dict and type(node.get("step")) is list else []
     shape = None if nn.parameter.is_lazy(parameter) or id(parameter) in match.resized else tuple(parameter.shape)
@@ -170,11 +170,11 @@ def _parameter_state(
         return _reuse_or_new(filler, source, old if _torch.is_dtensor(old) else None, parameter.device, pattern, dtype)
 
     apart = saved.apart and held.has(filler.catalog.rank) and not _torch.is_dtensor(parameter)
-    return filler.build(held, live, place, () if same_shard or apart else sharers)
+    return filler.build(held, live, place, NOBODY if same_shard or apart else sharers)
 
 
 def _was_like_parameter(filler: Filler, source: Source, key: str) -> bool:
-    parameter = filler.catalog.table(source.rank).tensors.get(key)
+    parameter = filler.catalog.layout(source.rank).tensors.get(key)
     return not source.tensor.base and source.tensor.strides == (parameter.strides if parameter else ())
 
 

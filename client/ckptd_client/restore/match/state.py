@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from ckptd.errors import MismatchError, UsageError, name_ranks, printable, some
+from ckptd.format.meshes import rank_set
 from ckptd.format.metadata import parse
 from ckptd.format.values import GENERATOR_TAGS, TENSOR_TAGS, tag_of, tensor_nodes
 from ckptd.reading.catalog import Catalog, Held, names_in
@@ -53,7 +54,7 @@ def match_state(
         else:
             _match_value(match, item, state, place)
     _check_engines(match, restored)
-    flagged = dict.fromkeys(name for part in catalog.parts for name, item in part.items.items() if item.lacks_gradients)
+    flagged = [name for name, holders in catalog.parts.index.items.items() if holders.item.lacks_gradients]
     if lacking := [name for name in flagged if any(name == item.name for item in restored)]:
         match.note(
             f"the resume may not be exact: {some(lacking)} was saved between the micro-batches of a step, "
@@ -82,8 +83,8 @@ def plain_value(filler: Filler, name: str, live: Any = None) -> Any:
     catalog = filler.catalog
     if catalog.items[name].kind == "optimizer":
         return SavedOptimizer(catalog, name).state_dict(filler)
-    held = catalog.item(name)
-    if len(held.versions) == 1 or held.has(catalog.rank) or not _is_union(catalog, held):
+    held = catalog.item(name, own=True)
+    if len(held.versions) == 1 or not _is_union(catalog, held):
         return filler.build(held, live)
     lent = live if isinstance(live, Mapping) else {}
     union: Any = OrderedDict((key, filler.build(entry, lent.get(key))) for key, entry in held.entries().items())
@@ -94,8 +95,9 @@ def plain_value(filler: Filler, name: str, live: Any = None) -> Any:
 def match_streams(match: Match, place: tuple[int, int]) -> None:
     """The global RNG streams. They are set last, after anything that might draw from them."""
     catalog, (rank, world_size) = match.filler.catalog, place
-    saved = [bytes(part.rng) for part in catalog.parts[: rank + 1]]
-    if saved[0] == b"null":
+    parts = catalog.parts
+    has_own = len(parts) == world_size or (rank < len(parts) and rank not in rank_set(parts.index.repeated_rng))
+    if (saved := parts.rng(rank if has_own else 0)) == b"null":
         match.note("the resume is not exact: the snapshot has no RNG streams, so they stay as they are")
         return
     if len(catalog.parts) != world_size:
@@ -103,10 +105,10 @@ def match_streams(match: Match, place: tuple[int, int]) -> None:
             f"the resume is not exact: the snapshot has the RNG streams of {name_ranks(range(len(catalog.parts)))}, "
             f"and the world size is {world_size} now; ranks without their own get new ones"
         )
-        if rank >= len(saved) or saved[rank] in saved[:rank]:
-            match.changes.append(("the RNG", functools.partial(rng.seed_streams, rng.derive_seed(saved[0], *place))))
+        if not has_own:
+            match.changes.append(("the RNG", functools.partial(rng.seed_streams, rng.derive_seed(saved, *place))))
             return
-    streams = match.filler.decode(parse(saved[rank], object, "the RNG state"))
+    streams = match.filler.decode(parse(saved, object, "the RNG state"))
     rng.check_streams(streams)
     if streams["cuda"] and torch.cuda.is_available():
         torch.cuda.init()
@@ -126,7 +128,7 @@ def _is_union(catalog: Catalog, held: Held) -> bool:
 
 def _match_scaler(match: Match, item: LiveItem) -> None:
     catalog = match.filler.catalog
-    saved = match.filler.build(catalog.item(item.name)) if item.name in catalog.items else {}
+    saved = match.filler.build(catalog.item(item.name, own=True)) if item.name in catalog.items else {}
     if not isinstance(saved, dict) or (saved and not {"scale", "_growth_tracker"} <= saved.keys()):
         match.problem(f"{item.name} is a GradScaler here, but what was saved is not a GradScaler's state")
     elif saved and item.value.is_enabled():
@@ -163,9 +165,10 @@ def _match_stateful(match: Match, item: LiveItem, restored: list[LiveItem], worl
     if saved.kind == "optimizer":
         value = plain_value(match.filler, item.name)
     else:
-        held = catalog.item(item.name)
+        held = catalog.item(item.name, own=True)
         # Its own state shows where tensors belong. It is asked only then, since asking can start a loader's workers.
-        lends = b'"dataclass"' in (raw := bytes(saved.value)) or b'"enum"' in raw or b'"namedtuple"' in raw
+        raw = msgspec.json.encode(held.versions[0][0])
+        lends = b'"dataclass"' in raw or b'"enum"' in raw or b'"namedtuple"' in raw
         lends = lends or any(True for node, _ in held.versions for _ in tensor_nodes(node, ""))
         value = match.filler.build(held, live.state_dict() if lends else None, match.filler.as_object_state)
     if isinstance(live, Loader):
@@ -177,7 +180,7 @@ def _match_stateful(match: Match, item: LiveItem, restored: list[LiveItem], worl
 
 
 def _match_value(match: Match, item: LiveItem, state: MutableMapping[str, Any], place: tuple[int, int]) -> None:
-    filler, held = match.filler, match.filler.catalog.item(item.name)
+    filler, held = match.filler, match.filler.catalog.item(item.name, own=True)
     if tag_of(held.versions[0][0]) in GENERATOR_TAGS and not held.replicated and len(filler.catalog.parts) != place[1]:
         value = _generator_elsewhere(match, held, item.value, place)
     elif match.options.exclude and filler.catalog.items[item.name].kind != "optimizer" and (kept := _kept(match, held)):

@@ -12,7 +12,7 @@ from torch import nn
 
 from ckptd.errors import UnsupportedError, printable
 from ckptd.format import limits
-from ckptd.format.metadata import extent
+from ckptd.format.layout import extent
 from ckptd.format.values import Encoder, Node, is_text
 from ckptd_client.runtime import _torch, fsdp
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN, Ties
@@ -263,7 +263,7 @@ class Collector(Encoder):
             raise flat_parameters(path)
         if _torch.is_dtensor(tensor):
             placement = self._placements.of(tensor, path)
-            if self._solo and placement.replicas != placement.group:
+            if self._solo and placement.is_sharded:
                 self.refuse(tensor, path, "it is sharded, and with solo=True only rank 0 saves; save on every rank")
             local = _torch.local_tensor(tensor)
         else:

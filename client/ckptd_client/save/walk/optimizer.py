@@ -154,7 +154,7 @@ class OptimizerWalk:
         like = {}
         for leaf in sharded:
             assert leaf.placement
-            whole = leaf.placement.replicas == leaf.placement.group
+            whole = not leaf.placement.is_sharded
             key = alike.get((leaf.shape, leaf.placement)) or (whole and meshes.get(leaf.placement.group))
             if not key:
                 raise UnsupportedError(
@@ -245,7 +245,7 @@ def _encode_states(
             tree[key] = collector.encode(state, path)
             continue
         # Beside a DTensor, a plain counter is the same on the whole mesh, but any other plain tensor is a rank's own.
-        tree[key], everywhere = {}, Placement(like.group, like.group)
+        tree[key], everywhere = {}, like.everywhere()
         for name, value in state.items():
             collector.placement = everywhere if getattr(value, "ndim", None) == 0 else None
             tree[key][name] = collector.encode(value, f"{path}/{name}")

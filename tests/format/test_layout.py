@@ -1,0 +1,51 @@
+"""For any mesh and rule, the parts' pieces cover each tensor once, and a reader is sent to those that it needs."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+from ckptd.format.boxes import Box
+from ckptd.format.layout import Layout, Structure
+from ckptd.format.meshes import Mesh, as_runs
+from ckptd.format.metadata import Rule, Table, Tensor
+
+
+def random_layouts(chance):
+    axes = tuple(chance.randint(1, 4) for _ in range(chance.randint(1, 3)))
+    ranks = chance.sample(range(100), math.prod(axes))
+    table = Table({}, [])
+    for row in range(3):
+        cutting = chance.sample(range(len(axes)), chance.randint(0, len(axes)))
+        mesh = Mesh(axes, tuple((axis, chance.randrange(2)) for axis in cutting))
+        table.rows.append(Rule(mesh, chance.randint(1, len(mesh.replicas))))
+        for index in range(chance.randint(1, 4)):
+            shape = tuple(chance.randint(0, 7) for _ in range(chance.randint(2, 3)))
+            table.tensors[f"{row}/{index}"] = Tensor("float32", shape, row=row)
+    structure = Structure(table)
+    return table.tensors, {rank: Layout(structure, rank, [as_runs(ranks)]) for rank in ranks}
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_pieces_fill_the_arrays_and_cover_the_tensors_and_any_box_is_found(seed):
+    tensors, layouts = random_layouts(chance := random.Random(seed))
+    for layout in layouts.values():
+        stored = [range(at, at + box.size) for name in tensors for at, box in layout.pieces(name)]
+        assert [index for each in stored for index in each] == list(range(layout.listed_at["float32"]))
+    for name, tensor in tensors.items():
+        owners, whole = np.full(tensor.shape, -1), Box.whole(tensor.shape)
+        for rank, layout in layouts.items():
+            for _, box in layout.pieces(name):
+                assert (owners[box.slices(whole)] == -1).all()
+                owners[box.slices(whole)] = rank
+        assert (owners >= 0).all()
+        for _ in range(5 if whole.size else 0):
+            start = tuple(chance.randrange(length) for length in tensor.shape)
+            box = Box(start, tuple(chance.randint(1, n - a) for a, n in zip(start, tensor.shape, strict=True)))
+            asked, needed = chance.choice(list(layouts.values())), set(owners[box.slices(whole)].flat)
+            holders = asked.holders(name, box)
+            assert len(holders) == len(set(holders))
+            assert needed <= set(holders) <= set(asked.replicas(name, box))
+            if len(asked.structure.rows[tensor.row].mesh.replicas) == 1:
+                assert needed == set(holders)
