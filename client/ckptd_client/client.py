@@ -15,7 +15,7 @@ from ckptd.repository.retention import Policy
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Location
 from ckptd_client.job.pending import PendingSave, save_of
-from ckptd_client.job.preemption import SignalWatch
+from ckptd_client.job.stopping import Stopping
 from ckptd_client.open_run import OpenRun, is_failure, stored_metrics, whole_number
 from ckptd_client.restore.match.findings import Options
 from ckptd_client.restore.restoration import Restored
@@ -62,8 +62,7 @@ class Client:
             raise UsageError(f"overlap must be 'none', 'optimizer' or 'all', not {overlap!r}")
         self._open = OpenRun(run, store, address, timeout, policy, overlap, solo=solo, compress=compress)
         self.run = self._open.run
-        self._watch: SignalWatch | None = None
-        self._stopping = False
+        self._stopping: Stopping | None = None
 
     def save(
         self,
@@ -113,13 +112,13 @@ class Client:
     def should_stop(self) -> bool:
         """Whether any rank has had SIGTERM or SIGUSR1. All ranks call it at the same points, and get the same answer.
 
-        From its first call until `close`, those signals no longer end the process.
+        Only the first call waits for the other ranks, so the answer may turn true a call after the signal. From that
+        first call until `close`, the signals no longer end the process.
         """
         self._open.lifetime.check()
-        if not self._watch:
-            self._watch = self._open.lifetime.cleanup.enter_context(contextlib.closing(SignalWatch()))
-        self._stopping = self._stopping or any(self._open.ranks.gather(self._watch.seen, "call should_stop"))
-        return self._stopping
+        if not self._stopping:
+            self._stopping = self._open.lifetime.cleanup.enter_context(contextlib.closing(Stopping(self._open.ranks)))
+        return self._stopping.ask()
 
     def wait(self) -> None:
         """Wait for every commit, and raise if a save has failed."""

@@ -63,7 +63,7 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
                 undo.callback(self.link.close, clean=True)
                 return run, bool(solo)
 
-            if len(wishes := {tuple(wish) for wish in ranks.together(attach, "open the Client")}) > 1:
+            if len(wishes := {tuple(wish) for wish in ranks.together(attach, "open the Client").distinct}) > 1:
                 raise UsageError(f"all ranks must open the same run with the same solo, not {sorted(wishes)[:4]}")
             link = self.link
             launch = ranks.together(lambda: "" if ranks.rank else link.open(), "open the Client", slow=True)[0]
@@ -110,7 +110,7 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
             link, ranks = self.link, self.ranks
             self._saver.finish_copy()
             named = None if ref is None else self.ref(ref)
-            count = max(ranks.gather(link.saves.count, "call restore"))
+            count = max(ranks.gather(link.saves.count, "call restore").distinct)
             if self._saves_here:
                 link.skip_to(count)
             if solo := self._solo:

@@ -2,11 +2,33 @@
 
 import queue
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
+from ckptd.errors import RankError
 from ckptd.system.threads import Worker
 
 T = TypeVar("T")
+
+BRIEF = 5.0
+"""Seconds for a call that the job can do without."""
+HOST = "rank 0, whose node holds the rendezvous store,"
+
+
+def absent(who: object, doing: str, timeout: float) -> RankError:
+    return RankError(f"{who} did not {doing} within {timeout:g} s, or has exited")
+
+
+def connect_again(store: Any, timeout: float) -> Any:
+    """Of torch's stores, only a `TCPStore` lets one thread's wait keep out the calls of the others."""
+    from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]  # not in every build
+
+    inner = store
+    while isinstance(inner, PrefixStore):
+        inner = inner.underlying_store
+    if isinstance(inner, TCPStore):
+        return TCPStore(inner.host, inner.port, timeout=timedelta(seconds=timeout))
+    return store
 
 
 def on_worker(worker: Worker, seconds: float, work: Callable[[], T]) -> T:

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -16,10 +17,10 @@ _forking = threading.local()
 
 
 class SignalWatch:
-    """While any watch is open, the signals set `seen` instead of ending the process."""
+    """While any watch is open, the signals set `seen` and call `notify`, instead of ending the process."""
 
-    def __init__(self) -> None:
-        self.seen = False
+    def __init__(self, notify: Callable[[], object] = lambda: None) -> None:
+        self.seen, self.notify = False, notify
         if not _previous:
             if threading.current_thread() is not threading.main_thread():
                 raise UsageError("should_stop must first be called on the main thread, where Python handles signals")
@@ -35,6 +36,7 @@ class SignalWatch:
 def _handle(number: int, frame: FrameType | None) -> None:
     for watch in _watches:
         watch.seen = True
+        watch.notify()
     if callable(previous := _previous.get(number)):
         previous(number, frame)
     elif not _watches and previous == signal.SIG_DFL:

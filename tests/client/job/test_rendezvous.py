@@ -4,16 +4,20 @@ import os
 import random
 import socket
 
+import pytest
 import torch
 import torch.distributed as dist
 
+from ckptd import RankError
 from ckptd_client import Client
 from support.jobs import run_ranks
+from support.simulated_ranks import on_threads
 
 
 def without_a_gloo_network(rank, store, port):
     """As where only NCCL is set up: the job has its store, here in rank 0's process, and gloo cannot connect."""
     os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    dist.barrier()  # or a rank could drop the group while another is still connecting to it
     dist.destroy_process_group()
     listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
     meeting = dist.TCPStore(
@@ -35,3 +39,39 @@ def test_agreement_needs_only_the_rendezvous_store_which_may_end_with_rank_0(sto
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     run_ranks(without_a_gloo_network, 3, store, port)
+
+
+def test_every_rank_has_every_answer_and_equal_ones_are_one_object():
+    large = random.Random(0).randbytes(9 << 20)
+    rounds = [[[7]] * 4, [[0], [1], [1], [1]], [[0], [1], [0], [1]], [[0], [1], [2], [3]], [[large], [0], [large], [1]]]
+
+    def work(ranks, _):
+        for said in rounds:
+            answers = ranks.together(lambda: said[ranks.rank], "meet")  # noqa: B023
+            assert answers == said
+            assert len(answers.distinct) == len(set(map(id, answers))) == len(set(map(tuple, said)))
+
+    on_threads(work, 4, dist.HashStore())
+
+
+def test_what_a_rank_receives_and_what_stays_in_the_store_do_not_grow_with_the_ranks():
+    def work(ranks, store):
+        ranks.gather(None, "meet")
+        store.received = 0
+        ranks.gather("same" * 100, "meet")
+        ranks.gather("" if ranks.rank else "launch", "meet")
+        return store.received
+
+    stores = {size: dist.HashStore() for size in (4, 64)}
+    few, many = (max(on_threads(work, size, store)) for size, store in stores.items())
+    assert many < 2 * few
+    assert stores[4].num_keys() == stores[64].num_keys()
+
+
+def test_only_the_ranks_that_stay_away_are_named():
+    def work(ranks, _):
+        if ranks.rank != 2:
+            with pytest.raises(RankError, match=r"^rank 2 did not meet"):
+                ranks.gather(ranks.rank, "meet")
+
+    on_threads(work, 4, dist.HashStore())
