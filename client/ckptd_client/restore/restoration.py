@@ -113,7 +113,7 @@ class Restoration:
                 cache.locate(span for span, _ in found[0].filler.reading.spans())
             return found[0].unclaimed, list(self._state)
 
-        reports = self._ranks.together(match_here, _DOING)
+        reports = self._ranks.together(match_here, _DOING).distinct
         match = found[0]
         for item, names in match.unclaimed.items():
             everywhere = set(names).intersection(*(other[item] for other, _ in reports if item in other))
@@ -129,7 +129,7 @@ class Restoration:
         """Copies that must be equal are hashed once in the job, not once by each rank."""
         ranks = self._ranks
         mine = [(source.rank, source.name) for _, copies in catalog.must_match for source in copies]
-        wanted = sorted({(rank, name) for each in ranks.gather(mine, _DOING) for rank, name in each})
+        wanted = sorted({(rank, name) for each in ranks.gather(mine, _DOING).distinct for rank, name in each})
         if not wanted:
             return
         share = wanted[len(wanted) * ranks.rank // ranks.size : len(wanted) * (ranks.rank + 1) // ranks.size]
