@@ -60,8 +60,9 @@ def printable(text: str) -> str:
 
 def some(names: Iterable[object], most: int = 8) -> str:
     """The first few of `names`, and a count of the others."""
-    listed = [printable(str(name)) for name in names]
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+    listed = list(names)
+    first = ", ".join(printable(str(name)) for name in listed[:most])
+    return first + (f" and {len(listed) - most} more" if len(listed) > most else "")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

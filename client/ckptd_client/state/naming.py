@@ -1,5 +1,6 @@
 """The names of a module's tensors: those of the bare model, whatever wraps it or its parts."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,7 +48,7 @@ class Naming:
     def bare_keys(self, keys: Iterable[str], item: str) -> list[str]:
         names = [self.bare(key) for key in keys]
         if len(set(names)) < len(names):
-            twice = next(name for name in names if names.count(name) > 1)
+            twice = next(name for name, count in Counter(names).items() if count > 1)
             raise UnsupportedError(f"{item} has two tensors that are both {printable(twice)} without their wrappers")
         return names
 

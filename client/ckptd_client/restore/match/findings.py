@@ -1,5 +1,6 @@
 """What the match of a live state against a snapshot has found so far. Nothing live changes until it is complete."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from ckptd.errors import UsageError, some
 from ckptd.system import globs
 from ckptd_client.restore.filler import Filler
+from ckptd_client.runtime import fsdp
 
 
 class Options(NamedTuple):
@@ -52,6 +54,11 @@ class Match:
     """By `id`, what a loader has put in a parameter's place. It is known once the modules are restored."""
     skipped: list[str] = field(default_factory=list)
     used_patterns: set[str] = field(default_factory=set)
+
+    @functools.cached_property
+    def sharded(self) -> dict[int, fsdp.Sharded]:
+        """All of FSDP2's parameters, by `id`."""
+        return fsdp.sharded_parameters() or {}
 
     def excludes(self, *paths: str) -> bool:
         """Whether any of the names of one thing is excluded, or lies in something that is."""

@@ -10,7 +10,7 @@ from ckptd.format.values import tensor_nodes
 from ckptd.reading.catalog import Held, Source
 from ckptd_client.restore.match.findings import Match
 from ckptd_client.restore.match.saved_optimizer import SavedOptimizer
-from ckptd_client.runtime import _torch, fsdp
+from ckptd_client.runtime import _torch
 from ckptd_client.state import gradients
 from ckptd_client.state.items import LiveItem
 
@@ -19,7 +19,7 @@ def match_gradients(match: Match, item: LiveItem, saved: SavedOptimizer, paramet
     """`parameters` are the live ones that have a counterpart, by its key."""
     if (saved.gradients or saved.unreduced) and match.excludes(f"{item.name}/gradients"):
         return
-    rank, sharded = match.filler.catalog.rank, fsdp.sharded_parameters() or {}
+    rank, sharded = match.filler.catalog.rank, match.sharded
     reduced, unreduced = (
         {key: held for key, held in each.items() if key in parameters and _concerns(held, rank, key in saved.own)}
         for each in (saved.gradients, saved.unreduced)

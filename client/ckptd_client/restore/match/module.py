@@ -100,11 +100,12 @@ def _leave_to_loaders(
         if name in saved and (prefix := loaders.over(name)) is not None and _is_resized(match, saved[name], live[key]):
             loaders.busy.add(prefix)
             match.resized.add(id(live[key]))
+    filled = functools.cache(lambda: {name[: end.end()] for name in saved for end in re.finditer(r"^|\.", name)})
     for key, here in getattr(live, "_metadata", {}).items():
         if (prefix := f"{loaders.naming.layer(key)}.".removeprefix(".")) in loaders.prefixes:
             unknown = {} if prefix in renaming else here
             there = unknown if versions is None else versions.get(prefix[:-1], {"version": 1})
-            if there != here and any(name.startswith(prefix) for name in saved):
+            if there != here and prefix in filled():
                 loaders.versions[key] = there
                 loaders.busy.add(prefix)
     return {*missing, *extra}
@@ -183,9 +184,9 @@ def _account_for(match: Match, item: str, left: dict[str, Any], wanted: Collecti
     left = {name: value for name, value in left.items() if id(value) not in filled}
     # BatchNorm's loader does without its counter, which old checkpoints lack.
     norms = {name for name in wanted if name.endswith("running_mean") and name not in left}
-    counters = [
+    counters = dict.fromkeys(
         name for name in left if name in wanted and name.replace("num_batches_tracked", "running_mean") in norms
-    ]
+    )
     if counters:
         match.note(f"not in the snapshot, so they stay as they are in {item}: {some(counters, 3)}")
     match.unmatched(

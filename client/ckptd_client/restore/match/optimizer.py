@@ -101,7 +101,7 @@ def _match_by_parameter(
             key = keys.get(id(parameter))
             if key in saved.state and id(parameter) in held_here:
                 state[parameter] = _parameter_state(match, saved, key, parameter, group, holder)
-    if _torch.is_stock(holder) and any(key in saved.state for key in map(keys.get, match.cast_from)):
+    if _torch.is_stock(holder) and any(keys[each] in saved.state for each in keys.keys() & match.cast_from.keys()):
         match.note(f"the state of {item.name} is cast with its parameters, since a step needs one dtype for both")
     state |= _build_beside(match, saved, saved.loose, parameters)
     extra = _build_beside(match, saved, saved.extra, parameters)

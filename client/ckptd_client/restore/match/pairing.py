@@ -3,6 +3,7 @@
 from typing import Any
 
 from ckptd.errors import some
+from ckptd.reading.catalog import Held
 from ckptd_client.restore.match.findings import Match
 from ckptd_client.restore.match.saved_optimizer import SavedOptimizer
 from ckptd_client.state.items import LiveItem
@@ -21,7 +22,7 @@ def pair_parameters(match: Match, item: LiveItem, saved: SavedOptimizer) -> dict
             keys[id(parameter)] = key
             del free[key]
     # What a module's own loader renames keeps its place among the parameters, as in `load_state_dict`.
-    old = [key for key in free if key in match.renamed and key in saved.own]
+    old = dict.fromkeys(key for key in free if key in match.renamed and key in saved.own)
     new = [each for each in left if not match.renamed.isdisjoint(match.parameter_keys.get(id(each), ()))]
     if old and len(old) == len(new):
         keys |= {id(parameter): key for parameter, key in zip(new, old, strict=True)}
@@ -30,12 +31,13 @@ def pair_parameters(match: Match, item: LiveItem, saved: SavedOptimizer) -> dict
     # A parameter has only a position if the module that holds it was missing from either state.
     nameless = [k for k in free if k in saved.own and (k.startswith("#") or k.partition("/")[0] not in match.modules)]
     # One that is new in a module has a name that was not saved, unless the optimizer was saved with no names at all.
-    modules = {name for name, each in match.filler.catalog.items.items() if each.kind == "module" and saved.type}
-    unplaced = [
-        parameter
-        for parameter in left
-        if not any(name.partition("/")[0] in modules for name in match.parameter_keys.get(id(parameter), ()))
-    ]
+    items = match.filler.catalog.items if saved.type else {}
+
+    def is_in_module(parameter: Any) -> bool:
+        owners = (items.get(name.partition("/")[0]) for name in match.parameter_keys.get(id(parameter), ()))
+        return any(owner and owner.kind == "module" for owner in owners)
+
+    unplaced = [parameter for parameter in left if not is_in_module(parameter)]
     if nameless and unplaced:
         if len(nameless) != len(unplaced):
             match.problem(
@@ -73,13 +75,13 @@ def group_settings(
     group, path = item.value.param_groups[index], f"{item.name}/param_groups/{index}"
     if match.excludes(path):
         return {}
-    mine = {keys[id(parameter)] for parameter in group["params"] if id(parameter) in keys}
-    sources = [each for each in saved.groups if not mine.isdisjoint(each.keys)]
+    numbers = {saved.group_of[keys[id(parameter)]] for parameter in group["params"] if id(parameter) in keys}
+    sources = [saved.groups[number] for number in sorted(numbers)]
     sources = sources if group["params"] else saved.groups[index : index + 1]
     if not sources:
         return {}
     kept = ("params", "param_names", *EXECUTION_FLAGS)
-    found = [match.filler.build(each.settings, group, match.filler.as_object_state) for each in sources]
+    found = [match.filler.build(_without_names(each.settings), group, match.filler.as_object_state) for each in sources]
     settings, *others = [{key: value for key, value in each.items() if key not in kept} for each in found]
     if any(_plain(other) != _plain(settings) for other in others):
         match.unmatched([path], "saved as several groups with different settings, so it keeps its own")
@@ -97,6 +99,12 @@ def group_settings(
     if changed:
         match.note(f"{path} has its saved settings again: {some(changed)}")
     return settings
+
+
+def _without_names(settings: Held) -> Held:
+    """A group's `param_names` would be decoded once for each of the groups that it has been split into."""
+    node, ranks = settings.versions[0]
+    return settings._replace(versions=[(node | {"param_names": None}, ranks)]) if type(node) is dict else settings
 
 
 def _plain(settings: dict[str, Any], without: tuple[str, ...] = ()) -> dict[str, str]:

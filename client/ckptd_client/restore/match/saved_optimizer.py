@@ -39,7 +39,8 @@ class SavedOptimizer:
         """The values of the parameters that were saved with the optimizer."""
         self.loose, self.extra = sections["loose"], sections["extra"]
         self.groups = _merge_groups(catalog, sections["param_groups"])
-        self.keys = [key for group in self.groups for key in group.keys]
+        self.group_of = {key: index for index, group in enumerate(self.groups) for key in group.keys}
+        self.keys = list(self.group_of)
         self.own = set(self.keys)
         """The keys in the optimizer that this rank saved, or all of them if it saved none."""
         if len(held.versions) > 1 and held.has(catalog.rank):

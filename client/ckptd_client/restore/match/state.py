@@ -39,6 +39,7 @@ def match_state(
         for path, parameter in loose_parameters(item.value, item.name) if item.kind == "value" else ():
             match.parameter_keys.setdefault(id(parameter), []).append(path)
     restored = [item for item in items if not match.excludes(item.name)]
+    names, objects = {item.name for item in restored}, {id(item.value) for item in restored}
     # Optimizers before schedulers, whatever the order of the state.
     for item in sorted(restored, key=lambda item: item.kind not in ("module", "optimizer")):
         if item.kind == "scaler":
@@ -50,12 +51,12 @@ def match_state(
         elif item.kind == "optimizer":
             match_optimizer(match, item)
         elif item.kind == "stateful":
-            _match_stateful(match, item, restored, place[1])
+            _match_stateful(match, item, objects, place[1])
         else:
             _match_value(match, item, state, place)
     _check_engines(match, restored)
     flagged = [name for name, holders in catalog.parts.index.items.items() if holders.item.lacks_gradients]
-    if lacking := [name for name in flagged if any(name == item.name for item in restored)]:
+    if lacking := [name for name in flagged if name in names]:
         match.note(
             f"the resume may not be exact: {some(lacking)} was saved between the micro-batches of a step, "
             "without the gradients so far"
@@ -141,7 +142,8 @@ def _match_scaler(match: Match, item: LiveItem) -> None:
         match.note(f"{item.name} was disabled when it was saved, so it keeps its initial scale")
 
 
-def _match_stateful(match: Match, item: LiveItem, restored: list[LiveItem], world_size: int) -> None:
+def _match_stateful(match: Match, item: LiveItem, restored: set[int], world_size: int) -> None:
+    """`restored` has the `id` of each item that is."""
     catalog, live = match.filler.catalog, item.value
     saved = catalog.items[item.name]
     check_has_state(item)
@@ -160,7 +162,7 @@ def _match_stateful(match: Match, item: LiveItem, restored: list[LiveItem], worl
             match.problem(f"{item.name} is a {type(live).__name__} here, but was saved as a {printable(was)}")
             return
         optimizer = _torch.without_accelerate(getattr(live, "optimizer", None))
-        if not any(other.value is optimizer for other in restored):
+        if id(optimizer) not in restored:
             match.note(f"{item.name} is restored without its optimizer, which holds the learning rate in force")
     if saved.kind == "optimizer":
         value = plain_value(match.filler, item.name)

@@ -33,7 +33,7 @@ class OptimizerWalk:
         self._items, self._collector, self._solo, self._defer = items, collector, solo, defer
         self._optimizers = [item.value for item in items if item.kind == "optimizer"]
         self.ddp: dict[str, list[Any]] = {}
-        """The DDP wrappers in each module."""
+        """The DDP wrappers in each module that has any."""
         self.deferrable: set[int] = set()
         self.gated: list[Optimizer] = []
         self.hooked = [each for each in self._optimizers if _torch.runs_hooks(each)]
@@ -53,8 +53,8 @@ class OptimizerWalk:
         contents = read_optimizer(optimizer, item.name)
         keys, unnamed = self._parameter_keys(item)
         first, leaves = len(collector.leaves), collector.leaves
-        modules = {name for name, wrappers in self.ddp.items() if wrappers}
-        modules = {name for name in modules if any(key.startswith(f"{name}/") for key, _ in keys.values())}
+        owners = {key.partition("/")[0] for key, _ in keys.values()} if self.ddp else ()
+        modules = {name for name in owners if name in self.ddp}
         apart = holder is optimizer and bool(modules) and not declared and self._is_apart(item, contents, keys, modules)
         if self._solo and holder is not optimizer:
             collector.refuse(optimizer, item.name, "it is sharded, and with solo=True only rank 0 saves")
@@ -143,6 +143,14 @@ class OptimizerWalk:
         found = (names[each] for each in rest)
         return {path.partition("/")[0] for path, i in found if leaves[i].purpose == TRAINABLE and leaves[i].placement}
 
+    @functools.cached_property
+    def _other_names(self) -> dict[int, str]:
+        return {id(each): path for path, each in reversed(list(_all_parameters(self._items)))}
+
+    @functools.cached_property
+    def _sharded(self) -> dict[int, fsdp.Sharded] | None:
+        return fsdp.sharded_parameters()
+
     def _sharded_like(self, first: int, keys: Keys) -> dict[str, str]:
         """For each DTensor from the leaf `first` on, a parameter by which a fresh optimizer can lay it out."""
         leaves = self._collector.leaves
@@ -169,7 +177,7 @@ class OptimizerWalk:
         waiting, unreduced = gradients.unused(parameters), {}
         synced = bool(modules) and all(map(_torch.has_synced_gradients, (w for m in modules for w in self.ddp[m])))
         reason = "this torch does not show which have been used" if waiting is None else None
-        if (sharded := fsdp.sharded_parameters()) is None and any(map(_torch.is_dtensor, parameters)):
+        if (sharded := self._sharded) is None and any(map(_torch.is_dtensor, parameters)):
             reason = "this torch's FSDP2 keeps them out of sight"
         for parameter in keys.keys() & sharded.keys() if sharded else ():
             assert sharded
@@ -207,16 +215,13 @@ class OptimizerWalk:
         ids = list(map(id, parameters := parameters_of(item.value)))
         with contextlib.suppress(KeyError):  # most optimizers, by the shortest way
             return dict(zip(ids, map(collector.parameter_names.__getitem__, ids), strict=True)), unnamed
-        others: dict[int, str] | None = None
         for parameter in parameters:
             if id(parameter) in keys:
                 continue
             if named := collector.parameter_names.get(id(parameter)):
                 keys[id(parameter)] = named
                 continue
-            if others is None:
-                others = {id(each): path for path, each in reversed(list(_all_parameters(self._items)))}
-            key = others.get(id(parameter), f"#{len(unnamed)}")
+            key = self._other_names.get(id(parameter), f"#{len(unnamed)}")
             path = f"{item.name}/params/{key}"
             if fsdp.is_flat(parameter):
                 raise flat_parameters(path)

@@ -102,7 +102,8 @@ class Walker:
         first = len(collector.leaves)
         if item.kind == "module":
             tree = self._module(item, collector)
-            optimizers.ddp[item.name] = [each() for each in self._modules[item.name].ddp]
+            if wrappers := self._modules[item.name].ddp:
+                optimizers.ddp[item.name] = [each() for each in wrappers]
             collector.link_views(len(collector.leaves))  # a module is filled in place, and so keeps its own
             return tree
         deepspeed.refuse_optimizer(item.value, item.name)
@@ -150,7 +151,8 @@ class Walker:
         tree, parameters = collector.section(
             item.name, (known, declared), values, lambda: _encode_module(known, values, declared, collector), bare=True
         )
-        collector.parameter_names = parameters | collector.parameter_names
+        named = collector.parameter_names  # in which the first path stays
+        named |= parameters | {each: named[each] for each in parameters.keys() & named.keys()}
         return ["OrderedDict", tree, known.attributes]
 
 
