@@ -21,24 +21,18 @@ from ckptd.cli.output import (
     Code,
     complain,
     counted,
-    json_number,
-    number,
     print_json,
-    print_table,
     progress_bar,
-    rank_list,
     say,
     snapshot_json,
     styled,
 )
-from ckptd.cli.show import content_json
 from ckptd.errors import DamageError, NotFoundError, some
 from ckptd.system.units import format_size
 
 if TYPE_CHECKING:
     from ckptd.repository import Repository
     from ckptd.repository.snapshot import Snapshot
-    from ckptd.tools.diff import Change
     from ckptd.tools.verify import Damage
 
 
@@ -143,6 +137,7 @@ def diff(
     Example:
       ckptd diff gpt2@800 @900 --path model
     """
+    from ckptd.cli.entries import change_json, change_row, print_long_json, print_long_table
     from ckptd.reading.catalog import Catalog
     from ckptd.tools.diff import compare
 
@@ -157,45 +152,13 @@ def diff(
     if as_json:
         same = {"same_tensors": result.same_tensors, "same_values": result.same_values}
         sides = {"old": snapshot_json(old), "new": snapshot_json(new)}
-        print_json(
-            {**sides, "changes": [*map(_change_json, result.changes)], **same, "rng_differs": result.rng_differs}
-        )
+        changes = map(change_json, result.changes)
+        print_long_json({**sides, "changes": changes, **same, "rng_differs": result.rng_differs})
     elif not quiet:
         say(styled(f"{old} (step {old.step}) -> {new} (step {new.step})", bold=True))
-        print_table(map(_change_row, result.changes), "<<<<")
+        print_long_table(map(change_row, result.changes), "<<<<")
         same_text = f"{counted(result.same_tensors, 'tensor')} and {counted(result.same_values, 'value')} are the same"
         summary = counted(len(result.changes), "difference") if result.changes else "no differences"
         say(f"{summary}; {same_text}" + "; the RNG streams differ" * result.rng_differs)
     if exit_code and result.changes:
         raise typer.Exit(Code.DIFFERENT)
-
-
-def _change_json(change: "Change") -> dict[str, object]:
-    distance = change.distance
-    numeric = distance if distance and distance.numeric else None
-    return {
-        "name": change.name,
-        "ranks": change.ranks,
-        "old": change.old and content_json(change.old),
-        "new": change.new and content_json(change.new),
-        "elements": distance and distance.elements,
-        "differing": distance and distance.differing,
-        "max_abs": numeric and json_number(numeric.largest),
-        "relative": numeric and json_number(numeric.relative),
-    }
-
-
-def _change_row(change: "Change") -> list[str]:
-    from ckptd.reading.contents import contrast, describe
-
-    name, ranks, old, new, distance = change
-    if old and new:
-        before, after = contrast(old, new, 60)
-        mark, text = styled("~", fg="yellow"), before if before == after and distance else f"{before} -> {after}"
-    else:
-        mark = styled("-", fg="red") if old else styled("+", fg="green")
-        text = "".join(describe(content) for content in (old, new) if content)
-    how = f"{distance.differing:,} of {distance.elements:,} differ" if distance else ""
-    if distance and distance.numeric and distance.differing:
-        how += f", max {number(distance.largest)}, relative {distance.relative:.3g}"
-    return [mark, name + (f" ({rank_list(ranks)})" if ranks else ""), text, how]

@@ -1,5 +1,6 @@
 """What differs between two snapshots, and by how much. Tensors are compared bit for bit, in bounded memory."""
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -17,9 +18,10 @@ from ckptd.format.shard import digest
 from ckptd.format.shared import reference_in
 from ckptd.reading import batches
 from ckptd.reading.catalog import Catalog, Source
-from ckptd.reading.contents import Branch, Entry, Value, Version, entries, is_numeric, selects
+from ckptd.reading.contents import Entry, Trees, Version, contents, is_numeric
 from ckptd.reading.reader import read_arrays
 from ckptd.reading.targets import Elements
+from ckptd.reading.trees import Branch, Value
 from ckptd.system.threads import run_each
 
 _BLOCK = 1 << 17
@@ -76,24 +78,22 @@ def compare(
     old: Catalog, new: Catalog, patterns: Sequence[str] = (), progress: Callable[[int, int], object] = max
 ) -> Comparison:
     """Compare everything, or what `patterns` select. `progress` is told of the bytes done and their total."""
-    sides = [{entry.path: entry for entry in entries(catalog, patterns)} for catalog in (old, new)]
-    for pattern in patterns:
-        if not any(selects(pattern, entry.name) for side in sides for entry in side.values()):
-            raise NotFoundError(f"neither snapshot has anything at {pattern!r}; try: ckptd show {old.snapshot}")
-    candidates: list[Change] = []
-    measured: dict[tuple[object, ...], _Pair] = {}
-    for path in sides[0] | sides[1]:
-        for change in _pairs(sides[0].get(path), sides[1].get(path)):
-            a, b = change.old, change.new
-            if isinstance(a, Source) and isinstance(b, Source) and a.tensor.shape == b.tensor.shape:
-                distance = Distance(math.prod(a.tensor.shape), is_numeric(a) and is_numeric(b))
-                if distance.elements and _storage(old, a) != _storage(new, b):
-                    distance = measured.setdefault((a.name, a.rank, b.name, b.rank), (a, b, distance))[2]
-                change = change._replace(distance=distance)
-            candidates.append(change)
-    _measure(old, new, list(measured.values()), progress)
+    (old_root, idle), (new_root, also_idle) = (contents(catalog, patterns) for catalog in (old, new))
+    if missing := [pattern for pattern in idle if pattern in also_idle]:
+        raise NotFoundError(f"neither snapshot has anything at {missing[0]!r}; try: ckptd show {old.snapshot}")
     result = Comparison(rng_differs=not patterns and _streams(old) != _streams(new))
-    for change in candidates:
+    candidates: list[Change] = []
+    added = _compare_members(old_root, new_root, candidates, result)
+    measured: dict[tuple[object, ...], _Pair] = {}
+    for position, change in enumerate(candidates):
+        a, b = change.old, change.new
+        if isinstance(a, Source) and isinstance(b, Source) and a.tensor.shape == b.tensor.shape:
+            distance = Distance(math.prod(a.tensor.shape), is_numeric(a) and is_numeric(b))
+            if distance.elements and _storage(old, a) != _storage(new, b):
+                distance = measured.setdefault((a.name, a.rank, b.name, b.rank), (a, b, distance))[2]
+            candidates[position] = change._replace(distance=distance)
+    _measure(old, new, list(measured.values()), progress)
+    for change in itertools.chain(candidates, added):
         a, b = change.old, change.new
         if isinstance(a, Source) and isinstance(b, Source):
             same = change.distance is not None and not change.distance.differing and a.tensor.dtype == b.tensor.dtype
@@ -106,10 +106,43 @@ def compare(
     return result
 
 
+def _compare_members(old: Entry, new: Entry | None, candidates: list[Change], result: Comparison) -> list[Change]:
+    """Add to `candidates` what may differ below `old`, and count the rest. Returns what only `new` has, in order."""
+    deeper: dict[str, list[Change]] = {}
+    for name in old.names:
+        before, after = old.trees(name), new.trees(name) if new and name in new.names else {}
+        if _are_alike(before, after) and old.is_plain(name, before):
+            result.same_values += old.count_values(name, before, versions=True)
+            continue
+        a, b = old.member(name, before), new.member(name, after) if new and after else None
+        for change in _pairs(a, b):
+            if isinstance(change.old, Source) or change.old != change.new:
+                candidates.append(change)
+            else:
+                result.same_values += isinstance(change.old, Value)
+        if (a.names or (b and b.names)) and (inner := _compare_members(a, b, candidates, result)):
+            deeper[name] = inner
+    added: list[Change] = []
+    for name in new.names if new else ():
+        if new and name not in old.names:
+            member = new.member(name)
+            added += (change for entry in itertools.chain([member], member.walk()) for change in _pairs(None, entry))
+        elif name in deeper:
+            added += deeper[name]
+    return added
+
+
+def _are_alike(old: Trees, new: Trees) -> bool:
+    """Whether `_pairs` would give each version with its equal."""
+    return old.keys() == new.keys() and (len(old) == 1 or all(old[tree][1] == new[tree][1] for tree in old))
+
+
 def _pairs(old: Entry | None, new: Entry | None) -> Iterator[Change]:
     """The versions to compare: each rank's with the same rank's, and a single version with all the others."""
     olds, news = old.versions if old else [], new.versions if new else []
-    name = next(entry.name for entry in (old, new) if entry)
+    name = old.name if old else new.name if new else ""
+    if not olds and not news:
+        return
     if len(olds) <= 1 and len(news) <= 1:
         yield Change(name, None, olds[0].content if olds else None, news[0].content if news else None)
         return

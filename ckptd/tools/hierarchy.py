@@ -12,7 +12,7 @@ from ckptd.format.boxes import Box, Shape
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.metadata import Tensor
 from ckptd.format.shard import CHUNK, PLAIN, array_document, digest
-from ckptd.reading.contents import unused
+from ckptd.reading.trees import unused
 from ckptd.repository.snapshot import Snapshot
 
 T = TypeVar("T")

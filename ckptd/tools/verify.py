@@ -12,7 +12,7 @@ from ckptd.format.metadata import Indexed, Part
 from ckptd.format.shard import HEADER, PAGE, Array, whole_pages
 from ckptd.format.shared import reference_in
 from ckptd.reading.catalog import Catalog, Source
-from ckptd.reading.contents import entries
+from ckptd.reading.contents import contents
 from ckptd.repository import Repository
 from ckptd.repository.parts import Parts
 from ckptd.repository.snapshot import Snapshot
@@ -210,8 +210,12 @@ def _noting_damage(verdict: Verdict, key: str | None) -> Iterator[None]:
 
 
 def _check_whole(catalog: Catalog) -> None:
-    """Every tensor that the values refer to must be listed, and its pieces must cover it."""
-    for entry in entries(catalog):
+    """The values must be well formed. Every tensor that they refer to must be listed, and its pieces must cover it."""
+    root, _ = contents(catalog)
+    for item in root.names:
+        for tree, held in root.trees(item).items():
+            root.count_values(item, {tree: held}, versions=False)
+    for entry in root.walk(to_tensors=True):
         for _, content in entry.versions:
             if isinstance(content, Source) and 0 not in content.tensor.shape:
                 catalog.locate(content, Box.whole(content.tensor.shape))

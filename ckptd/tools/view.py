@@ -22,7 +22,7 @@ from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER, widen
 from ckptd.format.shard import digest
 from ckptd.reading.catalog import Catalog, Source
-from ckptd.reading.contents import entries
+from ckptd.reading.contents import contents
 from ckptd.reading.reader import read_arrays
 from ckptd.reading.spans import Span
 from ckptd.stores import Location, Store
@@ -192,7 +192,7 @@ class _RecentChunks:
 
 def _tensors(catalog: Catalog) -> Iterator[tuple[str, list[Source]]]:
     """Each tensor with the copies that must agree. Copies that cannot be one array are each an array of their own."""
-    for entry in entries(catalog):
+    for entry in contents(catalog)[0].walk(to_tensors=True):
         versions = entry.seen_by(catalog.rank)
         copies = [version.content for version in versions if isinstance(version.content, Source)]
         if len(copies) == len(versions) and len({(copy.tensor.dtype, copy.tensor.shape) for copy in copies}) == 1:

@@ -1,5 +1,6 @@
 """What an export was asked for, and what it has to say."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterable
 
@@ -32,6 +33,7 @@ class Request:
         self._progress, self._lock = progress, threading.Lock()
         self._done = self._total = 0
         self._uncast: dict[str, None] = {}
+        self.is_model = functools.cache(self._is_model)
         self._optimizers = {
             name
             for name, item in catalog.items.items()
@@ -42,7 +44,7 @@ class Request:
     def items(self) -> list[str]:
         return list(dict.fromkeys(map(item_of, self.wanted))) or list(self.catalog.items)
 
-    def is_model(self, item: str) -> bool:
+    def _is_model(self, item: str) -> bool:
         """Whether an item was a module, or looks like a module's state_dict."""
         if (kind := self.catalog.items[item].kind) != "value":
             return kind == "module"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ckptd.errors import UsageError, some
 from ckptd.reading import batches
-from ckptd.reading.contents import unused
+from ckptd.reading.trees import unused
 from ckptd.tools.export import blocks
 from ckptd.tools.export.blocks import Block, Run
 from ckptd.tools.export.output import Output

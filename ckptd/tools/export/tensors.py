@@ -1,16 +1,21 @@
 """The tensors that an export holds, for the formats that hold nothing else."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ckptd.errors import UsageError, some
 from ckptd.format.dtypes import DTYPES
 from ckptd.reading.catalog import Catalog, Source
-from ckptd.reading.contents import Branch, Entry, Value, Version, entries
+from ckptd.reading.contents import Entry, Version, contents
 from ckptd.reading.reader import agree
+from ckptd.reading.trees import Branch, Value
 from ckptd.tools.export.request import Request, item_of, within
+
+_NAMED = 3
+"""Of the things that are left out for one reason."""
+_NO_TENSOR = "not a tensor"
 
 
 class Chosen(NamedTuple):
@@ -35,23 +40,31 @@ class Chosen(NamedTuple):
 def choose_tensors(request: Request, written_as: Callable[[str], str | None]) -> list[Chosen]:
     """`written_as` gives the format's type for a dtype, or None if it has none. The rest is listed as left out."""
     copies, skipped = list[tuple[str, list[Source]]](), defaultdict[tuple[str, str], list[str]](list)
-    within_tensor: tuple[str, ...] = ("",)
-    for entry in _wanted_entries(request):
+    unnamed = Counter[tuple[str, str]]()
+
+    def visit(entry: Entry) -> None:
         versions = entry.seen_by(request.catalog.rank)
-        contents = [version.content for version in versions]
-        if entry.path[: len(within_tensor)] == within_tensor:
-            continue
-        if whole := [content.type for content in contents if isinstance(content, Branch) and content.whole]:
-            within_tensor = entry.path
+        held = [version.content for version in versions]
+        if whole := [content.type for content in held if isinstance(content, Branch) and content.whole]:
             if whole[0].startswith("q") and request.is_model(entry.path[0]):
                 raise UsageError(f"{some([entry.name])} is {whole[0]}, which this format lacks; export a .pt")
             skipped[entry.path[0], "sparse" if whole[0].startswith("sparse_") else whole[0]].append(entry.name)
-        elif all(isinstance(content, Source) for content in contents):
+            return
+        if held and all(isinstance(content, Source) for content in held):
             copies.append((entry.name, _copies(request.catalog, versions)))
-        elif any(isinstance(content, Source) for content in contents):
+        elif any(isinstance(content, Source) for content in held):
             request.conflict(entry.name)
-        elif any(isinstance(content, Value) for content in contents):
-            skipped[entry.path[0], "not a tensor"].append(entry.name)
+        elif any(isinstance(content, Value) for content in held):
+            skipped[entry.path[0], _NO_TENSOR].append(entry.name)
+        for name in entry.names:
+            trees, key = entry.trees(name), ((entry.path or (name,))[0], _NO_TENSOR)
+            sees_all = len(trees) == 1 or request.catalog.rank is None
+            if sees_all and len(skipped.get(key, ())) >= _NAMED and entry.is_plain(name, trees):
+                unnamed[key] += entry.count_values(name, trees, versions=False)
+            else:
+                visit(entry.member(name, trees))
+
+    visit(_wanted(request))
     chosen = []
     equal = agree(request.catalog, [sources for _, sources in copies])
     for (path, (source, *_)), agreed in zip(copies, equal, strict=True):
@@ -63,21 +76,23 @@ def choose_tensors(request: Request, written_as: Callable[[str], str | None]) ->
             raise UsageError(f"{some([path])} is {source.tensor.dtype}, which this format lacks; export a .pt")
         else:
             skipped[item_of(path), f"this format has no {source.tensor.dtype}"].append(path)
-    request.left_out += [f"{some(paths, 3)} ({reason}; a .pt holds it)" for (_, reason), paths in skipped.items()]
+    for key, paths in skipped.items():
+        more = len(paths[_NAMED:]) + unnamed[key]
+        request.left_out.append(f"{some(paths[:_NAMED])}{f' and {more} more' * bool(more)} ({key[1]}; a .pt holds it)")
     if not chosen:
         raise UsageError(f"there is no tensor to export in {some(request.wanted or request.items)}; export a .pt")
     return chosen
 
 
-def _wanted_entries(request: Request) -> list[Entry]:
-    items = request.items
-    found = [entry for entry in entries(request.catalog) if entry.path[0] in items]
-    for wanted in request.wanted:
-        if all(within(wanted, entry.name) is None for entry in found):
-            raise request.not_found(wanted, (e.name for e in found if e.path[0] == item_of(wanted) and e.path[1:]))
-    return [
-        entry for entry in found if any(within(wanted, entry.name) is not None for wanted in request.wanted or items)
-    ]
+def _wanted(request: Request) -> Entry:
+    def find(paths: list[str]) -> tuple[Entry, list[str]]:
+        return contents(request.catalog, paths, lambda wanted, name: within(wanted, name) is not None)
+
+    root, missing = find(request.wanted)
+    if missing:
+        item = item_of(missing[0])
+        raise request.not_found(missing[0], (entry.name for entry in find([item])[0].member(item).walk()))
+    return root
 
 
 def _copies(catalog: Catalog, versions: list[Version]) -> list[Source]:
