@@ -179,13 +179,15 @@ class Layout:
         return found
 
     def own(self, name: str) -> list[Stored]:
-        """All that the rank held of a tensor, if its replicas had drifted apart."""
-        return self._listed(self.tensors[name], self.tensors[name].own)
+        """All that the rank held of a replicated tensor, if it has stored that."""
+        tensor = self.tensors[name]
+        whole = tensor.row is not None and not self.structure.rows[tensor.row].shares
+        return self.pieces(name) if whole else self._listed(tensor, tensor.own)
 
     def byte_ranges(self, name: str) -> list[tuple[int, int]]:
         """Where a tensor's bytes start and stop in its array."""
         size = DTYPES[self.tensors[name].dtype].size
-        return [(offset * size, (offset + box.size) * size) for offset, box in self.pieces(name) + self.own(name)]
+        return [(offset * size, (offset + box.size) * size) for offset, box in {*self.pieces(name), *self.own(name)}]
 
     def holders(self, name: str, wanted: Box) -> Sequence[int]:
         """The ranks among whose pieces a box is to be found."""

@@ -172,6 +172,10 @@ class Catalog:
     def group(self, source: Source) -> frozenset[int]:
         return self.layout(source.rank).group(source.name)
 
+    def is_apart(self, source: Source) -> bool:
+        """Whether its replicas had drifted, and this one has a copy of its own."""
+        return source.name in self._drifted and bool(self.layout(source.rank).own(source.name))
+
     def is_one_piece(self, source: Source) -> bool:
         """Whether the reader gets the only piece that its source's table lists, and that is the whole tensor."""
         pieces = source.tensor.pieces
@@ -219,11 +223,11 @@ class Catalog:
 
     def _piece_sets(self, source: Source, box: Box) -> Iterator[list[tuple[int, list[Stored]]]]:
         """Where to look, nearest first: other parts are read only if they are needed."""
-        name, tensor, rank = source
+        name, _, rank = source
         layout = self.layout(rank)
-        if tensor.own:
+        if name in self._drifted:
             yield [(rank, layout.own(name))]
-        if name in self._drifted:  # the first replica of each shard, so that all readers get one coherent copy
+            # The first replica of each shard, so that all readers get one coherent copy.
             first = self._alike(source, layout.replicas(name, box, 1))
             yield [(each.rank, each.own(name)) for each in first if _is_first_replica(each, name)]
         yield [(rank, layout.pieces(name))]

@@ -219,7 +219,7 @@ def _versions(catalog: Catalog, leaf: str | Branch, ranks: set[int]) -> Iterator
         return
     while ranks:
         source = catalog.source_in(leaf, min(ranks))
-        sharers = {source.rank} if source.tensor.own else ranks.intersection(catalog.group(source))
+        sharers = {source.rank} if catalog.is_apart(source) else ranks.intersection(catalog.group(source))
         yield Version(tuple(sorted(sharers)), source)
         ranks = ranks - sharers
 

@@ -136,7 +136,7 @@ class _View(ZarrStore):
             if self._read(other, box).tobytes() == data.tobytes():
                 continue
             conflict = f"{name_ranks([first.rank, other.rank])} saved different values of {printable(name)}"
-            if first.tensor.role != "buffer" and not first.tensor.own:
+            if first.tensor.role != "buffer" and not self._catalog.is_apart(first):
                 raise DisagreementError(f"{conflict}; choose one, as in open_zarr(..., rank={first.rank})")
             if name not in self._warned:  # a restore on another layout takes these from the first rank too
                 self._warned.add(name)

@@ -11,8 +11,10 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
+from ckptd import open_zarr
 from ckptd.errors import MismatchError
 from ckptd_client import Loader, Replicated
+from support.cli import ckptd
 from support.jobs import run_ranks
 from support.layouts import mesh
 from support.states import assert_same, frozen_copy, make_model, normalised, seed_all, train, trained
@@ -228,6 +230,24 @@ def test_drifted_shards_give_one_coherent_copy_elsewhere(runs):
     run_ranks(drifting_shards, 4, runs)
     assert runs.load("shards@1")["tensors"][1].unique().tolist() == [0, 1]
     assert [each.unique().tolist() for each in runs.load("shards@2")["tensors"]] == [[0], [0]]
+
+
+def drifting_number(rank, runs):
+    with runs.client("number") as client:
+        for step in (1, 2):
+            client.save({"scale": Replicated(torch.tensor(10.0 + rank * step))}, step=step).wait()
+        for step in (1, 2):
+            assert "not exact" not in " ".join(client.restore(live := {"scale": Replicated(None)}, step).notes)
+            assert live["scale"].value.item() == 10 + rank * step
+
+
+def test_every_reader_sees_each_ranks_own_of_a_single_number_that_differs(runs):
+    run_ranks(drifting_number, 2, runs)
+    for step in (1, 2):
+        assert runs.load(f"number@{step}")["scale"] == open_zarr(f"number@{step}", store=runs.store)["scale"][()] == 10
+        assert open_zarr(f"number@{step}", store=runs.store, rank=1)["scale"][()] == 10 + step
+    (change,) = ckptd("diff", "number@1", "@2", "--path", "scale", "--json", store=runs.store).json["changes"]
+    assert change["ranks"] == [1]
 
 
 def data(rank, runs, saving):

@@ -65,13 +65,13 @@ class Plan:
                 self._pack(index, *layout.stretch(leaves[index].name, number)[1:3])
             self.sampled += row if len(table.rows[number].mesh.replicas) > 1 else []
 
-        replicated = set(self.sampled)
+        shared_out = {index for index in self.sampled if leaves[index].shape.numel() != 1}
         for index in order:
             leaf = leaves[index]
             if leaf.name not in table.tensors:
                 tensor = table.tensors[leaf.name] = self._tensor(index, None)
                 tensor.pieces = self._list(index, layout.listed_at[tensor.dtype])
-            elif index in replicated and (leaf.drifts or leaf.name in drifted):
+            elif index in shared_out and (leaf.drifts or leaf.name in drifted):
                 # Beside its share, so that the snapshot is whole even if other ranks learn of the drift later.
                 tensor = table.tensors[leaf.name]
                 tensor.own = self._list(index, layout.listed_at[tensor.dtype])
