@@ -140,8 +140,8 @@ def rm(
             check()  # it may have been tagged while the question stood
         for run in histories if everything else ():
             removal.remove_launches(repository, run)  # first, so that no job finds the run empty and starts afresh
-        for run, id in doomed:
-            removal.remove(repository, run, id)
+        for run in histories:
+            removal.remove(repository, run, *(id for of, id in doomed if of == run))
     _report(list(doomed.values()), dry_run, as_json, quiet, listed=not (yes or dry_run))
 
 

@@ -10,13 +10,15 @@ from ckptd.daemon.resources import explain, log_event
 from ckptd.daemon.session import Session
 from ckptd.format.metadata import Metrics
 from ckptd.repository import Repository, removal
-from ckptd.repository.history import HistoryReader
 from ckptd.repository.retention import Policy
+from ckptd.repository.shortlist import ShortReader
 from ckptd.repository.snapshot import Snapshot
 
 Work = Callable[[], None]
 Chore = tuple[int, Work]
 """The count of the last save that it waits for, and the work."""
+SWEEP_EVERY = 100
+"""Commits. With no prunes, it is sweeps that keep the shortlist fresh for the next launch."""
 
 
 class Chores:
@@ -25,7 +27,8 @@ class Chores:
     def __init__(
         self, repository: Repository, run: str, changed: Condition, warn: Callable[[str], None], moved_on: Work
     ) -> None:
-        self._repository, self._run, self._history = repository, run, HistoryReader(repository, run)
+        self._repository, self._run = repository, run
+        self._history, self._commits = ShortReader(repository, run, Policy(), None), 0
         self._changed, self._warn, self._moved_on = changed, warn, moved_on
         self.policy, self.swept, self.progress = Policy(), False, 0
         self.lineage: str | None = None
@@ -70,6 +73,12 @@ class Chores:
         self._queue.append((after, write))
         self._changed.notify_all()
 
+    def committed(self) -> None:
+        self._commits += 1
+        if not self.policy.deletes and self._commits % SWEEP_EVERY == 0:
+            self.swept = False
+        self.tidy_soon()
+
     def tidy_soon(self) -> None:
         """Behind the late metrics that have arrived, since any of them may make a snapshot the best."""
         if self.lineage and (self.policy.deletes or not self.swept):
@@ -78,13 +87,15 @@ class Chores:
             self._queue.append((0, self._tidy))
 
     def _tidy(self) -> None:
-        repository, run, policy = self._repository, self._run, self.policy
+        repository, run, policy, lineage = self._repository, self._run, self.policy, self.lineage
         if policy.deletes:
+            if (self._history.policy, self._history.lineage) != (policy, lineage):
+                self._history = ShortReader(repository, run, policy, lineage)
             removal.prune(
-                repository, run, policy, self.lineage, reader=self._history, warn=self._warn_once, removed=self._pruned
+                repository, run, policy, lineage, reader=self._history, warn=self._warn_once, removed=self._pruned
             )
         if not self.swept:
-            removal.sweep(repository, run)
+            removal.sweep(repository, run, reader=ShortReader(repository, run, policy, lineage))
             self.swept = True
 
     def _pruned(self, snapshot: Snapshot) -> None:

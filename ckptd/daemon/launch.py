@@ -212,7 +212,7 @@ class Launch:
                     for overtaken in [each for each in self.saves.values() if each.count < save.count]:
                         for writer in overtaken.writers.values():
                             writer.fail(overtaken_by(self.run, result.id))
-                    self.chores.tidy_soon()
+                    self.chores.committed()
             else:
                 self.outcomes[save.count] = pb.Outcome(save=save.count, failure=result)
                 totals.failures += 1

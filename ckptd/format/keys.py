@@ -12,12 +12,13 @@ from ckptd.format.dtypes import DTYPES
 
 ZARR_JSON = "zarr.json"
 LAUNCHES, FAILURES, TAGS, METRICS = ".launches", ".failures", ".tags", ".metrics"
-COPIES, DAMAGED = ".copies", ".damaged"
+COPIES, DAMAGED, SHORTLISTS = ".copies", ".damaged", ".shortlists"
 IMPORTED = ".import"
 
 LAUNCH = re.compile(r"([0-9]{4,12})-([0-9a-f]{8})")
 ID = re.compile(LAUNCH.pattern + r"-([0-9]{6,12})")
 REPORT = re.compile(rf"(?P<id>{ID.pattern})\.(?P<number>[0-9]{{1,9}})-[0-9a-f]{{8}}\.json")
+SHORTLIST = re.compile(rf"(?P<through>{ID.pattern})\.[0-9a-f]{{8}}\.json(\.[0-9a-f]{{8}}\.tmp)?")
 FAILURE = re.compile(r"(?P<scope>save|from)-(?P<count>[0-9]{1,12})\.rank-[0-9]{1,5}\.json")
 _OWN_OBJECT = re.compile(
     r"((rank-[0-9]{5}/|shared-[0-9a-f]{32}/)?zarr\.json|\.deleting)(\.[0-9a-f]{8}\.tmp)?"
@@ -143,6 +144,10 @@ def tag_key(run: str, tag: str, snapshot: str) -> str:
 
 def report_key(run: str, snapshot: str, number: int, suffix: str) -> str:
     return under(run, METRICS, f"{snapshot}.{number}-{suffix}.json")
+
+
+def shortlist_key(run: str, through: str, suffix: str) -> str:
+    return under(run, SHORTLISTS, f"{through}.{suffix}.json")
 
 
 def part_folder(run: str, snapshot: str, rank: int) -> str:

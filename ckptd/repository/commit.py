@@ -111,8 +111,11 @@ class StoredSaves:
 
         None if it is too early to say. It raises if the save was passed over.
         """
-        for id in self.repository.ids(self.run):
-            if keys.order(id) > keys.order(self.id(count)) and (later := self.repository.commit(self.run, id)):
+        repository, run = self.repository, self.run
+        # A count that has outgrown its leading zeros may sort behind a later one.
+        own = repository.ids(run, prefix=self.launch, after=self.id(count) if count < 10**5 else "")
+        for id in own + repository.later_ids(run, self.launch, repository.launches(run)):
+            if keys.order(id) > keys.order(self.id(count)) and (later := repository.commit(run, id)):
                 if keys.launch_of(id) != self.launch or later.unbroken_since > count:
                     raise SaveError(
                         self.failure(count) or f"it was passed over, and {self.run}@{id} has been committed"
@@ -193,7 +196,7 @@ class StoredSaves:
     def _check_in_order(self, count: int) -> None:
         """Any sweep may take a save that a later one has overtaken, which an earlier daemon may have committed."""
         if self._highest is None:
-            own = [id for id in self.repository.ids(self.run) if keys.launch_of(id) == self.launch]
+            own = self.repository.ids(self.run, prefix=self.launch)
             committed = (keys.order(id)[2] for id in reversed(own) if self.repository.is_committed(self.run, id))
             self._highest = next(committed, 0)
         if count < self._highest:
@@ -231,8 +234,8 @@ def _check_not_superseded(repository: Repository, run: str, launch: str) -> None
         raise DamageError(f"{repository.where(run)} has been deleted, replaced or unmounted since this job opened it")
     if launches[-1] == launch:
         return
-    for id in reversed(repository.ids(run)):
-        if keys.order(id)[:2] > keys.order(launch)[:2] and repository.is_committed(run, id):
+    for id in reversed(repository.later_ids(run, launch, launches)):
+        if repository.is_committed(run, id):
             raise SaveError(
                 f"a later launch has committed {run}@{id}, so this job is a duplicate or has been replaced. "
                 "Stop it, or give it a run name of its own"

@@ -1,7 +1,7 @@
 """Whether the NaN that a save's parts hold make it unhealthy."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ckptd.errors import DamageError, NotFoundError
 from ckptd.format import keys
@@ -41,9 +41,15 @@ def _were_clean(repository: Repository, run: str, id: str, parent: str | None, r
 
 def _previous(repository: Repository, run: str, id: str, parent: str | None) -> Commit | None:
     """The launch's last commit, unless it has restored another snapshot since."""
-    for other in reversed(repository.ids(run)):
-        earlier = keys.launch_of(other) == keys.launch_of(id) and keys.order(other) < keys.order(id)
-        if earlier and (commit := repository.commit(run, other)):
+    launch, count = keys.launch_of(id), keys.order(id)[2]
+
+    def earlier() -> Iterator[str]:
+        if count > 1:
+            yield keys.snapshot_id(launch, count - 1)  # which it nearly always is, and then nothing is listed
+            yield from (other for other in repository.ids(run, prefix=launch)[::-1] if keys.order(other)[2] < count)
+
+    for other in earlier():
+        if commit := repository.commit(run, other):
             if commit.parent == parent:
                 return commit
             break

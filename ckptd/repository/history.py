@@ -41,6 +41,8 @@ class HistoryReader:
     def __init__(self, runs: Runs, run: str) -> None:
         self._runs, self._run = runs, run
         self._records: dict[str, _Record] = {}
+        self._reports: list[tuple[str, str]] = []
+        """The last listing of the late metrics."""
 
     def read(self, relied_on: Callable[[History], Iterable[Snapshot]] = lambda _: ()) -> History:
         """A remembered snapshot may have been damaged since, or be half deleted, and its commit lacks `parts`.
@@ -49,6 +51,10 @@ class HistoryReader:
         """
         ids = self._runs.ids(self._run)
         self._records = {id: self._records[id] for id in ids if id in self._records}
+        return self._select(ids, relied_on)
+
+    def _select(self, ids: list[str], relied_on: Callable[[History], Iterable[Snapshot]]) -> History:
+        """The history of these ids."""
         remembered, damaged = set(self._records), self._read_commits([id for id in ids if id not in self._records])
         # After the commits, since a copy writes its late metrics before its commit.
         beside = self._list_beside()
@@ -66,10 +72,11 @@ class HistoryReader:
     def of(self, commit: Commit) -> History:
         """The history of just one snapshot."""
         self._records = {commit.id: _Record(commit)}
-        return self._assemble([commit.id], {}, self._list_beside())
+        return self._assemble([commit.id], {}, self._list_beside(commit.id))
 
-    def _list_beside(self) -> _Beside:
-        return self._runs.tags(self._run), self._runs.reports(self._run), self._runs.found_damaged(self._run)
+    def _list_beside(self, prefix: str = "") -> _Beside:
+        tags, self._reports = self._runs.tags(self._run), self._runs.reports(self._run, prefix)
+        return tags, self._reports, self._runs.found_damaged(self._run, prefix)
 
     def _read_commits(self, ids: list[str]) -> dict[str, str]:
         """Returns what is wrong with the damaged ones. Neither they nor the uncommitted are remembered."""
@@ -98,7 +105,8 @@ class HistoryReader:
             except DamageError as error:
                 history.damaged[id] = str(error)
 
-        reports = [(id, key) for id, key in reports if id in records]
+        wanted = records.keys() & ids
+        reports = [(id, key) for id, key in reports if id in wanted]
         runs.each(read, [(id, key) for id, key in reports if key not in records[id].reports])
         named: dict[str, tuple[str, ...]] = defaultdict(tuple)
         reported: dict[str, dict[str, float]] = defaultdict(dict)

@@ -2,6 +2,7 @@
 
 from ckptd.errors import DamageError, some
 from ckptd.format import keys
+from ckptd.format.metadata import Commit
 from ckptd.repository.history import History, HistoryReader
 from ckptd.repository.retention import ranked, recorded_best
 from ckptd.repository.runs import Runs, log
@@ -10,11 +11,14 @@ from ckptd.repository.snapshot import Snapshot
 
 class Repository(Runs):
     def snapshot(self, run: str, id: str) -> Snapshot | None:
-        if not (commit := self.commit(run, id)):
-            return None
+        commit = self.commit(run, id)
+        return self.annotated(run, commit) if commit else None
+
+    def annotated(self, run: str, commit: Commit) -> Snapshot:
+        """A commit with its tags, late metrics and mark of damage."""
         history = HistoryReader(self, run).of(commit)
         for fault in history.damaged.values():
-            log.warning("%s@%s lacks some of its late metrics: %s", run, id, fault)
+            log.warning("%s@%s lacks some of its late metrics: %s", run, commit.id, fault)
         return history.snapshots[0]
 
     def history(self, run: str) -> History:

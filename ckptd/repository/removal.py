@@ -1,7 +1,8 @@
 """Deleting snapshots and debris, in an order that leaves no commit without its objects, whoever else is at work."""
 
 import dataclasses
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Sequence
 
 from ckptd.errors import StoreError, UsageError
 from ckptd.format import keys, limits
@@ -10,33 +11,43 @@ from ckptd.repository.inventory import is_complete, loss
 from ckptd.repository.lookup import Repository
 from ckptd.repository.retention import Policy, chosen, expired, missing_metric
 from ckptd.repository.runs import log
+from ckptd.repository.shortlist import ShortReader
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Store
 
-
-def remove(repository: Repository, run: str, id: str) -> None:
-    """Delete a snapshot, or what there is of one. Files that ckptd did not write stay."""
-    if not keys.ID.fullmatch(id):
-        raise UsageError(f"{id!r} is not a snapshot id")
-    names = repository.store.children(keys.under(keys.check_run(run), id))
-    if names and keys.ZARR_JSON not in names:
-        _fence(repository, run, id)
-    discard(repository, run, id)
+_BATCH = 32
+"""How many small snapshots are deleted together, each step for all of them before the next."""
 
 
-def discard(repository: Repository, run: str, id: str) -> None:
-    """Delete a snapshot whose commit is not on its way."""
-    repository.store.delete([keys.commit_key(run, id)])
-    repository.delete_tags(run, lambda _, tagged: tagged == id)
-    _remove_uncommitted(repository, run, id)
+def remove(repository: Repository, run: str, *ids: str) -> None:
+    """Delete snapshots, or what there is of them. Files that ckptd did not write stay."""
+    for id in ids:
+        if not keys.ID.fullmatch(id):
+            raise UsageError(f"{id!r} is not a snapshot id")
+    _drop_shortlists(repository, keys.check_run(run), min(ids, key=keys.order, default=""))
+    for start in range(0, len(ids), _BATCH):
+        batch = ids[start : start + _BATCH]
+        listings = repository.each(lambda id: repository.store.children(keys.under(run, id)), batch)
+        for id, names in zip(batch, listings, strict=True):
+            if names and keys.ZARR_JSON not in names:
+                _fence(repository, run, id)
+        discard(repository, run, *batch)
 
 
-def clear(store: Store, folder: str) -> None:
-    """Delete ckptd's objects in the folder of an uncommitted snapshot, or of one of its parts."""
-    own = list(filter(keys.is_snapshot_object, store.walk(folder)))
+def discard(repository: Repository, run: str, *ids: str) -> None:
+    """Delete snapshots whose commits are not on their way."""
+    repository.store.delete([keys.commit_key(run, id) for id in ids])
+    repository.delete_tags(run, lambda _, tagged: tagged in ids)
+    _remove_uncommitted(repository, run, ids)
+
+
+def clear(store: Store, *folders: str) -> None:
+    """Delete ckptd's objects in the folders of uncommitted snapshots, or of their parts."""
+    own = [key for stored in store.each(store.walk, folders) for key in stored if keys.is_snapshot_object(key)]
     store.delete([key for key in own if not keys.is_fence(key)])
     store.delete([key for key in own if keys.is_fence(key)])
-    store.drop_empty(folder)
+    for folder in folders:
+        store.drop_empty(folder)
 
 
 def remove_launches(repository: Repository, run: str) -> None:
@@ -45,6 +56,7 @@ def remove_launches(repository: Repository, run: str) -> None:
     for imported in (False, True):
         repository.store.delete([keys.launch_key(run, launch, imported=imported) for launch in launches])
     _remove_failures(repository, run, lambda launch: launch in launches)
+    repository.store.delete(repository.shortlists(run))
 
 
 def prune(
@@ -91,24 +103,31 @@ def prune(
     # A commit whose save failed, or is just ending, can be seen before it is durable.
     for id in way_back:
         repository.secure(run, id)
+    if doomed and not isinstance(reader, ShortReader):
+        _drop_shortlists(repository, run, min((snapshot.id for snapshot in doomed), key=keys.order))
     gone = []
-    for snapshot in doomed:
-        if _remove_untagged(repository, run, snapshot.id):
-            gone.append(snapshot)
-            removed(snapshot)
+    for batch in _batches(doomed):
+        taken = _remove_untagged(repository, run, [snapshot.id for snapshot in batch])
+        for snapshot in batch:
+            if snapshot.id in taken:
+                gone.append(snapshot)
+                removed(snapshot)
     return gone
 
 
-def sweep(repository: Repository, run: str, *, dry_run: bool = False) -> list[str]:
-    """Delete the debris of saves that can no longer be committed, because a later one has been."""
-    history = repository.history(run)
+def sweep(repository: Repository, run: str, *, dry_run: bool = False, reader: HistoryReader | None = None) -> list[str]:
+    """Delete the debris of saves that can no longer be committed, because a later one has been.
+
+    A `reader` must be new: one that remembers a commit would not notice that it has gone.
+    """
+    history = (reader or HistoryReader(repository, run)).read()
     newest = keys.order(history.snapshots[-1].id) if history.snapshots else (0, "", 0)
     overtaken = {id for id in history.uncommitted if keys.order(id) < newest}.difference(repository.copies(run))
     debris = []
     for id in sorted(overtaken, key=keys.order):
         # Each is looked at again, now that the later commit is known to exist: see `StoredSaves._publish`.
         # A tagged one is in the hands of a prune, which is about to put its commit back.
-        if repository.is_committed(run, id) or _is_tagged(repository, run, id):
+        if repository.is_committed(run, id) or id in _tagged(repository, run):
             continue
         debris.append(id)
         if not dry_run:
@@ -127,33 +146,51 @@ def _fence(repository: Repository, run: str, id: str) -> None:
         repository.store.delete([keys.part_key(run, id, 0)])
 
 
-def _remove_uncommitted(repository: Repository, run: str, id: str) -> None:
-    reports = [key for reported, key in repository.reports(run) if reported == id]
-    repository.store.delete([*reports, keys.under(run, keys.DAMAGED, id)])
-    clear(repository.store, keys.under(run, id))
-    if id in repository.copies(run):
-        repository.store.delete([keys.under(run, keys.COPIES, id)])
+def _drop_shortlists(repository: Repository, run: str, oldest: str) -> None:
+    """Or a sweep would overlook what an interrupted deletion has left of a settled snapshot."""
+    repository.store.delete(repository.shortlists(run, oldest))
 
 
-def _remove_untagged(repository: Repository, run: str, id: str) -> bool:
+def _batches(snapshots: list[Snapshot]) -> Iterator[list[Snapshot]]:
+    """Large ones go alone, which bounds the memory for their keys, and the time between signs of progress."""
+    batch, weight = list[Snapshot](), 0
+    for snapshot in snapshots:
+        batch.append(snapshot)
+        weight += 1 + snapshot.world_size // 2 + (snapshot.bytes >> 26)
+        if weight >= _BATCH or snapshot is snapshots[-1]:
+            yield batch
+            batch, weight = [], 0
+
+
+def _remove_uncommitted(repository: Repository, run: str, ids: Sequence[str]) -> None:
+    prefix = os.path.commonprefix(list(ids))  # noqa: RUF071 (they are names, not paths)
+    reports = [key for id, key in repository.reports(run, prefix) if id in ids]
+    repository.store.delete([*reports, *(keys.under(run, keys.DAMAGED, id) for id in ids)])
+    clear(repository.store, *(keys.under(run, id) for id in ids))
+    repository.store.delete([keys.under(run, keys.COPIES, id) for id in repository.copies(run) if id in ids])
+
+
+def _remove_untagged(repository: Repository, run: str, ids: list[str]) -> list[str]:
     """A tag may arrive at any moment. Either `tag` finds the commit gone, or the second look here finds the tag."""
-    store, key = repository.store, keys.commit_key(run, id)
-    if _is_tagged(repository, run, id) or (document := store.read(key, limits.COMMIT_BYTES)) is None:
-        return False
-    store.delete([key])
-    if not _is_tagged(repository, run, id):
-        _remove_uncommitted(repository, run, id)
-        return True
-    store.publish(key, document)
-    # A sweep may have come upon it while it had neither commit nor tag.
-    if loss(repository, run, id, {}) or store.read(keys.part_key(run, id, 0), 1) is None:
-        discard(repository, run, id)
-        return True
-    return False
+    store = repository.store
+    read = repository.each(lambda id: store.read(keys.commit_key(run, id), limits.COMMIT_BYTES), ids)
+    tagged = _tagged(repository, run)
+    documents = {id: data for id, data in zip(ids, read, strict=True) if data is not None and id not in tagged}
+    store.delete([keys.commit_key(run, id) for id in documents])
+    raced = sorted(_tagged(repository, run) & documents.keys())
+    for id in raced:
+        store.publish(keys.commit_key(run, id), documents.pop(id))
+    # A sweep may have come upon one while it had neither commit nor tag.
+    lost = [id for id in raced if loss(repository, run, id, {}) or store.read(keys.part_key(run, id, 0), 1) is None]
+    if lost:
+        discard(repository, run, *lost)
+    if documents:
+        _remove_uncommitted(repository, run, list(documents))
+    return [*documents, *lost]
 
 
-def _is_tagged(repository: Repository, run: str, id: str) -> bool:
-    return any(tagged == id for _, tagged in repository.tags(run))
+def _tagged(repository: Repository, run: str) -> set[str]:
+    return {id for _, id in repository.tags(run)}
 
 
 def _remove_failures(repository: Repository, run: str, ended: Callable[[str], bool]) -> None:

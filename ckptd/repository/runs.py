@@ -35,13 +35,26 @@ class Runs:
         names = sorted(filter(keys.is_name, self.store.children("")))
         return [run for run, ids in zip(names, self.each(ids_in, names), strict=True) if ids]
 
-    def ids(self, run: str) -> list[str]:
-        """The run's snapshot folders, oldest first, committed or not."""
-        return sorted(filter(keys.ID.fullmatch, self.store.children(keys.check_run(run))), key=keys.order)
+    def ids(self, run: str, *, prefix: str = "", after: str = "") -> list[str]:
+        """The run's snapshot folders, oldest first, committed or not. The options are those of `some_children`."""
+        names = self.store.some_children(keys.check_run(run), prefix=prefix, after=after)
+        return sorted(filter(keys.ID.fullmatch, names), key=keys.order)
+
+    def later_ids(self, run: str, launch: str, launches: list[str]) -> list[str]:
+        """The folders of the launches after `launch`, given the run's `launches`."""
+        # Names sort as their numbers do while those have as many digits. The dot sorts behind the launch's own.
+        after = f"{launch}." if all(len(other) <= len(launch) for other in launches) else ""
+        return [id for id in self.ids(run, after=after) if keys.order(id)[:2] > keys.order(launch)[:2]]
 
     def copies(self, run: str) -> list[str]:
         """The ids that `ckptd cp` has begun to write, and has not committed."""
         return self._names(run, keys.COPIES)
+
+    def shortlists(self, run: str, reaching: str = "") -> list[str]:
+        """The keys of the hints that spare a launch the reading of a long history, or of those `reaching` an id."""
+        matches = filter(None, map(keys.SHORTLIST.fullmatch, self._names(run, keys.SHORTLISTS)))
+        wanted = (match for match in matches if not reaching or keys.order(match["through"]) >= keys.order(reaching))
+        return [keys.under(run, keys.SHORTLISTS, match[0]) for match in wanted]
 
     def is_committed(self, run: str, id: str) -> bool:
         return self.store.read(keys.commit_key(run, id), 1) is not None
@@ -70,8 +83,8 @@ class Runs:
             return DamageError(f"{self.where(key)} {fault}")
         return NotFoundError(f"{snapshot} was deleted while it was being read; tag a snapshot to keep it")
 
-    def _names(self, run: str, folder: str) -> list[str]:
-        return self.store.children(keys.under(run, folder))
+    def _names(self, run: str, folder: str, prefix: str = "") -> list[str]:
+        return self.store.some_children(keys.under(run, folder), prefix=prefix)
 
     def _not_found(self, run: str, wanted: str) -> NotFoundError:
         if self.ids(run):
@@ -138,20 +151,20 @@ class Runs:
         return bool(found)
 
     def report(self, run: str, id: str, metrics: Metrics) -> None:
-        number = sum(reported == id for reported, _ in self.reports(run))
+        number = sum(reported == id for reported, _ in self.reports(run, id))
         self.store.publish(keys.report_key(run, id, number, secrets.token_hex(4)), seal(metrics))
 
-    def reports(self, run: str) -> list[tuple[str, str]]:
-        """The id and key of each late report, in the order they were made."""
-        matches = filter(None, map(keys.REPORT.fullmatch, self._names(run, keys.METRICS)))
+    def reports(self, run: str, prefix: str = "") -> list[tuple[str, str]]:
+        """The id and key of each late report, in the order they were made, for the ids that begin with `prefix`."""
+        matches = filter(None, map(keys.REPORT.fullmatch, self._names(run, keys.METRICS, prefix)))
         ordered = sorted(matches, key=lambda match: (int(match["number"]), match[0]))
         return [(match["id"], keys.under(run, keys.METRICS, match[0])) for match in ordered]
 
     # Damage
 
-    def found_damaged(self, run: str) -> set[str]:
+    def found_damaged(self, run: str, prefix: str = "") -> set[str]:
         """The ids of the snapshots in which a reader has met damage."""
-        return set(self._names(run, keys.DAMAGED))
+        return set(self._names(run, keys.DAMAGED, prefix))
 
     def record_damage(self, run: str, id: str, *, mended: bool = False) -> None:
         """Keep retention from counting on a snapshot, or let it again. A store that refuses this is no error."""

@@ -11,7 +11,7 @@ import pytest
 
 from ckptd import SaveError, StoreError
 from ckptd.daemon.saving.committer import Committer, Save
-from ckptd.repository import Repository, removal
+from ckptd.repository import Repository, health, removal
 from ckptd.repository.commit import StoredSaves
 from ckptd.repository.parts import Parts
 from ckptd_client import Client
@@ -179,3 +179,29 @@ def test_a_store_that_is_down_is_named_and_not_the_daemon(s3_url, s3_proxy):
         with pytest.raises(SaveError, match=f"the store {s3_url}/run has kept the daemon waiting"):
             client.save(state_at(1), step=1).wait()
         s3_proxy.heal()
+
+
+def test_no_node_lists_the_history_to_commit_though_a_later_client_has_opened():
+    def listed(length):
+        ledger = new_launch(repository := Repository(MemoryStore()))
+        for count in range(1, length + 1):
+            commit(ledger, count, count)
+        new_launch(repository)
+        repository.store.names_listed = 0
+        last = commit(ledger, length + 1, step=0)
+        watcher = StoredSaves(repository, "run", ledger.launch)
+        assert watcher.find(length + 1) == last and watcher.superseded(length, step=7).step == 7
+        assert health._previous(repository, "run", ledger.id(length + 2), None) == last
+        repository.report("run", last.id, {"loss": 1})
+        assert repository.snapshot("run", last.id).metrics == {"loss": 1}
+        return repository.store.names_listed
+
+    assert listed(3) == listed(30)
+
+
+def test_a_later_launch_is_seen_though_its_number_has_another_digit():
+    repository = Repository(MemoryStore({"run/.launches/9998-00000000": b""}))
+    old, new = new_launch(repository), new_launch(repository)
+    assert commit(new, 1, step=1).id < old.launch
+    with pytest.raises(SaveError, match="a later launch has committed"):
+        commit(old, 1, step=1)

@@ -208,3 +208,46 @@ def test_deleting_leaves_whatever_ckptd_did_not_write(store):
     removal.sweep(repository, "run")
     removal.remove(repository, "run", repository.resolve(Ref("run")).id)
     assert sorted(key for key in repository.store.walk("") if ".launches" not in key) == sorted(names)
+
+
+def scored_run(length):
+    ledger = new_launch(repository := Repository(MemoryStore()))
+    for step in range(1, length + 1):
+        repository.report("run", commit(ledger, step, step).id, {"loss": step})
+    repository.store.requests.clear()
+    repository.store.names_listed = 0
+    return repository
+
+
+@pytest.mark.parametrize("command", ["prune", "rm"])
+def test_many_snapshots_go_in_batches_and_their_late_metrics_are_not_listed_for_each(command):
+    repository = scored_run(129)
+    if command == "rm":
+        removal.remove(repository, "run", *repository.ids("run")[:-1])
+    else:
+        removal.prune(repository, "run", Policy(keep_last=1))
+    assert repository.store.requests["DELETE"] == 3 * 4 and repository.store.names_listed < 6 * 129
+    assert len(repository.ids("run")) == len(repository.reports("run")) == 1
+
+
+def test_a_tag_that_races_with_a_batch_saves_only_its_own_snapshot():
+    def prepare(repository):
+        ledger = new_launch(repository)
+        return [[repository.snapshot("run", commit(ledger, step, step).id) for step in (1, 2, 3, 4)][1]]
+
+    def prune(repository, _):
+        removal.prune(repository, "run", Policy(keep_last=1))
+
+    def tag(repository, second):
+        repository.tag(second, "keep")
+
+    def tag_late(repository, second):
+        """It has written the tag, and has yet to look for the commit."""
+        repository.store.publish(f"run/.tags/keep@{second.id}", b"")
+
+    for repository, _, tagged in interleavings(prepare, prune, tag):
+        assert [each.step for each in repository.history("run").snapshots] == ([2, 4] if tagged else [4])
+    for repository, *_ in interleavings(prepare, prune, tag_late):
+        history = repository.history("run")
+        assert [each.step for each in history.snapshots] in ([2, 4], [4]) and not history.uncommitted
+        assert all(repository.read_part(each, 0) for each in history.snapshots)

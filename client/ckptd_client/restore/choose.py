@@ -38,7 +38,7 @@ class Search:
     preferred: Mapping[str, Callable[[], Snapshot]] = field(default_factory=dict)
     """By id, those to try before the newest. If one is not there, that is a reason to pass it over."""
     wanted: Callable[[Snapshot], bool] = bool
-    """Which of the others."""
+    """Which of the others, going by their commits alone."""
 
 
 def resume(link: Link, ranks: Ranks, restoration: Restoration, ref: Ref | None) -> Restored | None:
@@ -73,12 +73,12 @@ def fall_back(link: Link, ranks: Ranks, search: Search, use: Callable[[Snapshot,
     """
     ranks.together(lambda: _settle(link), "call restore", slow=True)
     passed: dict[str, str] = {}
-    races = 0
+    races, candidates = 0, _candidates(search, passed)
 
     def choose() -> tuple[bytes, dict[str, str]] | None:
         if ranks.rank:
             return None
-        snapshot = search.named() if search.named else next(_candidates(search, passed), None)
+        snapshot = search.named() if search.named else next(candidates, None)
         if not snapshot:
             link.check_store()
         return msgspec.json.encode(snapshot), passed
@@ -86,7 +86,8 @@ def fall_back(link: Link, ranks: Ranks, search: Search, use: Callable[[Snapshot,
     while True:
         choice = ranks.together(choose, "call restore", slow=True)[0]
         assert choice
-        snapshot, passed = msgspec.json.decode(choice[0], type=Snapshot | None), choice[1]
+        snapshot = msgspec.json.decode(choice[0], type=Snapshot | None)
+        passed.update(choice[1])
         notes = [f"passed over {search.run}@{id}: {reason}" for id, reason in passed.items()]
         if snapshot is None and passed:
             raise search.hopeless(notes)
@@ -101,7 +102,7 @@ def fall_back(link: Link, ranks: Ranks, search: Search, use: Callable[[Snapshot,
             if ranks.rank == 0 and search.run == link.run:  # or retention would go on counting on it
                 search.repository.record_damage(search.run, snapshot.id)
         else:
-            races += 1
+            races, candidates = races + 1, _candidates(search, passed)
         if search.named or races > _RACES:
             raise error
 
@@ -140,8 +141,7 @@ def _candidates(search: Search, passed: dict[str, str]) -> Iterator[Snapshot]:
     for id in (id for id in ids() if id not in passed):
         try:
             preferred = search.preferred.get(id)
-            snapshot = preferred() if preferred else search.repository.snapshot(search.run, id)
-            if not snapshot or not (preferred or search.wanted(snapshot)):
+            if not (snapshot := preferred() if preferred else _look_up(search, id)):
                 continue
         except (DamageError, NotFoundError) as error:
             if preferred or isinstance(error, DamageError):
@@ -151,3 +151,12 @@ def _candidates(search: Search, passed: dict[str, str]) -> Iterator[Snapshot]:
             yield snapshot
         else:
             passed[id] = snapshot.notes[0]
+
+
+def _look_up(search: Search, id: str) -> Snapshot | None:
+    """Tags and late metrics take listings, which are not made for a snapshot that will be passed over."""
+    if not (commit := search.repository.commit(search.run, id)) or not search.wanted(
+        bare := Snapshot(search.run, commit)
+    ):
+        return None
+    return search.repository.annotated(search.run, commit) if bare.healthy else bare
