@@ -1,5 +1,6 @@
 """A launch's ranks on this node, and the thread that takes its saves in order."""
 
+import functools
 import logging
 import math
 import threading
@@ -129,10 +130,7 @@ class Launch:
             session.wake()
         else:
             self.saves.setdefault(count, save).writers[session.rank] = writer
-        # Two saves back, so that one damaged file cannot take both of the newest snapshots.
-        between, earlier = session.writers.get(count - 1), session.writers.get(count - 2)
-        if earlier and between and not between.failure:
-            writer.reusable = earlier.written
+        self._offer_reuse(session, count)
         for old, other in list(session.writers.items()):
             if old < count - 1 and old < session.unknown_from and not other.holds_slots:
                 del session.writers[old]
@@ -154,6 +152,27 @@ class Launch:
     @property
     def _spans_nodes(self) -> bool:
         return sum(rank < self.parts for rank in self.members.keys() | self._departed.keys()) < self.parts
+
+    def _offer_reuse(self, session: Session, count: int) -> None:
+        """One damaged file must not take two neighbouring snapshots that both stay.
+
+        So shards come from two saves back, or from the last save if this one's commit is to delete that.
+        """
+
+        def goes(writer: PartWriter) -> bool:
+            return bool(writer.part and session.policy.goes_with_next(writer.part.step))
+
+        @functools.cache
+        def untagged() -> bool:
+            return all(id != self._stored.id(count - 1) for _, id in self._resources.repository.tags(self.run))
+
+        writer, last, earlier = session.writers[count], session.writers.get(count - 1), session.writers.get(count - 2)
+        if not last or last.failure:
+            return
+        if goes(last):
+            writer.reusable, writer.may_reuse = last.written, untagged
+        elif earlier and not goes(earlier):  # or the last one may share its files
+            writer.reusable = earlier.written
 
     def _warn(self, text: str) -> None:
         with self._changed:

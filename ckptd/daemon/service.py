@@ -264,7 +264,7 @@ class Service(DaemonServicer):
             launch = self._launches[session.run, id]
             if session.rank in launch.members:
                 raise UsageError(f"rank {session.rank} of this launch is already open")
-            session.saves = request.saves
+            session.saves, session.policy = request.saves, policy
             launch.join(session)
             if session.rank == 0:
                 launch.chores.policy = policy

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from ckptd.daemon.memory.pool import Arena
 from ckptd.daemon.saving.writer import PartWriter
 from ckptd.ipc import daemon_pb2 as pb
+from ckptd.repository.retention import Policy
 
 
 @dataclass(eq=False)
@@ -28,6 +29,7 @@ class Session:
     opening: tuple[Future[str | None], float] | None = None
     """What the store will say to its Open, and when that was first asked."""
     launch: str = ""
+    policy: Policy = field(default_factory=Policy)
     saves: int = 0
     """The count of the last save that it began."""
     unknown_from: int = 0

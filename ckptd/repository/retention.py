@@ -33,6 +33,11 @@ class Policy:
     def deletes(self) -> bool:
         return bool(self.keep_last or self.keep_best or self.keep_every)
 
+    def goes_with_next(self, step: int) -> bool:
+        """Whether this policy has no use for a snapshot of `step` once a healthy one follows it."""
+        lasts = self.keep_every and step % self.keep_every == 0
+        return self.deletes and self.keep_last in (None, 1) and not (self.best or lasts)
+
 
 def recorded_best(history: Sequence[Snapshot]) -> str | None:
     """What 'best' means in a run: the newest setting that a launch gave."""

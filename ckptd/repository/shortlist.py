@@ -54,16 +54,21 @@ class ShortReader(HistoryReader):
         old, settled = self._load(stored), set[str]()
         if old and old.through in ids:
             settled = set(ids[: ids.index(old.through) + 1]).difference(old.unsettled)
-        history = super()._select([id for id in ids if id not in settled], relied_on)
+
+        def to_read_anew(history: History) -> list[Snapshot]:
+            """A snapshot is settled only if it is committed now: it may be half deleted since it was remembered."""
+            return [*relied_on(history), *(each for each in self._settling(ids, history) if each.id not in settled)]
+
+        history = super()._select([id for id in ids if id not in settled], to_read_anew)
         if old and settled and not self._holds(old, settled, history):
-            settled, history = set(), super()._select(ids, relied_on)
+            history = super()._select(ids, to_read_anew)
+            settled = set()
         # It is stored before anything is deleted, so that it lists whatever an interrupted prune leaves.
         if (new := self._shortlist(ids, settled, history)) != old or len(stored) != bool(new):
             if new:
+                key = keys.shortlist_key(self._run, new.through, secrets.token_hex(4))
                 with contextlib.suppress(StoreError):  # a full disk, which deleting is to cure
-                    self._runs.store.publish(
-                        keys.shortlist_key(self._run, new.through, secrets.token_hex(4)), seal(new)
-                    )
+                    self._runs.store.publish(key, seal(new))
             self._runs.store.delete(stored)
         return history
 
@@ -88,10 +93,8 @@ class ShortReader(HistoryReader):
 
     def _shortlist(self, ids: list[str], settled: set[str], history: History) -> _Shortlist | None:
         policy, lineage, snapshots = self.policy, self.lineage, history.snapshots
-        best = self._recorded(snapshots)
-        needed = self._chosen(snapshots) + [each for each in snapshots if best and each.commit.best][-1:]
-        spared = {*ids[-RECENT:], *history.damaged, *(each.id for each in needed)}
-        settled = settled | {each.id for each in snapshots if self._lasts(each) and each.id not in spared}
+        best, needed = self._recorded(snapshots), self._needed(snapshots)
+        settled = settled | {each.id for each in self._settling(ids, history)}
         gone = settled | {each.id for each in expired(snapshots, policy, lineage)}
         # Retention does otherwise if no snapshot has the metric, and only settled ones may have it.
         if not settled or self._chosen([each for each in snapshots if each.id not in gone]) != self._chosen(snapshots):
@@ -106,6 +109,14 @@ class ShortReader(HistoryReader):
             digest=self._digest(settled, best),
             chosen={e.id: store_metrics(e.metrics) if policy.best or best else {} for e in needed if not e.damaged},
         )
+
+    def _settling(self, ids: list[str], history: History) -> list[Snapshot]:
+        spared = {*ids[-RECENT:], *history.damaged, *(each.id for each in self._needed(history.snapshots))}
+        return [each for each in history.snapshots if self._lasts(each) and each.id not in spared]
+
+    def _needed(self, snapshots: list[Snapshot]) -> list[Snapshot]:
+        sets_best = [each for each in snapshots if each.commit.best][-1:] if self.policy.deletes else []
+        return self._chosen(snapshots) + sets_best
 
     def _chosen(self, snapshots: list[Snapshot]) -> list[Snapshot]:
         return chosen(snapshots, self.policy, self.lineage) if self.policy.deletes else []

@@ -191,7 +191,8 @@ def test_no_node_lists_the_history_to_commit_though_a_later_client_has_opened():
         last = commit(ledger, length + 1, step=0)
         watcher = StoredSaves(repository, "run", ledger.launch)
         assert watcher.find(length + 1) == last and watcher.superseded(length, step=7).step == 7
-        assert health._previous(repository, "run", ledger.id(length + 2), None) == last
+        masked = SimpleNamespace(rank=0, nan=[], watched_nan=["mask"])
+        assert health.judge(repository, "run", ledger.id(length + 2), None, [masked]) == ([], ["mask"])
         repository.report("run", last.id, {"loss": 1})
         assert repository.snapshot("run", last.id).metrics == {"loss": 1}
         return repository.store.names_listed

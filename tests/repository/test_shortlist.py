@@ -35,9 +35,8 @@ def save(ledger, count, step, loss=0, lineage="line", best=None):
 def tidy(repository, policy, reader=None):
     """As a launch's first commit is followed up."""
     if policy.deletes:
-        removal.prune(
-            repository, "run", policy, "line", reader=reader or ShortReader(repository, "run", policy, "line")
-        )
+        reader = reader or ShortReader(repository, "run", policy, "line")
+        removal.prune(repository, "run", policy, "line", reader=reader)
     return removal.sweep(repository, "run", reader=ShortReader(repository, "run", policy, "line"))
 
 
@@ -161,6 +160,15 @@ def test_the_next_launch_sweeps_what_an_interrupted_deletion_left_of_an_old_snap
         if not interrupted:
             break
     assert swept
+
+
+def test_a_snapshot_that_was_half_deleted_since_it_was_read_is_not_settled():
+    policy, repository = Policy(keep_every=1), long_run(40, Policy())
+    reader, ledger = ShortReader(repository, "run", policy, "line"), new_launch(repository)
+    reader.read()
+    repository.store.delete([keys.commit_key("run", half := repository.ids("run")[-shortlist.RECENT])])
+    save(ledger, 1, step=1)
+    assert tidy(repository, policy, reader) == [half]
 
 
 def test_a_full_disk_does_without_a_shortlist():

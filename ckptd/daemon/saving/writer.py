@@ -45,6 +45,8 @@ class PartWriter:
         self.written: dict[tuple[str, int], Written] = {}
         self.reusable: dict[tuple[str, int], Written] = {}
         """What an earlier save wrote."""
+        self.may_reuse: Callable[[], bool] = lambda: True
+        """Asked only about a shard that is unchanged, since it may take a request."""
         self.jobs = 0
         self._queued = 0
         self._steps = 0
@@ -175,7 +177,7 @@ class PartWriter:
         chunks = slice(shard.index * array.shard_chunks, (shard.index + 1) * array.shard_chunks)
         if not earlier or earlier.array.shard_chunks != array.shard_chunks:
             return None
-        if earlier.array.digests[chunks] != array.digests[chunks]:
+        if earlier.array.digests[chunks] != array.digests[chunks] or not self.may_reuse():
             return None
         if array.lengths and earlier.array.lengths:
             array.lengths[chunks] = earlier.array.lengths[chunks]

@@ -1,5 +1,6 @@
 """Unchanged shards are shared with earlier snapshots."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from ckptd_client import Client, load
 from support.daemons import daemon_of
 from support.states import assert_same, frozen_copy, train
+from support.steps import repository_of, steps_in
 
 
 def files(folder):
@@ -41,6 +43,32 @@ def test_unchanged_shards_are_shared_two_saves_apart(store, compress):
         path.unlink()
     for step in 2, 3, 4:
         assert_same(load(f"run@{step}", store=store), expected[step])
+
+
+@pytest.mark.parametrize(
+    ("options", "tagged", "reusing", "left"),
+    [
+        ({"keep_last": 1}, None, [2, 3, 4, 5], [5]),
+        ({"keep_last": 1}, 2, [2, 4, 5], [2, 5]),
+        ({"keep_every": 2}, None, [2, 4], [2, 4, 5]),
+        ({"keep_every": 1}, None, [3, 4, 5], [1, 2, 3, 4, 5]),
+        ({"keep_last": 1, "best": "loss:min"}, None, [3], [1, 5]),
+    ],
+)
+def test_a_save_shares_with_the_one_that_it_replaces(store, options, tagged, reusing, left):
+    state, inodes, reused = {"frozen": torch.arange(100, dtype=torch.float64)}, {}, [0]
+    with Client("run", store=store, **options) as client:
+        for step in range(1, 6):
+            snapshot = client.save(state, step=step, metrics={"loss": step}).wait()
+            client.wait()
+            inodes[step] = Path(store, "run", snapshot.id, "rank-00000/float64/c.0").stat().st_ino
+            reused.append(daemon_of(store).reused_bytes)
+            if step == tagged:
+                repository_of(store).tag(snapshot, "keep")
+    assert [step for step in inodes if reused[step] > reused[step - 1]] == reusing and steps_in(store) == left
+    assert all(inodes[a] != inodes[b] for a, b in itertools.pairwise(left))
+    for step in left:
+        assert torch.equal(load(f"run@{step}", store=store)["frozen"], state["frozen"])
 
 
 def test_unchanged_shards_are_copied_on_the_server(s3_url):
