@@ -250,4 +250,4 @@ def test_a_tag_that_races_with_a_batch_saves_only_its_own_snapshot():
     for repository, *_ in interleavings(prepare, prune, tag_late):
         history = repository.history("run")
         assert [each.step for each in history.snapshots] in ([2, 4], [4]) and not history.uncommitted
-        assert all(repository.read_part(each, 0) for each in history.snapshots)
+        assert all(Parts(repository, each)[0] for each in history.snapshots)

@@ -142,7 +142,7 @@ def test_the_next_launch_sweeps_what_an_interrupted_deletion_left_of_an_old_snap
     policy = Policy(keep_every=20) if deleter == "retention" else Policy()
     swept = set()
     for at in itertools.count():
-        repository = long_run(6, policy, lambda: type("Store", (Store, Interleaved), {})())
+        repository = long_run(6, policy, Interleaved)
         assert repository.shortlists("run")
         save(ledger := new_launch(repository), 1, step=1)
         save(ledger, 2, step=2)

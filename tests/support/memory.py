@@ -97,6 +97,10 @@ class Interleaved(MemoryStore):
 
     meanwhile = at = None
 
+    def each(self, read, inputs):
+        """One by one, so that the requests have the same numbers every time."""
+        return list(map(read, inputs))
+
     def __getattribute__(self, name):
         if name in ("read", "publish", "children", "some_children", "walk", "delete") and self.at is not None:
             self.at -= 1
