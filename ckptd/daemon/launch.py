@@ -10,7 +10,7 @@ import msgspec
 
 from ckptd.daemon.chores import Chores
 from ckptd.daemon.resources import Resources, explain, log_event
-from ckptd.daemon.saving.committer import Committer, Save
+from ckptd.daemon.saving.committer import Committer, NodeSave
 from ckptd.daemon.saving.writer import PartWriter
 from ckptd.daemon.session import Session
 from ckptd.errors import SaveError
@@ -33,7 +33,7 @@ class Launch:
         self._resources, self.run, self.id, self.parts, self._timeout = resources, run, id, parts, timeout
         self._moved_on = moved_on
         self.members: dict[int, Session] = {}
-        self.saves: dict[int, Save] = {}
+        self.saves: dict[int, NodeSave] = {}
         self.outcomes: dict[int, pb.Outcome] = {}
         self.replaced = False
         """A later launch of the run has opened on this node."""
@@ -126,7 +126,7 @@ class Launch:
             self.outcomes.setdefault(count, pb.Outcome(save=count, failure=writer.failure))
             session.wake()
         else:
-            self.saves.setdefault(count, Save(count)).writers[session.rank] = writer
+            self.saves.setdefault(count, NodeSave(count)).writers[session.rank] = writer
         # Two saves back, so that one damaged file cannot take both of the newest snapshots.
         between, earlier = session.writers.get(count - 1), session.writers.get(count - 2)
         if earlier and between and not between.failure:
@@ -195,7 +195,7 @@ class Launch:
                     result = explain(error)
                 self._conclude(save, result)
 
-    def _conclude(self, save: Save, result: Commit | str) -> None:
+    def _conclude(self, save: NodeSave, result: Commit | str) -> None:
         totals, leads = self._resources.totals, 0 in save.writers
         about = {"run": self.run, "id": self._stored.id(save.count), "step": save.step}
         with self._changed:
@@ -227,7 +227,7 @@ class Launch:
         else:
             log_event("failed", logging.ERROR, **about, seconds=seconds, reason=result)
 
-    def _abandon(self, save: Save, reason: str) -> None:
+    def _abandon(self, save: NodeSave, reason: str) -> None:
         """Tell the other nodes of a failure. Only rank 0's daemon knows that no commit will come, so only it
         deletes published parts. Those of a commit that may still arrive are left to the next sweep."""
         repository, id = self._resources.repository, self._stored.id(save.count)

@@ -58,7 +58,7 @@ def run_each(work: Callable[[T], object], inputs: Iterable[T], threads: int, *, 
         raise errors[0]
 
 
-def within(seconds: float, work: Callable[[], T]) -> T | None:
+def bounded(seconds: float, work: Callable[[], T]) -> T | None:
     """The result of `work`, which must not raise, or None if it is still stuck after that long."""
     results: list[T] = []
     thread = threading.Thread(target=lambda: results.append(work()), name="ckptd-bounded", daemon=True)

@@ -14,7 +14,7 @@ import pytest
 
 from ckptd import SaveError
 from ckptd.daemon.saving import committer
-from ckptd.daemon.saving.committer import Committer, Save
+from ckptd.daemon.saving.committer import Committer, NodeSave
 from ckptd.format.boxes import Box
 from ckptd.format.keys import Ref
 from ckptd.reading.catalog import Catalog
@@ -85,7 +85,7 @@ def save_on_all_nodes(monkeypatch, ranks, *, dead_node=None, timeout=2 * SPREAD)
 
     def node(number):
         clock.wait(SPREAD * (number * 37 % nodes) / (nodes - 1))
-        ledger, save = StoredSaves(repository, "run", launch), Save(1, began=clock.now)
+        ledger, save = StoredSaves(repository, "run", launch), NodeSave(1, began=clock.now)
         for rank in range(number * RANKS_PER_NODE, (number + 1) * RANKS_PER_NODE):
             document = write_part(ledger, 1, 5, rank, ranks)
             save.writers[rank] = SimpleNamespace(document=document, header=header, failure=None, progress=0, part=None)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from ckptd import SaveError, StoreError
-from ckptd.daemon.saving.committer import Committer, Save
+from ckptd.daemon.saving.committer import Committer, NodeSave
 from ckptd.repository import Repository, removal
 from ckptd.repository.commit import StoredSaves
 from ckptd_client import Client
@@ -108,7 +108,7 @@ def test_a_later_launch_takes_only_a_commit_that_no_node_has_told_of(swept_first
     document = write_part(old, 1, step=1)
 
     def watch():
-        save = Save(1, writers={1: SimpleNamespace(document=b"part", failure=None, progress=0, part=None)})
+        save = NodeSave(1, writers={1: SimpleNamespace(document=b"part", failure=None, progress=0, part=None)})
         node = Committer(
             StoredSaves(repository, "run", old.launch), 2, threading.Condition(), lambda _: set(), lambda _: 9
         )

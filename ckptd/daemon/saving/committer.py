@@ -17,7 +17,7 @@ _FAILURE_POLL = 0.1
 
 
 @dataclass(eq=False)
-class Save:
+class NodeSave:
     count: int
     began: float = field(default_factory=time.monotonic)
     writers: dict[int, PartWriter] = field(default_factory=dict)
@@ -96,14 +96,14 @@ class Committer:
                 save.documents[rank] = writer.document
         return self.expected_here(save.count) | (save.writers.keys() - save.documents.keys())
 
-    def _committed_elsewhere(self, save: Save, look_closely: bool) -> Commit | None:
+    def _committed_elsewhere(self, save: NodeSave, look_closely: bool) -> Commit | None:
         stored = self.stored
         commit = stored.find(save.count)
         if commit or not look_closely or stored.has_part(save.count, min(save.documents)):
             return commit
         return stored.superseded(save.count, save.step or 0)
 
-    def _stalled(self, save: Save, here: set[int], elsewhere: list[int], patience: float) -> str:
+    def _stalled(self, save: NodeSave, here: set[int], elsewhere: list[int], patience: float) -> str:
         waited = f"nothing happened for {patience:g} s"
         if stuck := [rank for rank in here if rank in save.writers and save.writers[rank].jobs]:
             where = self.stored.repository.where(self.stored.run)

@@ -7,7 +7,7 @@ from ckptd.errors import CkptdError
 from ckptd.format.metadata import Commit
 from ckptd.repository import Repository
 from ckptd.repository.commit import StoredSaves
-from ckptd.system.threads import within
+from ckptd.system.threads import bounded
 
 
 class Orphans:
@@ -27,4 +27,4 @@ class Orphans:
             return None
 
         # Whatever holds the daemon up may be the store, and would hold this up too.
-        return within(self._timeout, attempt)
+        return bounded(self._timeout, attempt)

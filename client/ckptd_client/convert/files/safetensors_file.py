@@ -20,7 +20,7 @@ from ckptd_client.runtime.tensors import TORCH_DTYPES
 _DTYPES = {kind: TORCH_DTYPES[name] for name, kind in TYPES.items()}
 
 
-class _Entry(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: list[Count]
     data_offsets: tuple[Count, Count]
@@ -36,7 +36,7 @@ def read_safetensors(inputs: Inputs, path: Path, data: memoryview) -> dict[str, 
     try:
         header = msgspec.json.decode(data[8:start], type=dict[str, msgspec.Raw])
         metadata = msgspec.json.decode(header.pop("__metadata__", b"null"), type=dict[str, str] | None) or {}
-        entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in header.items()}
+        entries = {name: msgspec.json.decode(raw, type=_HeaderEntry) for name, raw in header.items()}
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise DamageError(f"{damaged}: {printable(str(error)):.200}") from error
     tensors, body, end = {}, data[start:], 0
