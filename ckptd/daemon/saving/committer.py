@@ -51,7 +51,7 @@ class Committer:
     patience: Callable[[bool], float]
     """Seconds without progress after which to give up, given whether only other nodes are awaited."""
 
-    def resolve(self, save: Save) -> Commit:
+    def resolve(self, save: NodeSave) -> Commit:
         """Wait for a save's commit, and make it if rank 0's part is here."""
         seen, moved = -1, time.monotonic()
         polled = counted = examined = moved
@@ -88,7 +88,7 @@ class Committer:
             if now > moved + patience and save.progress == seen:
                 raise SaveError(self._stalled(save, awaited_here, elsewhere, patience))
 
-    def _awaited_here(self, save: Save) -> set[int]:
+    def _awaited_here(self, save: NodeSave) -> set[int]:
         for rank, writer in save.writers.items():
             if writer.failure:
                 raise SaveError(writer.failure)
