@@ -49,8 +49,7 @@ class Attachment:
         _open.add(self)
 
     def call(self, method: str, patience: float | None = None, /, **fields: Any) -> Any:
-        request = getattr(pb, f"{method}Request")(session=self.greeting.welcome.session, **fields)
-        return self._channel.call(method, request, patience)
+        return self._channel.call(method, patience, session=self.greeting.welcome.session, **fields)
 
     def is_alive(self) -> bool:
         if self not in _open:

@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 
 from ckptd.errors import DaemonError, rebuild
+from ckptd.ipc import daemon_pb2 as pb
 from ckptd.ipc.addresses import Address
-from ckptd.ipc.daemon_pb2_grpc import DaemonStub
 
 _FIRST_ATTEMPT = 5.0
 
@@ -65,15 +65,18 @@ class Channel:
         ]
         with _forks.calling():
             self._channel = grpc.insecure_channel(address.grpc, options)
-            self._stub = DaemonStub(self._channel)
 
-    def call(self, method: str, request: Any, patience: float | None = None) -> Any:
+    def call(self, method: str, patience: float | None = None, /, **fields: Any) -> Any:
+        """Make the call of this name in daemon.proto, with the fields of its request."""
+        request = getattr(pb, f"{method}Request")(**fields).SerializeToString()
+        parse = getattr(pb, f"{method}Response").FromString
+        send: Any = self._channel.unary_unary(f"/ckptd.v1.Daemon/{method}", response_deserializer=parse)
         patience = patience or self._timeout
         deadline, attempt = time.monotonic() + patience, _FIRST_ATTEMPT
         while True:
             with _forks.calling():
                 try:
-                    return getattr(self._stub, method)(request, timeout=min(attempt, deadline - time.monotonic()))
+                    return send(request, timeout=min(attempt, deadline - time.monotonic()))
                 except grpc.RpcError as error:
                     code, details = error.code(), error.details() or ""
                     trailers: dict[str, object] = dict(error.trailing_metadata() or ())  # type: ignore[arg-type]

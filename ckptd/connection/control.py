@@ -34,7 +34,7 @@ def running(store: str) -> list[Address]:
 
 def status(address: Address) -> pb.StatusResponse:
     with _channel(address) as channel:
-        response: pb.StatusResponse = channel.call("Status", pb.StatusRequest())
+        response: pb.StatusResponse = channel.call("Status")
         return response
 
 
@@ -43,7 +43,7 @@ def stop(address: Address, timeout: float) -> None:
     socket_id, lock_id = _identity(address.path), _identity(address.lock)
     with _channel(address) as channel:
         try:
-            channel.call("Stop", pb.StopRequest())
+            channel.call("Stop")
         except DaemonError:
             if not is_running(address):
                 return

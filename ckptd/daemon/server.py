@@ -26,7 +26,7 @@ from ckptd.daemon.service import Service
 from ckptd.daemon.session import Session
 from ckptd.errors import CkptdError, DaemonError
 from ckptd.format import limits
-from ckptd.ipc import addresses, daemon_pb2_grpc
+from ckptd.ipc import addresses
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.ipc.addresses import PROTOCOL, Address
 from ckptd.stores import object_settings, open_store
@@ -104,7 +104,7 @@ class _Server:
         if settings.metrics:
             from ckptd.daemon.metrics import serve_metrics
 
-            serve_metrics(settings.metrics, self._service.status)
+            serve_metrics(settings.metrics, self._service.Status)
         self._listen(group, stack)
 
     def run(self) -> bool:
@@ -153,7 +153,7 @@ class _Server:
         settings, address = self._settings, self._settings.address
         options = [("grpc.max_receive_message_length", 2 * limits.METADATA_BYTES)]
         server = grpc.server(CallThreads(), options=options)
-        daemon_pb2_grpc.add_DaemonServicer_to_server(self._service, server)
+        self._service.add_to(server)
         self._readiness.add_to(server)
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         umask = os.umask(0o177)

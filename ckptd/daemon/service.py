@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
@@ -25,29 +25,15 @@ from ckptd.format import keys, limits
 from ckptd.format.metadata import Metrics, parse
 from ckptd.format.shard import HEADER
 from ckptd.ipc import daemon_pb2 as pb
-from ckptd.ipc.daemon_pb2_grpc import DaemonServicer
 from ckptd.repository.retention import Policy
 from ckptd.version import __version__
 
-Request = TypeVar("Request")
-Response = TypeVar("Response")
+_DAEMON = pb.DESCRIPTOR.services_by_name["Daemon"]
 
 
-def rpc(method: Callable[["Service", Request], Response]) -> Callable[["Service", Request, Any], Response]:
-    """Send ckptd's errors to the client by name."""
+class Service:
+    """Each method with a capital answers the call of that name in daemon.proto."""
 
-    @functools.wraps(method)
-    def handler(self: "Service", request: Request, context: grpc.ServicerContext) -> Response:
-        try:
-            return method(self, request)
-        except CkptdError as error:
-            context.set_trailing_metadata((("ckptd-error", type(error).__name__),))
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:1000])
-
-    return handler
-
-
-class Service(DaemonServicer):
     def __init__(self, resources: Resources, *, private: bool, wake_server: Callable[[], None]) -> None:
         self._resources, self._lock, self._pool = resources, resources.lock, resources.pool
         self._private, self._wake_server = private, wake_server
@@ -71,6 +57,10 @@ class Service(DaemonServicer):
         with self._lock:
             return self._resources.jobs_finished + sum(launch.progress for launch in self._launches.values())
 
+    def add_to(self, server: grpc.Server) -> None:
+        handlers = {call.name: _handler(call.name, getattr(self, call.name)) for call in _DAEMON.methods}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_DAEMON.full_name, handlers)])
+
     def attach(self, connection: socket.socket, pid: int, user: int, wish: pb.Attach) -> Session:
         session = Session(connection, pid, user, keys.check_run(wish.run), wish.rank)
         with self._lock:
@@ -86,7 +76,6 @@ class Service(DaemonServicer):
                 self._launches[session.run, session.launch].leave(session)
             self._pool.detach(session.arena)
 
-    @rpc
     def Open(self, request: pb.OpenRequest) -> pb.OpenResponse:
         session = self._session(request.session)
         if not (0 < request.parts <= limits.RANKS and request.timeout > 0):
@@ -102,7 +91,6 @@ class Service(DaemonServicer):
             self._join(launch, request, policy)
         return pb.OpenResponse(launch=session.launch, found=True)
 
-    @rpc
     def Reserve(self, request: pb.ReserveRequest) -> pb.ReserveResponse:
         session = self._session(request.session)
         with session.calling:
@@ -123,24 +111,20 @@ class Service(DaemonServicer):
                 progress=self._resources.jobs_finished,
             )
 
-    @rpc
     def Stage(self, request: pb.StageRequest) -> pb.StageResponse:
         with self._lock:
             writer = self._writer(request.session, request.save)
             writer.stage(request)
             return pb.StageResponse(backlog=writer.jobs > self._resources.store.writers)
 
-    @rpc
-    def Abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
+    def Abort(self, request: pb.AbortRequest) -> None:
         with self._lock:
             writer = self._writer(request.session, request.save)
             writer.let_go()
             self._session(request.session).arena.waiting = False
             if not writer.staged:
                 writer.fail(request.reason)
-        return pb.AbortResponse()
 
-    @rpc
     def Poll(self, request: pb.PollRequest) -> pb.PollResponse:
         with self._lock:
             session, launch = self._member(request.session)
@@ -161,8 +145,7 @@ class Service(DaemonServicer):
                 top=session.arena.top,
             )
 
-    @rpc
-    def Report(self, request: pb.ReportRequest) -> pb.ReportResponse:
+    def Report(self, request: pb.ReportRequest) -> None:
         if not keys.ID.fullmatch(request.snapshot):
             raise UsageError(f"{request.snapshot!r} is not a snapshot id")
         with self._lock:
@@ -170,9 +153,7 @@ class Service(DaemonServicer):
             if request.number > session.reports:
                 session.reports = request.number
                 launch.report(session, request.snapshot, parse(request.metrics, Metrics, "the metrics"))
-        return pb.ReportResponse()
 
-    @rpc
     def Warm(self, request: pb.WarmRequest) -> pb.WarmResponse:
         with self._lock:
             arena = self._session(request.session).arena
@@ -183,37 +164,25 @@ class Service(DaemonServicer):
                 slots=[pb.Slot(offset=s.offset, size=s.size) for s in self._pool.idle(arena)], more=more
             )
 
-    @rpc
     def Locate(self, request: pb.LocateRequest) -> pb.LocateResponse:
         with self._lock:
             self._resources.totals.cached_bytes += request.cached_bytes
             return self._fetcher.locate(self._session(request.session), request.digests)
 
-    @rpc
     def Fetch(self, request: pb.FetchRequest) -> pb.FetchResponse:
         return self._fetcher.fetch(self._session(request.session), request)
 
-    @rpc
-    def Release(self, request: pb.ReleaseRequest) -> pb.ReleaseResponse:
+    def Release(self, request: pb.ReleaseRequest) -> None:
         self._fetcher.release(self._session(request.session), request.digests)
-        return pb.ReleaseResponse()
 
-    @rpc
-    def Close(self, request: pb.CloseRequest) -> pb.CloseResponse:
+    def Close(self, request: pb.CloseRequest) -> None:
         self._session(request.session).closed = True
-        return pb.CloseResponse()
 
-    @rpc
-    def Status(self, request: pb.StatusRequest) -> pb.StatusResponse:
-        return self.status()
-
-    @rpc
-    def Stop(self, request: pb.StopRequest) -> pb.StopResponse:
+    def Stop(self, request: pb.StopRequest) -> None:
         self.draining = self.refusing = True
         self._wake_server()
-        return pb.StopResponse()
 
-    def status(self) -> pb.StatusResponse:
+    def Status(self, request: pb.StatusRequest | None = None) -> pb.StatusResponse:
         with self._lock:
             return pb.StatusResponse(
                 pid=os.getpid(),
@@ -292,3 +261,16 @@ class Service(DaemonServicer):
         if session.rank >= launch.parts:
             raise UsageError(f"rank {session.rank} has no part in this launch's snapshots")
         return launch.writer(session, count)
+
+
+def _handler(name: str, method: Callable[[Any], Any]) -> Any:
+    """None stands for an empty response, and ckptd's errors go to the client by name."""
+
+    def answer(request: Any, context: grpc.ServicerContext) -> Any:
+        try:
+            return response.SerializeToString() if (response := method(request)) else b""
+        except CkptdError as error:
+            context.set_trailing_metadata((("ckptd-error", type(error).__name__),))
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:1000])
+
+    return grpc.unary_unary_rpc_method_handler(answer, getattr(pb, f"{name}Request").FromString)

@@ -61,7 +61,7 @@ class ByHand:
         name, total = self.folder(count).name, sum(shard.size for shard in shards)
 
         def written():
-            saves = self._attachment._channel.call("Status", pb.StatusRequest()).saves
+            saves = self._attachment._channel.call("Status").saves
             return all(save.durable_bytes == total for save in saves if save.id == name)
 
         eventually(written)
