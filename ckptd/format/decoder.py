@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import enum
-import functools
 import random
 import struct
 import sys
@@ -18,18 +17,17 @@ from ckptd.errors import CkptdError, DamageError, printable
 from ckptd.format import limits, values
 from ckptd.format.values import Node
 
-MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
-"""What a tree of the wrong shape raises on its way through."""
+_MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
 
 
 @contextlib.contextmanager
-def blaming(complaint: str, kind: type[CkptdError] = DamageError) -> Iterator[None]:
-    """Turn what a tree of the wrong shape raises into one of ckptd's errors."""
+def blaming(complaint: str, kind: type[CkptdError] = DamageError, *also: type[Exception]) -> Iterator[None]:
+    """Turn what a tree or a file of the wrong shape raises on its way through into one of ckptd's errors."""
     try:
         yield
     except CkptdError:
         raise
-    except MALFORMED as error:
+    except _MALFORMED + also as error:
         raise kind(f"{complaint}: {error!r:.300}") from error
 
 
@@ -45,7 +43,7 @@ class Decoder:
     def decode(self, node: Node, live: Any = None) -> Any:
         try:
             return self.value(node, live, 0)
-        except MALFORMED:  # only now, since entering it for every tensor would slow a restore
+        except _MALFORMED:  # only now, since entering it for every tensor would slow a restore
             with blaming("a stored value is malformed"):
                 raise
 
@@ -88,9 +86,7 @@ class Decoder:
             return defaultdict(values.FACTORIES[node[2]], inner)
         if tag == "Counter":
             return Counter(inner)
-        namespace = values.NAMESPACES[tag]()
-        vars(namespace).update(inner)
-        return namespace
+        return new_namespace(tag, inner)
 
     def in_place(self, fresh: Any, live: Any, update: Callable[[], object]) -> Any:
         """`live`, to be updated later, if it is of the same type as `fresh`. Otherwise `fresh`."""
@@ -101,24 +97,15 @@ class Decoder:
 
     def _generator(self, tag: str, state: Any, live: Any) -> Any:
         if tag == "random.Random":
-            python = random.Random()
-            python.setstate(values.unpack_random(state))
+            python = new_random(values.unpack_random(state))
             return self.in_place(python, live, lambda: live.setstate(python.getstate()))
-        state, seeds = state if tag == "numpy.Generator" else (state, None)
-        name = values.BIT_GENERATORS[values.BIT_GENERATORS.index(state["bit_generator"])]
-        if seeds and not 4 <= seeds["pool_size"] <= 1024:
-            raise ValueError("an impossible seed pool")
-        check_numpy_state(state)
-        bits = getattr(np.random, name)(np.random.SeedSequence(**seeds) if seeds else 0)
         if tag == "numpy.RandomState":
-            legacy = np.random.RandomState(bits)
-            legacy.set_state(state)
-            same = type(live) is np.random.RandomState and dict(live.get_state(legacy=False))["bit_generator"] == name
-            return self.in_place(legacy, live if same else None, lambda: live.set_state(state))
-        bits.state = state
-        same = type(getattr(live, "bit_generator", None)) is type(bits)
-        update = functools.partial(copy_bit_generator, live.bit_generator, bits) if same else tuple
-        return self.in_place(np.random.Generator(bits), live if same else None, update)
+            name = dict(live.get_state(legacy=False))["bit_generator"] if type(live) is np.random.RandomState else None
+            same = name == state["bit_generator"]
+            return self.in_place(new_random_state(state), live if same else None, lambda: live.set_state(state))
+        fresh, bits = new_generator(*state), getattr(live, "bit_generator", None)
+        same = type(bits) is type(fresh.bit_generator)
+        return self.in_place(fresh, live if same else None, lambda: copy_bit_generator(bits, fresh.bit_generator))
 
     def _instance(self, tag: str, inner: Any, name: str, live: Any) -> Any:
         """An object of a class that the program has already loaded, made without running its constructor."""
@@ -151,6 +138,34 @@ class Decoder:
         note = f"{printable(name)} is not loaded here as it was saved, so it comes back as {kind.__name__}"
         if note not in self.notes:
             self.notes.append(note)
+
+
+def new_namespace(tag: str, attributes: Any) -> Any:
+    namespace = values.NAMESPACES[tag]()
+    vars(namespace).update(attributes)
+    return namespace
+
+
+def new_random(state: Any) -> random.Random:
+    generator = random.Random()
+    generator.setstate(state)
+    return generator
+
+
+def new_generator(state: dict[str, Any], seeds: dict[str, Any] | None) -> np.random.Generator:
+    if seeds and not 4 <= seeds["pool_size"] <= 1024:
+        raise ValueError("an impossible seed pool")
+    check_numpy_state(state)
+    name = values.BIT_GENERATORS[values.BIT_GENERATORS.index(state["bit_generator"])]
+    bits = getattr(np.random, name)(np.random.SeedSequence(**seeds) if seeds else 0)
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+def new_random_state(state: dict[str, Any]) -> np.random.RandomState:
+    generator = np.random.RandomState(new_generator(state, None).bit_generator)
+    generator.set_state(state)
+    return generator
 
 
 def copy_bit_generator(target: Any, source: Any) -> None:

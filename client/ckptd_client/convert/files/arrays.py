@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 from ckptd.errors import UnsupportedError
-from ckptd.format.decoder import check_numpy_state
-from ckptd.format.values import BIT_GENERATORS
+from ckptd.format.decoder import new_generator, new_random_state
 from ckptd.system.units import format_size
 from ckptd_client.convert.files.pickles import Record, name_of
 from ckptd_client.runtime.tensors import SPARSE_LAYOUTS
@@ -45,6 +44,14 @@ def elements_of(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def storage_dtype(storage_type: Any) -> torch.dtype:
     name = str(name_of(storage_type)).rpartition(".")[2]
     return torch.uint8 if name == "UntypedStorage" else torch.serialization.StorageType(name).dtype
+
+
+def bare_storage(storage: Storage, storage_type: Any) -> Any:
+    """One that was saved by itself, and not as part of a tensor."""
+    data = torch.from_numpy(storage.data.numpy())  # whose storage is these bytes alone, even if they are a view
+    untyped = str(name_of(storage_type)).endswith(".UntypedStorage")
+    dtype = None if untyped else str(storage.dtype).removeprefix("torch.")
+    return put_together("storage", [data], [dtype], data.device)
 
 
 def attributes(record: Record) -> dict[Any, Any]:
@@ -150,23 +157,6 @@ def _scalar(dtype: np.dtype[Any], data: Any) -> Any:
     return _array(data, dtype, (), "C")[()] if dtype.itemsize else dtype.type()
 
 
-def _bit_generator(state: dict[str, Any]) -> Any:
-    check_numpy_state(state)
-    return getattr(np.random, BIT_GENERATORS[BIT_GENERATORS.index(state["bit_generator"])])(0)
-
-
-def _numpy_generator(_: Any, state: dict[str, Any]) -> np.random.Generator:
-    bits = _bit_generator(state)
-    bits.state = state
-    return np.random.Generator(bits)
-
-
-def _random_state(_: Any, state: dict[str, Any]) -> np.random.RandomState:
-    generator = np.random.RandomState(_bit_generator(state))
-    generator.set_state(state)
-    return generator
-
-
 CALLS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
@@ -188,6 +178,6 @@ STATEFUL: dict[str, Callable[[Any, Any], Any]] = {
     "torch._C.Generator": _torch_generator,
     "numpy.dtype": _dtype,
     "numpy.ndarray": lambda _, state: _array(state[4], state[2], state[1], "F" if state[3] else "C"),
-    "numpy.random._pickle.__generator_ctor": _numpy_generator,
-    "numpy.random._pickle.__randomstate_ctor": _random_state,
+    "numpy.random._pickle.__generator_ctor": lambda _, state: new_generator(state, None),
+    "numpy.random._pickle.__randomstate_ctor": lambda _, state: new_random_state(state),
 }

@@ -17,9 +17,10 @@ import torch
 from ckptd.errors import DamageError, StoreError, UnsupportedError, printable, some
 from ckptd.format import limits
 from ckptd.format.boxes import Box, tiles
+from ckptd.format.decoder import blaming
 from ckptd.system.units import format_size
 from ckptd_client.convert.files.arrays import CONSTANTS
-from ckptd_client.convert.files.inputs import Inputs, as_damage, beside, shown
+from ckptd_client.convert.files.inputs import Inputs, beside, shown
 from ckptd_client.convert.files.pickles import name_of, unpickle
 from ckptd_client.convert.files.torch_file import ZIP, read_torch
 from ckptd_client.runtime.tensors import as_bits
@@ -61,7 +62,7 @@ def read_dcp(inputs: Inputs, folder: Path) -> Any:
     if name_of(metadata) != "torch.distributed.checkpoint.metadata.Metadata":
         found = printable(name_of(metadata) or type(metadata).__name__)
         raise UnsupportedError(f"{shown(listing)} is a pickled {found:.200}, not DCP's Metadata; none of it was run")
-    with as_damage(f"{shown(listing)} is malformed"):
+    with blaming(f"{shown(listing)} is malformed"):
         entries = [entry for entry in _entries(metadata.state) if not _is_excluded(inputs, entry.path)]
         state = _Flattened()
         for entry, value in zip(entries, _Reader(inputs, listing).values(entries), strict=True):

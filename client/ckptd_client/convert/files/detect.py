@@ -71,12 +71,8 @@ def _read_file(inputs: Inputs, path: Path, *, index: bool) -> Any:
         if re.match(start, head, re.DOTALL):
             raise UsageError(f"{shown(path)} is not a PyTorch checkpoint: it {verdict}")
     if index and len(data) <= _LARGEST_INDEX and (path.suffix.lower() == ".json" or head.lstrip().startswith(b"{")):
-        return _read_sharded(inputs, path, _weight_map(path, data))
+        return _read_sharded(inputs, path, _json_object(path, data).get("weight_map"))
     raise UsageError(f"{shown(path)} is not a torch.save or safetensors file; it begins with {head[:16]!r}")
-
-
-def _are_equal(one: Any, other: Any) -> bool:
-    return isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor) and torch.equal(one, other)
 
 
 def _json_object(path: Path, data: memoryview) -> dict[str, Any]:
@@ -87,14 +83,9 @@ def _json_object(path: Path, data: memoryview) -> dict[str, Any]:
     return document if isinstance(document, dict) else {}
 
 
-def _weight_map(path: Path, data: memoryview) -> dict[str, str]:
-    files = _json_object(path, data).get("weight_map")
+def _read_sharded(inputs: Inputs, index: Path, files: Any) -> dict[str, Any]:
     if not (files and isinstance(files, dict) and all(isinstance(name, str) for name in files.values())):
-        raise UsageError(f"{shown(path)} is not an index of weights: it has no weight_map from names to files")
-    return files
-
-
-def _read_sharded(inputs: Inputs, index: Path, files: dict[str, str]) -> dict[str, Any]:
+        raise UsageError(f"{shown(index)} is not an index of weights: it has no weight_map from names to files")
     paths = {name: beside(index, name) for name in dict.fromkeys(files.values())}
     shards = {name: _read_file(inputs, path, index=False) for name, path in paths.items()}
     if odd := [name for name, shard in shards.items() if not isinstance(shard, dict)]:
@@ -109,7 +100,8 @@ def _read_sharded(inputs: Inputs, index: Path, files: dict[str, str]) -> dict[st
     for file, shard in shards.items():
         for name, tensor in shard.items():
             first = holders.setdefault(name, file)
-            if first != file and not _are_equal(tensor, shards[first][name]):
+            copies = tensor, shards[first][name]
+            if first != file and not (all(map(torch.is_tensor, copies)) and torch.equal(*copies)):
                 raise DamageError(
                     f"{some([first, file])} both hold {printable(name):.200}, with different values; "
                     f"{shown(index)} may join the files of two models"

@@ -4,13 +4,11 @@ import contextlib
 import mmap
 import os
 import stat
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ckptd.errors import CkptdError, DamageError, NotFoundError, StoreError, UsageError, printable, some
-from ckptd.format.decoder import MALFORMED
+from ckptd.errors import DamageError, NotFoundError, StoreError, UsageError, printable, some
 from ckptd.system import globs
 
 
@@ -79,17 +77,6 @@ def beside(listing: Path, name: str) -> Path:
     if not os.path.exists(listing.parent / relative):
         raise DamageError(f"{shown(listing)} names {name!r:.200}, which is missing from its folder")
     return listing.parent / relative
-
-
-@contextlib.contextmanager
-def as_damage(message: str, *others: type[Exception]) -> Iterator[None]:
-    """Report what a file of the wrong shape raises on its way through."""
-    try:
-        yield
-    except CkptdError:
-        raise
-    except MALFORMED + others as error:
-        raise DamageError(f"{message}: {error!r:.200}") from error
 
 
 def shown(path: Path) -> str:

@@ -1,14 +1,11 @@
 """Values from a pickle's records. Only the kinds of data listed here and in `arrays` are ever made."""
 
-import argparse
 import contextlib
 import datetime
 import decimal
 import fractions
 import pathlib
-import random
 import shlex
-import types
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -16,11 +13,12 @@ from typing import Any
 
 import torch
 
-from ckptd.errors import UnsupportedError, printable, some
+from ckptd.errors import DamageError, UnsupportedError, printable, some
 from ckptd.format import limits
+from ckptd.format.decoder import blaming, new_namespace, new_random
 from ckptd.format.values import FACTORIES
 from ckptd_client.convert.files import arrays
-from ckptd_client.convert.files.inputs import Inputs, as_damage
+from ckptd_client.convert.files.inputs import Inputs
 from ckptd_client.convert.files.pickles import Persistent, Record, name_of
 from ckptd_client.runtime import _torch
 
@@ -65,26 +63,10 @@ _CALLS: dict[str, Callable[..., Any]] = {
 }
 """Made from their arguments alone."""
 
-
-def _python_random(_: Any, state: Any) -> random.Random:
-    generator = random.Random()
-    generator.setstate(state)
-    return generator
-
-
-def _namespace(kind: type) -> Callable[[Any, Any], Any]:
-    def build(_: Any, state: Any) -> Any:
-        namespace = kind()
-        vars(namespace).update(state or {})
-        return namespace
-
-    return build
-
-
 _STATEFUL: dict[str, Callable[[Any, Any], Any]] = {
-    "argparse.Namespace": _namespace(argparse.Namespace),
-    "types.SimpleNamespace": _namespace(types.SimpleNamespace),
-    "random.Random": _python_random,
+    "argparse.Namespace": lambda _, state: new_namespace("Namespace", state or {}),
+    "types.SimpleNamespace": lambda _, state: new_namespace("SimpleNamespace", state or {}),
+    "random.Random": lambda _, state: new_random(state),
     "uuid.UUID": lambda _, state: uuid.UUID(int=state["int"]),
     **arrays.STATEFUL,
 }
@@ -114,7 +96,7 @@ class Rebuilder:
         """The first name that is not data, by the path where it is used."""
 
     def run(self, root: Any, path: str = "") -> Any:
-        with as_damage(f"{self._where} holds a malformed value", MemoryError):
+        with blaming(f"{self._where} holds a malformed value", DamageError, MemoryError):
             value = self._value(root, path, 0)
         if "" in self._needed:
             raise UnsupportedError(
@@ -155,7 +137,7 @@ class Rebuilder:
         if type(raw) in (list, tuple, set, frozenset):
             return type(raw)(self._elements(raw, path, depth))
         if isinstance(raw, Persistent):
-            return self._persistent(*raw.args)
+            return arrays.bare_storage(self._persistent(*raw.args), raw.args[1])
         name = name_of(raw)
         if name is None:
             raise ValueError(f"a {type(raw).__name__}")
@@ -171,7 +153,9 @@ class Rebuilder:
         if name not in _CALLS and name not in _STATEFUL:
             return self._needs(name, path)
         needed = len(self._needed)
-        args = tuple(self._value(arg, path, depth) for arg in args)
+        args = tuple(
+            self._persistent(*arg.args) if type(arg) is Persistent else self._value(arg, path, depth) for arg in args
+        )
         state = self._value(state, path, depth) if name in _STATEFUL else None
         if len(self._needed) > needed or path in self._needed:
             return None

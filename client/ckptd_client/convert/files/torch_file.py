@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ckptd.errors import DamageError, UnsupportedError, UsageError, printable, some
+from ckptd.format.decoder import blaming
 from ckptd.system.threads import run_each
 from ckptd_client.convert.files.arrays import storage_dtype
-from ckptd_client.convert.files.inputs import Inputs, as_damage
+from ckptd_client.convert.files.inputs import Inputs
 from ckptd_client.convert.files.pickles import Window, unpickle
 from ckptd_client.convert.files.rebuild import Rebuilder
 
@@ -27,7 +28,7 @@ _Contents = tuple[Any, Callable[[str], memoryview]]
 
 def read_torch(inputs: Inputs, data: memoryview, where: str, path: str = "") -> Any:
     """The value in `data`, which stands at `path` of what is imported."""
-    with as_damage(f"{where} is cut short or damaged", zipfile.BadZipFile, zlib.error, EOFError):
+    with blaming(f"{where} is cut short or damaged", DamageError, zipfile.BadZipFile, zlib.error, EOFError):
         root, storage = _zipped(data, where) if data[:4] == ZIP else _legacy(data, where)
     return Rebuilder(inputs, where, storage).run(root, path)
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from ckptd import DamageError
+from ckptd_client import load
+from ckptd_client.importing import import_checkpoint
 from support.files import FORMS, read
 from support.states import assert_same
 
@@ -32,3 +34,22 @@ def test_a_quantized_dtype_without_a_scale_is_damage(file):
 
     with pytest.raises(DamageError, match="qint8 without a scale"):
         read(file(Unscaled()))
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+@pytest.mark.parametrize("form", ["zip", "legacy"])
+def test_a_storage_that_was_saved_by_itself_stays_a_storage(file, store, form):
+    tensor, raw = torch.arange(6.0), torch.arange(5, dtype=torch.uint8)
+    saved = {
+        "raw": raw.untyped_storage(),
+        "empty": torch.UntypedStorage(0),
+        "typed": tensor.storage(),
+        "of": tensor[2:],
+    }
+    import_checkpoint(file(saved, **FORMS[form]), "run", store=store, item="all")
+    found = load("run", store=store)["all"]
+    assert {name: type(each) for name, each in found.items()} == {name: type(each) for name, each in saved.items()}
+    assert {name: each.tolist() for name, each in found.items()} == {
+        name: each.tolist() for name, each in saved.items()
+    }
+    assert found["typed"].dtype == torch.float32
