@@ -1,13 +1,12 @@
 """The list of commands, and how errors become messages and exit codes."""
 
-import contextlib
 import importlib
 import io
 import itertools
 import keyword
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
@@ -17,8 +16,8 @@ from ckptd.errors import CkptdError, DaemonError, DamageError, NotFoundError, Us
 from ckptd.version import __version__
 
 COMMANDS = {
-    **dict.fromkeys(["ls"], "listing"),
-    **dict.fromkeys(["show"], "show"),
+    "ls": "listing",
+    "show": "show",
     **dict.fromkeys(["diff", "verify"], "checking"),
     **dict.fromkeys(["tag", "untag", "rm", "prune"], "managing"),
     **dict.fromkeys(["cp", "import", "export"], "moving"),
@@ -57,16 +56,6 @@ class _Warnings(logging.Handler):
         complain(record.getMessage().removeprefix("ckptd: "))
 
 
-@contextlib.contextmanager
-def _warnings_shown() -> Iterator[None]:
-    """Print what the library logs, unless a command such as `serve` sets up logging of its own."""
-    usual, logging.lastResort = logging.lastResort, _Warnings(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.lastResort = usual
-
-
 def _only_store(words: list[str]) -> str | None:
     """What `--store` names, unless the command reads another store too."""
     values = dict(itertools.pairwise(words)) | dict(word.partition("=")[::2] for word in words if "=" in word)
@@ -89,9 +78,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
         module = importlib.import_module(f"ckptd.cli.{COMMANDS[name]}")
         app.command(name)(getattr(module, name + "_" * keyword.iskeyword(name)))
+    logging.lastResort = _Warnings(logging.WARNING)  # unused once a command such as `serve` sets up logging
     try:
-        with _warnings_shown():
-            return int(typer.main.get_command(app).main(words, "ckptd", standalone_mode=False) or 0)
+        return int(typer.main.get_command(app).main(words, "ckptd", standalone_mode=False) or 0)
     except _ClickError as error:
         context = getattr(error, "ctx", None)
         if not words:

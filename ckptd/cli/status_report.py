@@ -1,6 +1,5 @@
 """What `status` prints, once or again and again."""
 
-import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -18,48 +17,39 @@ def lines(daemons: list[Daemon]) -> list[str]:
 
 
 def watch(describe: Callable[[], list[Daemon]], pause: float, as_json: bool) -> None:
+    """Redraw in place on a terminal, and otherwise print one report after another."""
+    if sys.stdout.isatty() and not as_json:
+        from rich.live import Live
+        from rich.text import Text
+
+        with Live(auto_refresh=False) as live:
+            for daemons, trouble in _looks(describe, pause):
+                live.update(Text.from_ansi("\n".join(lines(daemons)) or styled(trouble)), refresh=True)
+    else:
+        for daemons, trouble in _looks(describe, pause):
+            if trouble:
+                complain(trouble)
+            if as_json:
+                print_json(daemons)
+            elif daemons:
+                print(*lines(daemons), "", sep="\n")
+
+
+def _looks(describe: Callable[[], list[Daemon]], pause: float) -> Iterator[tuple[list[Daemon], str]]:
     """Daemons come and go with their jobs, so that there is none is no reason to stop."""
     before: dict[object, Daemon] = {}
-    with _screen(as_json) as draw:
-        while True:
-            try:
-                daemons, trouble = describe(), ""
-            except DaemonError as error:
-                daemons, trouble = [], str(error)
-            for daemon in daemons:
-                last = before.get((daemon["address"], daemon["pid"]), daemon)
-                if (seconds := daemon["uptime_seconds"] - last["uptime_seconds"]) > 0:
-                    daemon["written_bytes_per_second"] = round(
-                        (daemon["written_bytes"] - last["written_bytes"]) / seconds
-                    )
-            before = {(daemon["address"], daemon["pid"]): daemon for daemon in daemons}
-            draw(daemons, trouble)
-            time.sleep(pause)
-
-
-@contextlib.contextmanager
-def _screen(as_json: bool) -> Iterator[Callable[[list[Daemon], str], None]]:
-    """Redraws in place on a terminal, and otherwise prints one report after another."""
-
-    def append(daemons: list[Daemon], trouble: str) -> None:
-        if trouble:
-            complain(trouble)
-        if as_json:
-            print_json(daemons)
-        elif daemons:
-            print(*lines(daemons), "", sep="\n")
-
-    if as_json or not sys.stdout.isatty():
-        yield append
-        return
-    from rich.live import Live
-    from rich.text import Text
-
-    def redraw(daemons: list[Daemon], trouble: str) -> None:
-        live.update(Text.from_ansi("\n".join(lines(daemons)) or styled(trouble)), refresh=True)
-
-    with Live(auto_refresh=False) as live:
-        yield redraw
+    while True:
+        try:
+            daemons, trouble = describe(), ""
+        except DaemonError as error:
+            daemons, trouble = [], str(error)
+        for daemon in daemons:
+            last = before.get((daemon["address"], daemon["pid"]), daemon)
+            if (seconds := daemon["uptime_seconds"] - last["uptime_seconds"]) > 0:
+                daemon["written_bytes_per_second"] = round((daemon["written_bytes"] - last["written_bytes"]) / seconds)
+        before = {(daemon["address"], daemon["pid"]): daemon for daemon in daemons}
+        yield daemons, trouble
+        time.sleep(pause)
 
 
 def _lines(daemon: Daemon) -> list[str]:

@@ -10,7 +10,7 @@ from ckptd.system.units import format_size, parse_size
 
 SMALLEST = 1 << 20
 
-_MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIP, _MOUNT, _MEMINFO = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"), Path("/proc/meminfo")
 _MACHINE = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -26,17 +26,17 @@ def choose_budget(setting: str | None) -> int:
     return budget
 
 
-def memory_limit(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> int:
+def memory_limit() -> int:
     """The machine's memory, or the lowest limit on this process's cgroup and those above it."""
-    return min([_MACHINE, *(limit for _, _, limit in _limits(membership, mount))])
+    return min([_MACHINE, *(limit for _, _, limit in _limits())])
 
 
-def free_memory(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT, machine: Path = Path("/proc/meminfo")) -> int:
+def free_memory() -> int:
     """How much more this process could take now. Cached files count as free, since the kernel drops them."""
     free = [_MACHINE]
     with contextlib.suppress(OSError, KeyError):  # a sandbox may hide any of these
-        free.append(_fields(machine)["MemAvailable:"] << 10)
-    for folder, version, limit in _limits(membership, mount):
+        free.append(_fields(_MEMINFO)["MemAvailable:"] << 10)
+    for folder, version, limit in _limits():
         usage, prefix = ("memory.usage_in_bytes", "total_") if version == 1 else ("memory.current", "")
         cached = 0
         with contextlib.suppress(OSError, KeyError):
@@ -48,16 +48,16 @@ def free_memory(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT, machine: P
     return max(min(free), 0)
 
 
-def _limits(membership: Path, mount: Path) -> Iterator[tuple[Path, int, int]]:
+def _limits() -> Iterator[tuple[Path, int, int]]:
     """Each limit that is tighter than the machine, with its cgroup's folder and version."""
-    for line in membership.read_bytes().splitlines():
+    for line in _MEMBERSHIP.read_bytes().splitlines():
         _, controllers, path = os.fsdecode(line).split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         # Above memory.high the kernel throttles the group, and it cannot reclaim slots.
         names = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
         group = Path(path.lstrip("/"))
-        for folder in (mount / controllers / each for each in (group, *group.parents)):
+        for folder in (_MOUNT / controllers / each for each in (group, *group.parents)):
             for name in names:
                 with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
                     if (limit := int((folder / name).read_text())) < _MACHINE:

@@ -132,9 +132,10 @@ class Pool:
             for size in map(slot_size, object_sizes):
                 if arena.busy and arena.busy + size > share:
                     break
-                fitting = [slot for slot in warm.get(size, ()) if slot in self._idle]
-                if fitting:
-                    taken.append(self._claim(fitting[-1]))
+                if fitting := [slot for slot in warm.get(size, ()) if slot in self._idle]:
+                    self._withdraw(fitting[-1])
+                    arena.busy += size
+                    taken.append(fitting[-1])
                     continue
                 if cold_bytes >= SHARD or not self._may_grow(arena, size):
                     break
@@ -245,11 +246,6 @@ class Pool:
                     f"the daemon cannot allocate a slot of {format_size(slot.size)} ({error.strerror}); "
                     f"lower its budget of {format_size(self.budget)} with CKPTD_BUDGET"
                 ) from error
-
-    def _claim(self, slot: Slot) -> Slot:
-        self._withdraw(slot)
-        slot.arena.busy += slot.size
-        return slot
 
     def _withdraw(self, slot: Slot) -> None:
         del self._idle[slot]

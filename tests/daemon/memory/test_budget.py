@@ -11,6 +11,13 @@ MIB, GIB = 1 << 20, 1 << 30
 MACHINE = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+@pytest.fixture(autouse=True)
+def system_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(budget, "_MOUNT", tmp_path)
+    monkeypatch.setattr(budget, "_MEMINFO", tmp_path / "meminfo")
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "free"),
     [
@@ -52,7 +59,7 @@ def test_what_is_free_is_the_least_of_the_machine_and_the_cgroups(tmp_path, memb
     for name, text in (files | {"cgroup": membership, "meminfo": "MemFree: 1 kB\nMemAvailable: 512000 kB"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert budget.free_memory(tmp_path / "cgroup", tmp_path, tmp_path / "meminfo") == free * MIB
+    assert budget.free_memory() == free * MIB
 
 
 @pytest.mark.parametrize(
@@ -73,9 +80,9 @@ def test_what_is_free_is_the_least_of_the_machine_and_the_cgroups(tmp_path, memb
 def test_the_memory_limit_is_the_lowest_of_the_cgroups(tmp_path, membership, files, expected):
     (tmp_path / "cgroup").write_text(membership + "\n")
     for name, value in files.items():
-        (tmp_path / "fs" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "fs" / name).write_text(f"{value}\n")
-    assert budget.memory_limit(tmp_path / "cgroup", tmp_path / "fs") == expected
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{value}\n")
+    assert budget.memory_limit() == expected
 
 
 def test_the_budget_is_a_quarter_of_the_limit_and_never_above_it(monkeypatch):
