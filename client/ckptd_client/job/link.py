@@ -48,7 +48,7 @@ class Link:
         self.process = os.getpid()
         self.launch = ""
         self._closed = False
-        self._notices = self._reports = 0
+        self._notices = self._reports = self._decided_at = 0
         self._progress: object = None
         self._lost: set[int] = set()
         self._unwritten: dict[int, tuple[str, bytes]] = {}
@@ -110,16 +110,17 @@ class Link:
 
     # Saves
 
-    @property
-    def next_id(self) -> str:
-        """That of the next save's snapshot, unless the ranks are out of step."""
+    def next_id(self, step: int) -> str:
+        """That of the next save's snapshot. Which counts to skip is decided once, since a pointer may now name it."""
+        if self._decided_at != self.saves.count:
+            while isinstance(step, Integral) and self.saves.alignment.is_taken(self.saves.count + 1, step):
+                self.skip_to(self.saves.count + 1)
+            self._decided_at = self.saves.count
         return keys.snapshot_id(self.launch, self.saves.count + 1)
 
     def begin(self, step: int) -> Save:
         """Every call of `save` takes a count, even one that fails, so that the ranks stay in step."""
-        while isinstance(step, Integral) and self.saves.alignment.is_taken(self.saves.count + 1, step):
-            self.skip_to(self.saves.count + 1)
-        return self.saves.add(Save(self.run, self.next_id, self.saves.count + 1, step))
+        return self.saves.add(Save(self.run, self.next_id(step), self.saves.count + 1, step))
 
     def skip_to(self, last: int) -> None:
         """Give up the counts that other ranks have taken without this one."""

@@ -49,9 +49,8 @@ class Checkpoints:
     def lineage(self) -> str:
         return self._open.header.lineage
 
-    @property
-    def next_id(self) -> str:
-        return self._open.link.next_id
+    def next_id(self, step: int) -> str:
+        return self._open.link.next_id(step)
 
     def continue_lineage(self, lineage: str) -> None:
         """For training that goes on from an earlier launch in memory, without a restore."""
@@ -71,7 +70,7 @@ class Checkpoints:
         self._deleter.keep(checkpoint)
         old = self._own_pointer(checkpoint)
         replaces = [id for id in [old.id, *old.replaces] if id not in self._deleter.deleted] if old else []
-        pointer = msgspec.structs.replace(self._pointer(self.next_id, step, state), replaces=replaces)
+        pointer = msgspec.structs.replace(self._pointer(self.next_id(step), step, state), replaces=replaces)
         # Anything but a pointer of this lineage is something that a resume could not fall back on.
         may_precede = bool(old) or checkpoint.is_link() or not checkpoint.exists()
         if may_precede:

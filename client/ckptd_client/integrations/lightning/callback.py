@@ -93,7 +93,8 @@ class CkptdIO(TorchCheckpointIO):
             return super().save_checkpoint(checkpoint, path, storage_options)
         if storage_options is not None:
             raise UsageError("ckptd takes no storage_options; give CkptdCallback a store")
-        self._files[os.fspath(path)] = self._checkpoints.next_id
+        step = self._trainer.global_step
+        self._files[os.fspath(path)] = self._checkpoints.next_id(step)
         if OWN in checkpoint:
             checkpoint[OWN] |= {"job": self.identity.marks, "files": self._files}
         state = lightning_items.split(checkpoint, self._trainer.lightning_module)
@@ -102,7 +103,6 @@ class CkptdIO(TorchCheckpointIO):
             self._left_out |= news
         metrics, self.metrics = self.metrics, {}
         epoch = self._trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
-        step = self._trainer.global_step
         self._checkpoints.save(Checkpoint(os.fspath(path)), state, step=step, epoch=epoch, metrics=metrics)
         if name.startswith("hpc_ckpt_"):  # Slurm is about to be asked to end the job
             self._checkpoints.wait()
