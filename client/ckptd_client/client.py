@@ -6,20 +6,15 @@ from collections.abc import Iterable, Mapping, MutableMapping
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsIndex
 
-import msgspec
-
 from ckptd.errors import UsageError
-from ckptd.format import keys
-from ckptd.format.keys import Ref
 from ckptd.repository.retention import Policy
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Location
-from ckptd_client.job.pending import PendingSave, save_of
+from ckptd_client.job.pending import PendingSave
 from ckptd_client.job.preemption import SignalWatch
-from ckptd_client.open_run import OpenRun, is_failure, stored_metrics, whole_number
+from ckptd_client.open_run import OpenRun, is_failure
 from ckptd_client.restore.match.findings import Options
 from ckptd_client.restore.restoration import Restored
-from ckptd_client.runtime import signals
 
 
 class Client:
@@ -102,13 +97,7 @@ class Client:
 
         Name it by its step, by what `save` returned, by its `Snapshot` or by a ref.
         """
-        stored, opened = stored_metrics(metrics), self._open
-        opened.lifetime.check()
-        if opened.ranks.rank == 0:
-            with signals.held(), opened.lifetime.turn("report"):
-                if id := self._scored_snapshot(step, stored):
-                    opened.link.report(id, msgspec.json.encode(stored))
-                    opened.scores.scored(id, stored)
+        self._open.report(step, metrics)
 
     def should_stop(self) -> bool:
         """Whether any rank has had SIGTERM or SIGUSR1. All ranks call it at the same points, and get the same answer.
@@ -137,15 +126,3 @@ class Client:
             self._open.close(error)
         else:
             self.close()
-
-    def _scored_snapshot(self, which: int | str | Snapshot | PendingSave, metrics: Mapping[str, Any]) -> str | None:
-        opened = self._open
-        if isinstance(which, PendingSave):
-            which = f"{save_of(which).run}@{save_of(which).id}"
-        selector = opened.ref(which).selector if isinstance(which, str | Snapshot) else whole_number(which, "step")
-        if isinstance(selector, int):
-            return opened.scores.snapshot_of(selector, metrics, opened.header.lineage)
-        if keys.ID.fullmatch(selector):
-            return selector
-        opened.link.wait_all()  # or "latest" would be an earlier save than the caller's last
-        return opened.link.repository.resolve(Ref(self.run, selector)).id

@@ -17,9 +17,9 @@ from ckptd.repository.commit import Header
 from ckptd.repository.retention import Policy
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Location, store_url
-from ckptd_client.job.lifetime import Lifetime, close_abandoned
+from ckptd_client.job.lifetime import Lifetime, settle_earlier
 from ckptd_client.job.link import Link
-from ckptd_client.job.pending import PendingSave
+from ckptd_client.job.pending import PendingSave, save_of
 from ckptd_client.job.ranks import Ranks
 from ckptd_client.job.scores import Scores
 from ckptd_client.restore.choose import resume
@@ -51,7 +51,7 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
         address = address or os.environ.get("CKPTD_ADDRESS")
         # With only an address, the store is whichever that daemon serves.
         url = None if address and store is None and not os.environ.get("CKPTD_STORE") else store_url(store, timeout)
-        close_abandoned()
+        settle_earlier(run)
 
         with contextlib.ExitStack() as undo:
             self.ranks = ranks = Ranks(timeout)
@@ -74,7 +74,7 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
         """What the next save starts from."""
         self._saves_here = ranks.rank < parts
         self._solo = SoloNames(ranks.post, ranks.rank) if parts < ranks.size else None
-        self.scores = Scores(link.repository, run, launch, link.saves.failed_ids)
+        self._scores = Scores(link.repository, run, launch, link.saves.failed_ids)
         self.lifetime = Lifetime(self, link, ranks, self._saver.finish_copy, self._saver.close)
 
     def save(
@@ -89,16 +89,17 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
         with signals.held(), self.lifetime.turn("save"):
             save = link.begin(step)
             try:
-                step, epoch = whole_number(step, "step"), None if epoch is None else whole_number(epoch, "epoch")
-                header = msgspec.structs.replace(self.header, epoch=epoch, metrics=stored_metrics(metrics))
-                link.saves.begun(save, step)
+                save.step = _whole_number(step, "step")
+                epoch = None if epoch is None else _whole_number(epoch, "epoch")
+                header = msgspec.structs.replace(self.header, epoch=epoch, metrics=_stored_metrics(metrics))
+                link.saves.alignment.begun(save.count, save.step)
                 self._saver.save(state, save, header, rng=rng)
             except BaseException as error:
                 if not save.captured:  # or an interrupt came too late to stop it
                     self._saver.finish_copy()
                     link.abort(save, error, raised=True)
                 raise
-            self.scores.saved(save.id, step, header.metrics)
+            self._scores.saved(save.id, save.step, header.metrics)
         link.saves.raise_failures()
         return PendingSave(save, link.wait_for)
 
@@ -109,7 +110,7 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
         with self.lifetime.turn("restore"):
             link, ranks = self.link, self.ranks
             self._saver.finish_copy()
-            named = None if ref is None else self.ref(ref)
+            named = None if ref is None else self._ref(ref)
             count = max(ranks.gather(link.saves.count, "call restore"))
             if self._saves_here:
                 link.skip_to(count)
@@ -120,14 +121,20 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
             if restored := resume(link, ranks, restoration, named):
                 commit = restored.snapshot.commit
                 self.header = msgspec.structs.replace(self.header, lineage=commit.lineage, parent=commit.id)
-                self.scores.restored(restored.snapshot)
+                self._scores.restored(restored.snapshot)
                 link.saves.drifted = link.saves.drifted.union(commit.drifted)
             if self._saves_here and not link.saves.count:
                 self._saver.warm(state, restoration.footprint)
             return restored
 
-    def ref(self, ref: str | SupportsIndex | Snapshot) -> Ref:
-        return Ref.within(self.run, ref.removeprefix(f"{self.run}@") if isinstance(ref, str) else ref)
+    def report(self, which: int | str | Snapshot | PendingSave, metrics: Mapping[str, Any]) -> None:
+        stored = _stored_metrics(metrics)
+        self.lifetime.check()
+        if self.ranks.rank == 0:
+            with signals.held(), self.lifetime.turn("report"):
+                if id := self._scored_snapshot(which, stored):
+                    self.link.report(id, msgspec.json.encode(stored))
+                    self._scores.scored(id, stored)
 
     def wait(self) -> None:
         self.lifetime.check()
@@ -153,17 +160,31 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
 
+    def _ref(self, ref: str | SupportsIndex | Snapshot) -> Ref:
+        return Ref.within(self.run, ref.removeprefix(f"{self.run}@") if isinstance(ref, str) else ref)
+
+    def _scored_snapshot(self, which: int | str | Snapshot | PendingSave, metrics: Mapping[str, Any]) -> str | None:
+        if isinstance(which, PendingSave):
+            which = f"{save_of(which).run}@{save_of(which).id}"
+        selector = self._ref(which).selector if isinstance(which, str | Snapshot) else _whole_number(which, "step")
+        if isinstance(selector, int):
+            return self._scores.snapshot_of(selector, metrics, self.header.lineage)
+        if keys.ID.fullmatch(selector):
+            return selector
+        self.link.wait_all()  # or "latest" would be an earlier save than the caller's last
+        return self.link.repository.resolve(Ref(self.run, selector)).id
+
 
 def is_failure(error: BaseException) -> bool:
     return not isinstance(error, SystemExit) or bool(error.code)
 
 
-def whole_number(value: Any, what: str) -> int:
+def _whole_number(value: Any, what: str) -> int:
     with contextlib.suppress(TypeError):
         if not isinstance(value, bool) and 0 <= operator.index(value) <= 2**53:
             return operator.index(value)
     raise UsageError(f"{what} must be a whole number from 0 up, not {value!r:.100}")
 
 
-def stored_metrics(metrics: Mapping[str, Any] | None) -> Any:
+def _stored_metrics(metrics: Mapping[str, Any] | None) -> Any:
     return {} if metrics is None else store_metrics(metrics)

@@ -1,4 +1,4 @@
-"""How long a run stays open: until it is closed, its client is found dropped, or the process exits."""
+"""How long a run stays open: until it is closed, found dropped, or the process exits. Till then, calls take turns."""
 
 import atexit
 import contextlib
@@ -6,13 +6,13 @@ import logging
 import multiprocessing.util
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 
 from ckptd.errors import CkptdError, UsageError
 from ckptd_client.job.link import Link
 from ckptd_client.job.ranks import Ranks
-from ckptd_client.job.turns import Turns
 
 _open: dict["Lifetime", weakref.ref[object]] = {}
 """With their owners. Their saves go on, and are awaited at exit, even if nothing refers to the owner."""
@@ -23,7 +23,8 @@ class Lifetime:
         self, owner: object, link: Link, ranks: Ranks, finish_copy: Callable[[], None], stop_saving: Callable[[], None]
     ) -> None:
         self.link, self._ranks, self._finish_copy, self._stop_saving = link, ranks, finish_copy, stop_saving
-        self._turns = Turns()
+        self._lock = threading.RLock()
+        self._call: str | None = None
         self.cleanup = contextlib.ExitStack()
         """What is closed last."""
         if multiprocessing.parent_process():  # such a child runs no atexit hook
@@ -38,22 +39,36 @@ class Lifetime:
 
     @contextlib.contextmanager
     def turn(self, call: str) -> Iterator[None]:
-        """`check` first, since a forked child may wait for ever. The turn before this one may have been a close."""
-        with self._turns.taking(call):
-            self.check()
-            yield
+        """Wait for another thread's call, and refuse to run within one of this thread's.
+
+        `check` first, since a forked child may wait for ever.
+        """
+        with self._lock:
+            if self._call:
+                raise UsageError(
+                    f"{call} was called in the middle of {self._call}, by a signal handler or by the state's own "
+                    f"methods, and cannot run until {self._call} has returned"
+                )
+            if call != "close":
+                self.check()  # the turn before this one may have been a close
+            try:
+                self._call = call
+                yield
+            finally:
+                self._call = None
 
     def close(self, *, clean: bool) -> None:
         if self not in _open or self.link.process != os.getpid():
             return
-        self._turns.check("close")
+        with self.turn("close"):  # if it is to be refused, then before anything is awaited
+            pass
         waited = False
         try:
             self._finish_copy()
             self.link.wait_all()  # outside the turn, since a signal handler may still save here
             waited = True
         finally:
-            with self._turns.taking("close"):
+            with self.turn("close"):
                 if _open.pop(self, None):
                     self._let_go(clean=clean, wait=waited)
         self.link.saves.raise_failures()
@@ -68,11 +83,14 @@ class Lifetime:
                 self.link.close(clean=clean)
 
 
-def close_abandoned() -> None:
-    """Let go of clients that were dropped while open, as when a notebook cell is run again."""
+def settle_earlier(run: str) -> None:
+    """For a notebook cell that is run again: close the clients that were dropped, and overtake no save of the run."""
     for lifetime, owner in list(_open.items()):
-        if owner() is None and lifetime.link.saves.at_rest:
+        link = lifetime.link
+        if owner() is None and link.saves.at_rest:
             lifetime.close(clean=True)
+        elif (link.run, link.process) == (run, os.getpid()):
+            link.wait_for_saves()
 
 
 @atexit.register

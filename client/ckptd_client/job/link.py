@@ -5,7 +5,6 @@ import logging
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from numbers import Integral
 
@@ -35,8 +34,6 @@ _MARKER_PATIENCE = 65.0
 _FIRST_CONNECT_PATIENCE = 5.0
 _SIGNAL_DELAY = 0.05
 
-_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
-
 
 class Link:
     def __init__(
@@ -53,14 +50,10 @@ class Link:
         self._lost: set[int] = set()
         self._unwritten: dict[int, tuple[str, bytes]] = {}
         """The late metrics that are not yet known to be in the store, by number."""
-        # A notebook cell that is run again must not overtake the saves of the client that it left open.
-        for earlier in [link for link in _links if (link.run, link.process) == (run, self.process)]:
-            earlier.wait_for_saves()
         self._attach(min(self.timeout, _FIRST_CONNECT_PATIENCE))
         self.repository = Repository(open_store(store or self.attachment.store, self.timeout))
         self.copier, self.courier = Worker("ckptd-copy"), Worker("ckptd-stage")
         """The threads that go on with a save after its call, and so may be using the attachment's slots."""
-        _links.add(self)
 
     def open(self, launch: str = "", saves: int = 0) -> str:
         """Join a launch, or begin one."""
@@ -125,10 +118,7 @@ class Link:
     def skip_to(self, last: int) -> None:
         """Give up the counts that other ranks have taken without this one."""
         for count in self.saves.skip_to(last):
-            try:
-                self.attachment.call("Abort", save=count, reason=out_of_step(self.rank))
-            except DaemonError:
-                self._give_up(count)
+            self._tell_abort(count, out_of_step(self.rank))
 
     def elsewhere(self, step: int) -> Save:
         """What another rank gets for a save which rank 0 makes alone."""
@@ -148,14 +138,8 @@ class Link:
         reason = str(error) if isinstance(error, CkptdError) else repr(error)
         save.raised |= raised
         self.saves.settle(save.count, reason)
-        try:
-            if not self.attachment.is_alive():
-                raise DaemonError(reason)
-            # After a daemon has been silent for the whole timeout, the caller should not wait that long again.
-            patience = 1.0 if isinstance(error, DaemonError) else None
-            self.attachment.call("Abort", patience, save=save.count, reason=f"rank {self.rank}: {reason}")
-        except DaemonError:
-            self._give_up(save.count)
+        # After a daemon has been silent for the whole timeout, the caller should not wait that long again.
+        self._tell_abort(save.count, f"rank {self.rank}: {reason}", 1.0 if isinstance(error, DaemonError) else None)
 
     def report(self, snapshot: str, metrics: bytes) -> None:
         self._reports += 1
@@ -231,7 +215,6 @@ class Link:
 
     def close(self, *, clean: bool) -> None:
         """A daemon that the client started stays for a restart, unless the end is `clean`."""
-        _links.discard(self)
         self._closed = True
         with contextlib.suppress(CkptdError):
             if clean and self.attachment.is_alive():
@@ -284,6 +267,13 @@ class Link:
                 self._give_up(count)
             self.saves.settle(count, commit or reason or f"the daemon at {attachment.address} went away")
         self.saves.wake()
+
+    def _tell_abort(self, count: int, reason: str, patience: float | None = None) -> None:
+        with contextlib.suppress(DaemonError):
+            if self.attachment.is_alive():
+                self.attachment.call("Abort", patience, save=count, reason=reason)
+                return
+        self._give_up(count)
 
     def _give_up(self, count: int) -> None:
         """With no daemon to tell, tell the other nodes through the store, and the next daemon when there is one."""

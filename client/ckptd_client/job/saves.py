@@ -57,11 +57,6 @@ class Saves:
             skipped, self.count = range(self.count + 1, count + 1), max(self.count, count)
         return skipped
 
-    def begun(self, save: Save, step: int) -> None:
-        """The call's arguments have been found good."""
-        save.step = step
-        self.alignment.begun(save.count, step)
-
     def staged(self, save: Save) -> None:
         with self.changed:
             save.staged = True

@@ -10,7 +10,7 @@ from collections import deque
 from ckptd.errors import SaveError, some
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.ipc.slots import Mapping
-from ckptd.system.threads import Worker, copy_threads, run_each
+from ckptd.system.threads import copy_threads, run_each
 from ckptd_client.job.link import Link
 from ckptd_client.job.saves import Save
 from ckptd_client.runtime import _torch, devices, signals
@@ -79,15 +79,15 @@ class Capture:
             self._filled.put(shard)
         self._jobs += later
         if later:
-            self._gates = [Gate(optimizer, self._at_gate) for optimizer in self._walked.gated]
+            self._gates = [Gate(optimizer, self.finish_copy) for optimizer in self._walked.gated]
         else:
             self._end_copy()
 
-    def start(self, copier: Worker, courier: Worker) -> None:
+    def start(self) -> None:
         """Go on in the background. The copy has its own thread, so that a slow daemon cannot hold up a gate."""
         if self._jobs:
-            copier.submit(self._drain)
-        courier.submit(self._hand_over)
+            self._link.copier.submit(self._drain)
+        self._link.courier.submit(self._hand_over)
         self._save.captured = True  # not by a call, at which an interrupt could come
 
     def finish_copy(self) -> None:
@@ -96,10 +96,6 @@ class Capture:
             with signals.held():
                 self._drain()
                 self._copied.wait()
-
-    @_torch.uncompiled
-    def _at_gate(self) -> None:
-        self.finish_copy()
 
     def _reserve(self, *, wait: bool) -> int:
         """Take more slots, and return how many there have been in all."""
@@ -187,7 +183,7 @@ class Capture:
             self._error = error
         finally:
             self._watched.clear()
-            self._copier.release()
+            self._walked.tensors.clear()
             while self._gates:
                 self._gates.pop().lift()
             self._walked.gated.clear()

@@ -61,9 +61,6 @@ class Copier:
         for gpu in self._gpus.values():
             gpu.run(tuple)()
 
-    def release(self) -> None:
-        self._tensors.clear()
-
     def _sum_up(self, leaves: list[int]) -> None:
         """A device cannot hash, and sending it all to the host would undo the sharing out. So its sums are hashed."""
         sums = [[each for flat in _flat(self._tensors[leaf]) for each in _sums(flat)] for leaf in leaves]

@@ -5,7 +5,7 @@ runs, a `Gate` stands in for that mapping, and makes its first user wait.
 """
 
 import os
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ _SMALLEST = 256 << 10
 
 def sole_owned(optimizer: Optimizer) -> set[int]:
     """The ids of the state tensors that nothing else refers to, through any view, alias or container."""
-    pass_gate(optimizer)
+    len(optimizer.state)  # waits for an earlier save's copy, if its gate still stands
     if (
         not (_torch.is_stock(optimizer) and _torch.saves_plainly(optimizer))
         or is_replayable(optimizer)
@@ -37,7 +37,7 @@ def sole_owned(optimizer: Optimizer) -> set[int]:
     return owned
 
 
-class Gate(MutableMapping[Any, Any]):
+class Gate:
     """Passes for `optimizer.state`. Any use of it waits for the copy, and puts the real mapping back."""
 
     def __init__(self, optimizer: Optimizer, finish_copy: Callable[[], None]) -> None:
@@ -50,6 +50,7 @@ class Gate(MutableMapping[Any, Any]):
         if self._attributes.get("state") is self:
             self._attributes["state"] = self._state
 
+    @_torch.uncompiled  # or a compiled step would trace the copy
     def unwrap(self) -> Any:
         if os.getpid() == self._process:  # a forked child has its own memory, and no thread to wait for
             self._finish_copy()
@@ -65,34 +66,11 @@ class Gate(MutableMapping[Any, Any]):
     def __getattr__(self, name: str) -> Any:
         return getattr(self.unwrap(), name)
 
-    def __getitem__(self, key: Any) -> Any:
-        return self.unwrap()[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.unwrap()[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        del self.unwrap()[key]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.unwrap())  # type: ignore[no-any-return]
-
-    def __len__(self) -> int:
-        return len(self.unwrap())
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.unwrap().__reduce_ex__(protocol)
-
 
 def _forward(name: str) -> Callable[..., Any]:
     return lambda gate, *args, **kwargs: getattr(gate.unwrap(), name)(*args, **kwargs)
 
 
-# MutableMapping's versions of these go through __getitem__, which on a defaultdict would create entries.
-for _name in "__contains__ __eq__ __or__ __ror__ __repr__ __reversed__ get items keys pop setdefault values".split():  # noqa: SIM905
-    setattr(Gate, _name, _forward(_name))
-
-
-def pass_gate(optimizer: Optimizer) -> None:
-    """Wait for an earlier save's copy, if its gate still stands."""
-    len(optimizer.state)
+# Python looks special methods up on the class, so they never reach __getattr__.
+for _name in "getitem setitem delitem contains iter reversed len eq or ror repr reduce_ex".split():  # noqa: SIM905
+    setattr(Gate, f"__{_name}__", _forward(f"__{_name}__"))

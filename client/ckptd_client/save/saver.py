@@ -65,18 +65,16 @@ class Saver:
                 self._link.withdraw(save)
                 continue
             self._capture = capture
-            capture.start(self._link.copier, self._link.courier)
+            capture.start()
             if capture.streamed:  # so that the next save finds a slot for every shard
                 self._warm(plan.sizes, walked.devices)
             return
 
     def finish_copy(self) -> None:
-        if capture := self._capture:
+        while capture := self._capture:
             capture.finish_copy()
             if self._capture is capture:  # a signal handler may have saved meanwhile
                 self._capture = None
-            else:
-                self.finish_copy()
 
     def warm(self, state: Mapping[str, Any], footprint: Footprint | None) -> None:
         """Have slots ready for the first save: fresh pages cost many times more to copy into than warm ones."""

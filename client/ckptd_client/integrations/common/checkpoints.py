@@ -40,21 +40,14 @@ class Checkpoints:
     """Every rank opens it. Only rank 0 touches the framework's files."""
 
     def __init__(self, run: str, store: Location, address: str | None, timeout: float, *, solo: bool) -> None:
-        self._open = OpenRun(run, store, address, timeout, solo=solo)
-        self.run, self.repository, self.rank = run, self._open.link.repository, self._open.ranks.rank
-        self._deleter = Deleter(self.repository, run, lambda: self.lineage)
+        self.opened = OpenRun(run, store, address, timeout, solo=solo)
+        self.run, self.repository, self.rank = run, self.opened.link.repository, self.opened.ranks.rank
+        self.deleter = Deleter(self.repository, run, lambda: self.lineage)
         self._newest: PendingSave | None = None
 
     @property
     def lineage(self) -> str:
-        return self._open.header.lineage
-
-    def next_id(self, step: int) -> str:
-        return self._open.link.next_id(step)
-
-    def continue_lineage(self, lineage: str) -> None:
-        """For training that goes on from an earlier launch in memory, without a restore."""
-        self._open.header.lineage = lineage
+        return self.opened.header.lineage
 
     # Saving and deleting
 
@@ -65,22 +58,29 @@ class Checkpoints:
         """Save `state`, and make `checkpoint` point to it. What was there stays until the snapshot has committed."""
         metrics = dict(_numbers(metrics))
         if self.rank:
-            self._open.save(state, step, epoch, metrics)
+            self.opened.save(state, step, epoch, metrics)
             return
-        self._deleter.keep(checkpoint)
+        self.deleter.keep(checkpoint)
         old = self._own_pointer(checkpoint)
-        replaces = [id for id in [old.id, *old.replaces] if id not in self._deleter.deleted] if old else []
-        pointer = msgspec.structs.replace(self._pointer(self.next_id(step), step, state), replaces=replaces)
+        replaces = [id for id in [old.id, *old.replaces] if id not in self.deleter.deleted] if old else []
+        pointer = self._pointer(self.opened.link.next_id(step), step, self.lineage, state, replaces)
         # Anything but a pointer of this lineage is something that a resume could not fall back on.
         may_precede = bool(old) or checkpoint.is_link() or not checkpoint.exists()
+
+        def take_over() -> None:
+            if checkpoint.inside:
+                checkpoint.delete()
+            checkpoint.write(pointer)
+
         if may_precede:
             checkpoint.write(pointer)
         try:
-            self._newest = self._open.save(state, step, epoch, metrics)
+            self._newest = self.opened.save(state, step, epoch, metrics)
         except BaseException:
             # The failure may be that of an earlier save, and then this one has been made all the same.
             if self._has_committed(pointer):
-                _take_over(checkpoint, pointer, may_precede)
+                if not may_precede:
+                    take_over()
             elif old:
                 checkpoint.write(old)
             elif may_precede:
@@ -88,58 +88,52 @@ class Checkpoints:
             raise
         if not may_precede:
             self._newest.wait()
-        _take_over(checkpoint, pointer, may_precede)
+            take_over()
         if replaces:
-            self._deleter.remove(None, replaces, self._newest)
+            self.deleter.remove(None, replaces, self._newest)
 
     def _has_committed(self, pointer: Pointer) -> bool:
         with contextlib.suppress(CkptdError):
-            self._open.link.wait_all()
+            self.opened.link.wait_all()
             return self.repository.is_committed(pointer.run, pointer.id)
         return False
 
     def remove(self, checkpoint: Checkpoint) -> None:
         """Delete a checkpoint and its snapshot, once the newest save has committed."""
-        if not self._deleter.is_going(checkpoint):
+        if not self.deleter.is_going(checkpoint):
             pointer = self._own_pointer(checkpoint)
-            self._deleter.remove(checkpoint, [pointer.id, *pointer.replaces] if pointer else [], self._newest)
+            self.deleter.remove(checkpoint, [pointer.id, *pointer.replaces] if pointer else [], self._newest)
 
     def adopt(self, checkpoint: Checkpoint, snapshot: Snapshot) -> None:
         """Make a checkpoint for a snapshot that has lost its own."""
         with contextlib.suppress(DamageError):
-            pointer = self._pointer(snapshot.id, snapshot.step, Catalog(self.repository, snapshot).items)
-            checkpoint.write(msgspec.structs.replace(pointer, lineage=snapshot.lineage))
-
-    def is_going(self, checkpoint: Checkpoint) -> bool:
-        return self._deleter.is_going(checkpoint)
-
-    def wait_for_commits(self) -> None:
-        self._open.wait()
+            items = Catalog(self.repository, snapshot).items
+            checkpoint.write(self._pointer(snapshot.id, snapshot.step, snapshot.lineage, items, []))
 
     def wait(self) -> None:
         """Wait for every commit and every deletion."""
-        self._open.wait()
-        self._deleter.wait()
+        self.opened.wait()
+        self.deleter.wait()
 
     def close(self, error: BaseException | None) -> None:
         """`error` is what ended the training, which a failed save must not hide."""
-        with contextlib.closing(self._deleter):
-            self._open.close(error)
+        with contextlib.closing(self.deleter):
+            self.opened.close(error)
 
     # Reading
 
     def from_rank_0(self, work: Callable[[], T], kind: Any) -> T:
         """Collective: the result of `work`, which is of type `kind`, or its error."""
-        ranks = self._open.ranks
+        ranks = self.opened.ranks
         data = ranks.together(lambda: b"" if ranks.rank else msgspec.json.encode(work()), "resume", slow=True)[0]
         result: T = msgspec.json.decode(data, type=kind)
         return result
 
     def await_commit(self, pointer: Pointer) -> None:
         """If this launch is still saving the pointer's snapshot, wait for that. Not collective."""
-        link = self._open.link
+        link = self.opened.link
         if self.rank == 0:
-            self._open.wait()
+            self.opened.wait()
         elif keys.launch_of(pointer.id) == link.launch:
             deadline = time.monotonic() + link.timeout
             while not self.repository.is_committed(pointer.run, pointer.id) and time.monotonic() < deadline:
@@ -177,18 +171,18 @@ class Checkpoints:
             own = functools.partial(pointer.snapshot, repository, path)
             like = functools.partial(_stands_in, repository, pointer)
             search = Search(repository, pointer.run, hopeless, own if named else None, {pointer.id: own}, like)
-        return fall_back(self._open.link, self._open.ranks, search, announced)
+        return fall_back(self.opened.link, self.opened.ranks, search, announced)
 
     def restore(self, state: MutableMapping[str, Any], snapshot: Snapshot, pointer: Pointer | None, rng: bool) -> None:
         """Collective: fill `state` from a snapshot, which may be another run's, and say nothing of its other items."""
         others = [name for name in self.items(snapshot, pointer) if name not in state]
-        ranks, options = self._open.ranks, Options.of(others, True, rng)
+        ranks, options = self.opened.ranks, Options.of(others, True, rng)
         with reading():
             if pointer and pointer.run != self.run:
                 restoration = Restoration(self._repository_of(pointer), ranks, (ranks.rank, ranks.size), state, options)
                 announce(restoration.attempt(snapshot, []), "loaded", ranks.rank)
             else:
-                self._open.restore(state, snapshot.id, options)
+                self.opened.restore(state, snapshot.id, options)
 
     def items(self, snapshot: Snapshot, pointer: Pointer | None) -> list[str]:
         """Collective."""
@@ -225,9 +219,9 @@ class Checkpoints:
         foreign = pointer and pointer.run != self.run
         return Repository(open_store(pointer.store)) if pointer and foreign else self.repository
 
-    def _pointer(self, id: str, step: int, items: Iterable[str]) -> Pointer:
-        store = self.repository.store.url
-        return Pointer(store=store, run=self.run, id=id, step=step, lineage=self.lineage, items=list(items))
+    def _pointer(self, id: str, step: int, lineage: str, items: Iterable[str], replaces: list[str]) -> Pointer:
+        store, run = self.repository.store.url, self.run
+        return Pointer(store=store, run=run, id=id, step=step, lineage=lineage, items=list(items), replaces=replaces)
 
     def _own_pointer(self, checkpoint: Checkpoint) -> Pointer | None:
         """The checkpoint's pointer, if its snapshot is this launch's to delete. A link owns nothing."""
@@ -236,13 +230,6 @@ class Checkpoints:
             if pointer and (pointer.run, pointer.lineage) == (self.run, self.lineage):
                 return pointer
         return None
-
-
-def _take_over(checkpoint: Checkpoint, pointer: Pointer, written: bool) -> None:
-    if not written:
-        if checkpoint.inside:
-            checkpoint.delete()
-        checkpoint.write(pointer)
 
 
 def _stands_in(repository: Repository, pointer: Pointer, snapshot: Snapshot) -> bool:

@@ -1,10 +1,11 @@
 """Where a framework has no public hook: checking that what ckptd relies on is there, and wrapping it on one object."""
 
-import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 from ckptd.errors import UnsupportedError
 
@@ -24,14 +25,6 @@ def require(owner: object, names: Iterable[str], called: str, release: str) -> N
         )
 
 
-@contextlib.contextmanager
-def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[object]:
     """Within the block, a method of this one object is `wrapper`, which is given the real one first."""
-    earlier = vars(owner).get(name)
-    vars(owner)[name] = functools.partial(wrapper, getattr(owner, name))
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        if earlier is not None:
-            vars(owner)[name] = earlier
+    return mock.patch.object(owner, name, functools.partial(wrapper, getattr(owner, name)))

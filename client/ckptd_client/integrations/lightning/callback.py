@@ -71,13 +71,12 @@ class CkptdIO(TorchCheckpointIO):
         require(trainer, _RELIED_ON, "Trainer", f"Lightning {lightning.__version__}")
         self._checkpoints = Checkpoints(options.run, options.store, options.address, options.timeout, solo=True)
         if trainer.global_step and self._lineage:  # another call of `fit` carries on where the last one stopped
-            self._checkpoints.continue_lineage(self._lineage)
+            self._checkpoints.opened.header.lineage = self._lineage
         self._trainer, self.error = trainer, None
         self._first = FirstLoad(trainer, self._checkpoints, self.identity, self._files)
         self.position, self.accumulation = Position(trainer), Accumulation(trainer)
-        self.requeue = Requeue(trainer, self.position)
-        self._wraps.enter_context(self.position.following())
-        self._wraps.enter_context(self.requeue.following())
+        self.position.follow(self._wraps)
+        self.requeue = Requeue(trainer, self.position, self._wraps)
         self._wraps.enter_context(wrapped(trainer._checkpoint_connector, "resume_start", self._first.start))
 
     def resumed(self) -> None:
@@ -94,7 +93,7 @@ class CkptdIO(TorchCheckpointIO):
         if storage_options is not None:
             raise UsageError("ckptd takes no storage_options; give CkptdCallback a store")
         step = self._trainer.global_step
-        self._files[os.fspath(path)] = self._checkpoints.next_id(step)
+        self._files[os.fspath(path)] = self._checkpoints.opened.link.next_id(step)
         if OWN in checkpoint:
             checkpoint[OWN] |= {"job": self.identity.marks, "files": self._files}
         state = lightning_items.split(checkpoint, self._trainer.lightning_module)

@@ -56,17 +56,13 @@ class Position:
         """And before the last validation, which a resume from within it begins again."""
         self._cut_short = self._after_batch = False
 
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
+    def follow(self, wraps: contextlib.ExitStack) -> None:
         loop = self._loop
-        with (
-            wrapped(loop, "setup_data", self._setup_data),
-            wrapped(loop.epoch_loop, "reset", self._reset),
-            wrapped(loop.epoch_loop, "on_run_start", self._begin_epoch),
-            wrapped(loop, "on_advance_end", self._end_epoch),
-            wrapped(loop.epoch_loop.val_loop, "run", self._validate),
-        ):
-            yield
+        wraps.enter_context(wrapped(loop, "setup_data", self._setup_data))
+        wraps.enter_context(wrapped(loop.epoch_loop, "reset", self._reset))
+        wraps.enter_context(wrapped(loop.epoch_loop, "on_run_start", self._begin_epoch))
+        wraps.enter_context(wrapped(loop, "on_advance_end", self._end_epoch))
+        wraps.enter_context(wrapped(loop.epoch_loop.val_loop, "run", self._validate))
 
     # Saving
 

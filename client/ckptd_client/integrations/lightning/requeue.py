@@ -1,9 +1,9 @@
 """Slurm's warning of the time limit. Lightning saves in the signal's handler: on each rank at another moment, and most
 likely in the middle of a batch, from where no resume is exact. Here the handler waits for the batch's end."""
 
-import contextlib
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -17,7 +17,9 @@ RELIED_ON = ("_signal_connector._slurm_sigusr_handler_fn", "_accelerator_connect
 
 
 class Requeue:
-    def __init__(self, trainer: Trainer, position: Position) -> None:
+    """Made before Lightning installs its handler. It acts until `wraps` is closed."""
+
+    def __init__(self, trainer: Trainer, position: Position, wraps: ExitStack) -> None:
         self._trainer, self._position = trainer, position
         self._signalled = False
         self._handler: Callable[..., None] = trainer._signal_connector._slurm_sigusr_handler_fn
@@ -26,15 +28,8 @@ class Requeue:
         self._signal = getattr(environment, "requeue_signal", signal.SIGUSR1)
         self._in_step = False
         """Whether all ranks have as many batches to validate, and so can agree after each."""
-
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        """Before Lightning installs its handler."""
-        with (
-            wrapped(self._trainer._signal_connector, "_slurm_sigusr_handler_fn", self._put_off),
-            wrapped(self._trainer.fit_loop.epoch_loop, "on_advance_end", self._after_batch),
-        ):
-            yield
+        wraps.enter_context(wrapped(trainer._signal_connector, "_slurm_sigusr_handler_fn", self._put_off))
+        wraps.enter_context(wrapped(trainer.fit_loop.epoch_loop, "on_advance_end", self._after_batch))
 
     def before_validation(self) -> None:
         trainer, self._in_step = self._trainer, False

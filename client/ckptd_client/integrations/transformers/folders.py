@@ -60,7 +60,7 @@ def rotate(checkpoints: Checkpoints, top: str, limit: int, spared: set[str | Non
     if limit <= 0:
         return
     kept = {os.path.abspath(path) for path in spared if path}
-    others = [each for each in _checkpoints_in(top) if each.path not in kept and not checkpoints.is_going(each)]
+    others = [each for each in _checkpoints_in(top) if each.path not in kept and not checkpoints.deleter.is_going(each)]
     for checkpoint in sorted(others, key=_age)[: max(0, len(others) + len(kept) - max(limit, len(kept)))]:
         checkpoints.remove(checkpoint)
 

@@ -28,7 +28,8 @@ class Step(TrainerCallback):
         """How many steps were complete when the present one began."""
         self._batches = self._reached = self._tokens = 0
         self._losses: list[torch.Tensor] = []
-        self._saved: dict[str, Any] | None = None
+        self.saved: dict[str, Any] | None = None
+        """The `state` to take the next step up from."""
         self._resumed = self._save_after = False
 
     @contextlib.contextmanager
@@ -67,14 +68,11 @@ class Step(TrainerCallback):
         gradients = gradients_of(trainer.model) if self._losses else {}
         return {"batches": self._batches, "losses": list(self._losses), "tokens": self._tokens, "gradients": gradients}
 
-    def load(self, saved: dict[str, Any] | None) -> None:
-        self._saved = saved
-
     def _begin(self, get_batch_samples: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batches, items = get_batch_samples(*args, **kwargs)
-        trainer, saved = self._trainer, self._saved
+        trainer, saved = self._trainer, self.saved
         self._step = trainer.state.global_step if batches else None
-        self._batches, self._reached, self._losses, self._saved = len(batches), 0, [], None
+        self._batches, self._reached, self._losses, self.saved = len(batches), 0, [], None
         if saved and (saved["batches"] != len(batches) or trainer.args.ignore_data_skip):
             log.warning("ckptd: the resume is not exact: this step has other batches now, and begins again")
         elif saved:

@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer` with its checkpoints as snapshots: `CkptdTrainer(model, args, ..., run="run")`."""
+"""The `Trainer` methods that save and load, overridden."""
 
 import dataclasses
 import functools
@@ -65,9 +65,7 @@ class CkptdTrainer(Trainer):
         **kwargs: Any,
     ) -> None:
         require(Trainer, _RELIED_ON, "Trainer", f"transformers {transformers.__version__}")
-        self._open_checkpoints = functools.partial(
-            Checkpoints, keys.check_run(run), store, address, timeout, solo=False
-        )
+        self._ckptd_options = keys.check_run(run), store, address, timeout
         self._checkpoints: Checkpoints | None = None
         self._resuming: tuple[Snapshot, Pointer | None] | None = None
         self._streams: Any = None
@@ -85,7 +83,7 @@ class CkptdTrainer(Trainer):
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """With `resume_from_checkpoint=True`, a run that has no checkpoint yet starts afresh."""
         self._check_supported()
-        self._checkpoints = checkpoints = self._open_checkpoints()
+        self._checkpoints = checkpoints = Checkpoints(*self._ckptd_options, solo=False)
         self._ckptd_trial, stock = trial, super().train
         self._ckptd_step = step = Step(self, lambda: rng.set_streams(self._streams, self._gpus()))
         try:
@@ -152,7 +150,7 @@ class CkptdTrainer(Trainer):
         self._restore(self._checkpoints, state := state | {_TRAINER_STATE: None}, *self._resuming, rng=True)
         self._streams = rng.get_streams(self._gpus())
         if self._ckptd_step:
-            self._ckptd_step.load(state.get(ACCUMULATED))
+            self._ckptd_step.saved = state.get(ACCUMULATED)
 
     def _restore(
         self, checkpoints: Checkpoints, state: dict[str, Any], snapshot: Snapshot, pointer: Pointer | None, *, rng: bool
@@ -234,26 +232,22 @@ class CkptdTrainer(Trainer):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """The summary of the training is the last that the Trainer does before it deletes all folders but the best."""
         if (checkpoints := self._checkpoints) and "train_runtime" in logs:
-            checkpoints.wait_for_commits()
-            best = self._agree_on_best(checkpoints)
+            checkpoints.opened.wait()
+            # Another node may not see the folder, and all ranks must load the best model or none.
+            best = checkpoints.from_rank_0(lambda: self.state.best_model_checkpoint, str | None)
+            self.state.best_model_checkpoint = best
             if checkpoints.rank == 0 and best and self.args.save_total_limit == 1:
                 # The Trainer's own deletion would leave their snapshots behind.
                 rotate(checkpoints, self._get_output_dir(self._ckptd_trial), 1, {best})
             checkpoints.wait()
         super().log(logs, *args, **kwargs)
 
-    def _agree_on_best(self, checkpoints: Checkpoints) -> str | None:
-        """Another node may not see the folder, and all ranks must load the best model or none."""
-        best: str | None = checkpoints.from_rank_0(lambda: self.state.best_model_checkpoint, str | None)
-        self.state.best_model_checkpoint = best
-        return best
-
     def _load_best_model(self) -> None:
         checkpoints, folder = self._checkpoints, str(self.state.best_model_checkpoint)
         pointer = checkpoints and checkpoints.from_rank_0(Checkpoint(folder, POINTER).read, Pointer | None)
         if not (checkpoints and pointer):
             return super()._load_best_model()
-        checkpoints.wait_for_commits()
+        checkpoints.opened.wait()
         state = {"model": self._model_item()}
         checkpoints.resume(
             folder, pointer, lambda best: self._restore(checkpoints, state, best, pointer, rng=False), named=True
