@@ -17,7 +17,7 @@ _FAILURE_POLL = 0.1
 
 
 @dataclass(eq=False)
-class Save:
+class NodeSave:
     count: int
     began: float = field(default_factory=time.monotonic)
     writers: dict[int, PartWriter] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class Committer:
     patience: Callable[[bool], float]
     """Seconds without progress after which to give up, given whether only other nodes are awaited."""
 
-    def resolve(self, save: Save) -> Commit:
+    def resolve(self, save: NodeSave) -> Commit:
         """Wait for a save's commit, and make it if rank 0's part is here."""
         seen, moved = -1, time.monotonic()
         polled = counted = examined = moved
@@ -90,7 +90,7 @@ class Committer:
             if now > moved + patience and save.progress == seen:
                 raise SaveError(self._stalled(save, awaited_here, elsewhere, patience))
 
-    def _awaited_here(self, save: Save) -> set[int]:
+    def _awaited_here(self, save: NodeSave) -> set[int]:
         for rank, writer in save.writers.items():
             if writer.failure:
                 raise SaveError(writer.failure)
@@ -98,14 +98,14 @@ class Committer:
                 save.documents[rank] = writer.document
         return self.expected_here(save.count) | (save.writers.keys() - save.documents.keys())
 
-    def _committed_elsewhere(self, save: Save, look_closely: bool) -> Commit | None:
+    def _committed_elsewhere(self, save: NodeSave, look_closely: bool) -> Commit | None:
         stored = self.stored
         commit = stored.find(save.count)
         if commit or not look_closely or stored.has_part(save.count, min(save.documents)):
             return commit
         return stored.superseded(save.count, save.step or 0)
 
-    def _stalled(self, save: Save, here: set[int], elsewhere: list[int], patience: float) -> str:
+    def _stalled(self, save: NodeSave, here: set[int], elsewhere: list[int], patience: float) -> str:
         waited = f"nothing happened for {patience:g} s"
         if stuck := [rank for rank in here if rank in save.writers and save.writers[rank].jobs]:
             where = self.stored.repository.where(self.stored.run)
