@@ -3,6 +3,7 @@
 An entry is made only when it is asked for, so a value with a million members costs little more than its parsing.
 """
 
+import itertools
 import logging
 import math
 import re
@@ -29,6 +30,7 @@ Trees = dict[bytes, tuple[Node, Ranks]]
 """By their JSON, the distinct trees that the ranks saved in one place."""
 _Selection = dict[str, "_Selection | None"]
 """The members that are selected whole, as None, and those that lead to such."""
+_RUN = 256
 
 
 class Version(NamedTuple):
@@ -83,18 +85,32 @@ class Entry:
 
     def trees(self, name: str) -> Trees:
         """A member as it is stored. That costs less than its entry, and often shows that there is no need of one."""
+        return self._distinct(name, [(members[name], ranks) for members, ranks in self._members if name in members])
+
+    def names_but(self, settle: Callable[[list[str]], bool]) -> Iterator[str]:
+        """The names of its members, less the long runs of them that `settle` could deal with at once."""
+        rest = iter(self.names)
+        while run := list(itertools.islice(rest, _RUN)):
+            if len(run) < _RUN or self._selection or not settle(run):
+                yield from run
+
+    def together(self, names: list[str]) -> Trees:
+        """Several members, as if they were one dict."""
+        held = [({name: each[name] for name in names if name in each}, ranks) for each, ranks in self._members]
+        return self._distinct(names[0], held)
+
+    def _distinct(self, name: str, held: list[tuple[Node, Ranks]]) -> Trees:
         found: Trees = {}
         shared: dict[bytes, list[int]] = {}
-        for members, ranks in self._members:
-            if name in members:
-                try:
-                    tree = msgspec.json.encode(node := members[name])
-                except RecursionError as error:
-                    _blame(self._catalog, (*self.path, name)[0], error)
-                if tree in found:
-                    shared.setdefault(tree, []).extend(ranks)
-                else:
-                    found[tree] = node, ranks
+        for node, ranks in held:
+            try:
+                tree = msgspec.json.encode(node)
+            except RecursionError as error:
+                _blame(self._catalog, (*self.path, name)[0], error)
+            if tree in found:
+                shared.setdefault(tree, []).extend(ranks)
+            else:
+                found[tree] = node, ranks
         for tree, holders in shared.items():
             found[tree] = found[tree][0], tuple(sorted((*found[tree][1], *holders)))
         return found
@@ -115,7 +131,7 @@ class Entry:
 
     def walk(self, *, to_tensors: bool = False) -> Iterator["Entry"]:
         """All below it, or just the tensors and what holds them. A container comes right before its members."""
-        for name in self.names:
+        for name in self.names_but(lambda run: not has_tensors(self.together(run))) if to_tensors else self.names:
             trees = self.trees(name)
             if not to_tensors or has_tensors(trees):
                 yield (member := self.member(name, trees))

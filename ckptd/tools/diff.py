@@ -108,11 +108,16 @@ def compare(
 
 def _compare_members(old: Entry, new: Entry | None, candidates: list[Change], result: Comparison) -> list[Change]:
     """Add to `candidates` what may differ below `old`, and count the rest. Returns what only `new` has, in order."""
-    deeper: dict[str, list[Change]] = {}
-    for name in old.names:
-        before, after = old.trees(name), new.trees(name) if new and name in new.names else {}
-        if _are_alike(before, after) and old.is_plain(name, before):
+
+    def count_if_same(name: str, before: Trees, after: Trees) -> bool:
+        if same := _are_alike(before, after) and old.is_plain(name, before):
             result.same_values += old.count_values(name, before, versions=True)
+        return same
+
+    deeper: dict[str, list[Change]] = {}
+    for name in old.names_but(lambda run: count_if_same(run[0], old.together(run), new.together(run) if new else {})):
+        before, after = old.trees(name), new.trees(name) if new and name in new.names else {}
+        if count_if_same(name, before, after):
             continue
         a, b = old.member(name, before), new.member(name, after) if new and after else None
         for change in _pairs(a, b):

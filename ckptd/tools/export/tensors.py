@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ckptd.errors import UsageError, some
 from ckptd.format.dtypes import DTYPES
 from ckptd.reading.catalog import Catalog, Source
-from ckptd.reading.contents import Entry, Version, contents
+from ckptd.reading.contents import Entry, Trees, Version, contents
 from ckptd.reading.reader import agree
 from ckptd.reading.trees import Branch, Value
 from ckptd.tools.export.request import Request, item_of, within
@@ -42,6 +42,12 @@ def choose_tensors(request: Request, written_as: Callable[[str], str | None]) ->
     copies, skipped = list[tuple[str, list[Source]]](), defaultdict[tuple[str, str], list[str]](list)
     unnamed = Counter[tuple[str, str]]()
 
+    def only_count(entry: Entry, name: str, trees: Trees) -> bool:
+        key, sees_all = ((*entry.path, name)[0], _NO_TENSOR), len(trees) == 1 or request.catalog.rank is None
+        if enough := sees_all and len(skipped.get(key, ())) >= _NAMED and entry.is_plain(name, trees):
+            unnamed[key] += entry.count_values(name, trees, versions=False)
+        return enough
+
     def visit(entry: Entry) -> None:
         versions = entry.seen_by(request.catalog.rank)
         held = [version.content for version in versions]
@@ -56,12 +62,8 @@ def choose_tensors(request: Request, written_as: Callable[[str], str | None]) ->
             request.conflict(entry.name)
         elif any(isinstance(content, Value) for content in held):
             skipped[entry.path[0], _NO_TENSOR].append(entry.name)
-        for name in entry.names:
-            trees, key = entry.trees(name), ((entry.path or (name,))[0], _NO_TENSOR)
-            sees_all = len(trees) == 1 or request.catalog.rank is None
-            if sees_all and len(skipped.get(key, ())) >= _NAMED and entry.is_plain(name, trees):
-                unnamed[key] += entry.count_values(name, trees, versions=False)
-            else:
+        for name in entry.names_but(lambda run: only_count(entry, run[0], entry.together(run))):
+            if not only_count(entry, name, trees := entry.trees(name)):
                 visit(entry.member(name, trees))
 
     visit(_wanted(request))
