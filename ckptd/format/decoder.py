@@ -17,7 +17,7 @@ from ckptd.errors import CkptdError, DamageError, printable
 from ckptd.format import limits, values
 from ckptd.format.values import Node
 
-_MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
+MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def blaming(complaint: str, kind: type[CkptdError] = DamageError, *also: type[Ex
         yield
     except CkptdError:
         raise
-    except _MALFORMED + also as error:
+    except MALFORMED + also as error:
         raise kind(f"{complaint}: {error!r:.300}") from error
 
 
@@ -43,7 +43,7 @@ class Decoder:
     def decode(self, node: Node, live: Any = None) -> Any:
         try:
             return self.value(node, live, 0)
-        except _MALFORMED:  # only now, since entering it for every tensor would slow a restore
+        except MALFORMED:  # only now, since entering it for every tensor would slow a restore
             with blaming("a stored value is malformed"):
                 raise
 
