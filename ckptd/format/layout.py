@@ -159,6 +159,10 @@ class Layout:
         """The ranks whose pieces together make this part's copy of a tensor."""
         return rank_set(self.groups[self.tensors[name].group])
 
+    def group_runs(self, name: str) -> Runs | None:
+        """The same in the order of their mesh, or None if the part has no such tensor."""
+        return self.groups[self.tensors[name].group] if name in self.tensors else None
+
     def stretch(self, name: str, row: int) -> Share:
         """What the part stores of a tensor in a row, as a range of the elements of its box."""
         position, begin, end, offset = self.shares[row]

@@ -234,11 +234,16 @@ class Catalog:
         if not self.parts.have(holders := layout.holders(name, box)):
             self.parts.load(layout.replicas(name, box))  # at once, since the rest of the row will want the others
         yield [(each.rank, each.pieces(name)) for each in self._alike(source, holders)]
+        # The rule may mislead where the ranks differ in their rows. Replicas may each have stored the same box.
+        everyone = self._alike(source, sorted(layout.group(name), reverse=True))
+        yield list({piece.box: (each.rank, [piece]) for each in everyone for piece in each.pieces(name)}.values())
 
     def _alike(self, source: Source, ranks: Sequence[int]) -> list[Layout]:
+        """Those of the ranks that hold the same copy of a tensor."""
         self.parts.load(ranks)
-        found = [(layout, layout.tensors.get(source.name)) for layout in map(self.layout, ranks)]
-        return [each for each, t in found if t and (t.dtype, t.shape) == (source.tensor.dtype, source.tensor.shape)]
+        name, tensor, group = source.name, source.tensor, self.layout(source.rank).group_runs(source.name)
+        found = [(each, each.tensors[name]) for each in map(self.layout, ranks) if each.group_runs(name) == group]
+        return [each for each, other in found if (other.dtype, other.shape) == (tensor.dtype, tensor.shape)]
 
 
 def find(ref: str, store: Location) -> tuple[Repository, Snapshot]:

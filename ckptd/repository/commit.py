@@ -212,8 +212,7 @@ class StoredSaves:
         self._structures = documents.structures
         documents.read_shared(reference_in(table) for name, table in tables.items() if name not in self._structures)
         layouts = [documents.layout(part, len(parts)) for part in parts]
-        fit.check_rows(layouts)
-        return fit.find_drift(parts, layouts, documents)
+        return fit.find_drift(parts, layouts, fit.check_rows(layouts), documents)
 
 
 def overtaken_by(run: str, id: str) -> str:

@@ -1,66 +1,78 @@
 """Whether the parts of a save fit together, and which replicas have drifted apart.
 
 The rule of a row covers each of its tensors exactly once. So it is enough that all the ranks of a group have the same
-rows, and the work follows the ranks and the distinct tables, not their product.
+rows, and the work follows the ranks and the distinct tables, not their product. A row that some lack, as when an
+optimizer keeps no state for an empty shard, is looked at tensor by tensor.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ckptd.errors import SaveError, name_ranks, printable
+from ckptd.format.boxes import Box, tiles
 from ckptd.format.layout import Layout, Row, Structure
-from ckptd.format.meshes import Runs, rank_set
+from ckptd.format.meshes import Runs, count_in, ranks_in
 from ckptd.format.metadata import Part, parse
 from ckptd.format.shared import reference_in
 from ckptd.repository.parts import Documents
 
+_Rows = set[tuple[str, Runs]]
+"""By signature and group."""
+
 
 @dataclass
 class _Replicas:
-    """The ranks that hold the same boxes of a row's tensors."""
+    """The ranks that hold the same boxes of some tensors of a row."""
 
     row: Row
+    names: Collection[str]
     position: int
     fingerprints: set[bytes] = field(default_factory=set)
     structures: set[Structure] = field(default_factory=set)
 
 
-def check_rows(layouts: Sequence[Layout]) -> None:
-    members: dict[tuple[str, Runs], list[int]] = defaultdict(list)
-    rows: dict[str, Row] = {}
+def check_rows(layouts: Sequence[Layout]) -> _Rows:
+    """Raise unless every tensor is whole. Returns the rows that some of their group lack."""
+    members: dict[tuple[str, Runs], list[Row]] = defaultdict(list)
     for layout in layouts:
         for row in layout.structure.rows:
-            members[row.signature, layout.groups[row.group]].append(layout.rank)
-            rows[row.signature] = row
-    for (signature, group), ranks in members.items():
-        if len(ranks) < len(rank_set(group)):
-            other = min(rank_set(group).difference(ranks))
-            raise SaveError(_misfit(rows[signature], layouts[ranks[0]], layouts[other]))
+            members[row.signature, layout.groups[row.group]].append(row)
+    uneven = {key: rows[0] for key, rows in members.items() if len(rows) < count_in(key[1])}
+    for name, group in sorted({(name, group) for (_, group), row in uneven.items() for name in row.names}):
+        _check_whole(name, group, layouts)
+    return set(uneven)
 
 
-def find_drift(parts: Sequence[Part], layouts: Sequence[Layout], documents: Documents) -> tuple[list[str], list[str]]:
+def find_drift(
+    parts: Sequence[Part], layouts: Sequence[Layout], uneven: _Rows, documents: Documents
+) -> tuple[list[str], list[str]]:
     """The replicated tensors that differ or are kept apart, and those of them that some replica has not kept."""
     documents.read_shared(reference_in(part.fingerprints) for part in parts)
     decoded: dict[bytes, bytes] = {}
-    found: dict[tuple[str, Runs, int], _Replicas] = {}
+    found: dict[tuple[object, ...], _Replicas] = {}
     for part, layout in zip(parts, layouts, strict=True):
         if (stored := bytes(part.fingerprints)) not in decoded:
             decoded[stored] = parse(documents.field(part, part.fingerprints), bytes, documents.where(part.rank))
         start = 0
         for row, share in zip(layout.structure.rows, layout.shares, strict=True):
-            if len(row.mesh.replicas) > 1:
-                first = row.mesh.first_replica(share.position)
-                replicas = found.setdefault((row.signature, layout.groups[row.group], first), _Replicas(row, first))
-                replicas.fingerprints.add(decoded[stored][start : (start := start + 8 * len(row.names))])
+            group, first = layout.groups[row.group], row.mesh.first_replica(share.position)
+            lots: dict[object, Collection[str]] = {(row.signature, first): row.indices}
+            if (row.signature, group) in uneven:
+                lots = {(name, row.mesh.box(layout.tensors[name].shape, first)): [name] for name in row.names}
+            for key, names in lots.items() if len(row.mesh.replicas) > 1 else ():
+                replicas = found.setdefault((key, group), _Replicas(row, names, first))
+                replicas.fingerprints.add(decoded[stored][start : (start := start + 8 * len(names))])
                 replicas.structures.add(layout.structure)
     structures = {layout.structure for layout in layouts}
     drifted = {name for each in structures for name, tensor in each.tensors.items() if tensor.own}
     for each in found.values():
-        for at, name in enumerate(each.row.names) if len(each.fingerprints) > 1 else ():
+        for at, name in enumerate(each.names) if len(each.fingerprints) > 1 else ():
             if len({prints[8 * at : 8 * at + 8] for prints in each.fingerprints}) > 1:
                 drifted.add(name)
-    mixed = {name for each in found.values() for name in drifted & each.row.indices.keys() if _is_mixed(each, name)}
+    suspects = ((each, name) for each in found.values() if drifted for name in drifted.intersection(each.names))
+    mixed = {name for each, name in suspects if _is_mixed(each, name)}
     return sorted(drifted), sorted(mixed)
 
 
@@ -70,16 +82,17 @@ def _is_mixed(replicas: _Replicas, name: str) -> bool:
     return not kept and row.mesh.box(tensors[0].shape, replicas.position).size > 0
 
 
-def _misfit(row: Row, one: Layout, other: Layout) -> str:
-    """`one` has the row, and `other` is in its group and has not."""
-    group = one.group(row.names[0])
-    ours, theirs = ({n: t for n, t in each.tensors.items() if each.group(n) == group} for each in (one, other))
-    alone = sorted(ours.keys() ^ theirs.keys())
-    unlike = [n for n in ours if n in theirs and (ours[n].dtype, ours[n].shape) != (theirs[n].dtype, theirs[n].shape)]
-    if unlike:
-        return f"{name_ranks(group)} share {printable(unlike[0])}, but disagree on its shape or dtype"
-    return (
-        f"{name_ranks(group)} share {printable((alone or row.names)[0])}, but their pieces do not make it whole: "
-        f"{name_ranks([one.rank, other.rank])} {'do not both have it' if alone else 'divide it differently'}. "
-        "Save an item whose structure differs between ranks as a ready-made state_dict"
-    )
+def _check_whole(name: str, group: Runs, layouts: Sequence[Layout]) -> None:
+    ranks = sorted(ranks_in(group))
+    holders = [layouts[rank] for rank in ranks if layouts[rank].group_runs(name) == group]
+    if len({(each.tensors[name].dtype, each.tensors[name].shape) for each in holders}) > 1:
+        raise SaveError(f"{name_ranks(ranks)} share {printable(name)}, but disagree on its shape or dtype")
+    shape, boxes = holders[0].tensors[name].shape, {box for each in holders for _, box in each.pieces(name)}
+    if not tiles(list(boxes), Box.whole(shape)):
+        lacking = set(ranks).difference(each.rank for each in holders)
+        raise SaveError(
+            f"{name_ranks(ranks)} share {printable(name)}, but their pieces ({sum(box.size for box in boxes)} of "
+            f"{math.prod(shape)} elements) do not make it whole"
+            f"{f', as none came from {name_ranks(lacking)}' if lacking else ''}. "
+            "Save an item whose structure differs between ranks as a ready-made state_dict"
+        )
