@@ -77,20 +77,22 @@ def table(rows: Iterable[Sequence[str]], align: str, header: Sequence[str] = ())
 
     rich's tables take a second for a thousand rows, and cut cells to fit the terminal.
     """
-    cells = [list(map(styled, row)) for row in rows]
-    used = [column for column in range(len(align)) if any(row[column] for row in cells)]
-    cells = [[styled(title, bold=True) for title in header], *cells] if header and cells else cells
-    widths = dict.fromkeys(used, 0)
-    for row in cells:
-        for column in used:
-            if align[column] == ">" or any(row[column + 1 :]):  # text that ends its line widens no column
-                widths[column] = min(max(widths[column], row[column].width), _WIDEST)
-
-    def padded(cell: Styled, column: int) -> str:
-        gap = " " * (widths[column] - cell.width)
-        return cell + gap if align[column] == "<" else gap + cell
-
-    return ["  ".join(padded(row[column], column) for column in used).rstrip() for row in cells]
+    body = list(rows)
+    cells = [[styled(title, bold=True) for title in header], *body] if header and body else body
+    used = [column for column in range(len(align)) if any(row[column] for row in body)]
+    columns = []
+    for column in used:
+        # Most cells need no `Styled`, which would take most of the time.
+        texts = [row[column] for row in cells]
+        texts = [text if text.isascii() and text.isprintable() else styled(text) for text in texts]
+        sizes = [text.width if isinstance(text, Styled) else len(text) for text in texts]
+        left = align[column] == "<"
+        # Text that ends its line widens no column.
+        widening = (size for size, row in zip(sizes, cells, strict=True) if not left or any(row[column + 1 :]))
+        width = min(max(widening, default=0), _WIDEST)
+        gaps = (" " * (width - size) for size in sizes)
+        columns.append([text + gap if left else gap + text for text, gap in zip(texts, gaps, strict=True)])
+    return ["  ".join(line).rstrip() for line in zip(*columns, strict=True)] if columns else [""] * len(cells)
 
 
 def print_table(rows: Iterable[Sequence[str]], align: str, header: Sequence[str] = ()) -> None:
