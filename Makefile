@@ -14,7 +14,7 @@ UV := .tools/uv/bin/uv
 CONDA := micromamba create --quiet --yes -c conda-forge --prefix
 export PATH := $(PATH):$(CURDIR)/.tools/minio/bin
 
-.PHONY: demo test lint bench test-cuda test-engines test-matrix test-exchange bundle minio
+.PHONY: demo test lint bench test-cuda test-engines test-clouds test-matrix test-exchange bundle minio
 
 demo: $(VENV)/has-ckptd
 	$(BIN)/python examples/demo.py
@@ -39,6 +39,9 @@ test-cuda: $(VENV)/has-test
 
 test-engines: $(VENV)/has-test $(VENV)/has-engines
 	$(BIN)/pytest tests/client/state/adapters/test_deepspeed.py $(ARGS)
+
+test-clouds: $(VENV)/has-test .tools/clouds/ready
+	PATH="$$PATH:$(CURDIR)/.tools/clouds/node_modules/.bin" .tools/clouds/bin/python -m pytest -m clouds $(ARGS)
 
 test-matrix: $(LEGS:%=.tools/matrix/%/ready) minio
 	@failed=; for leg in $(LEGS); do \
@@ -87,6 +90,15 @@ conda.newest := python=3.13
 $(UV):
 	$(PYTHON) -m venv .tools/uv
 	.tools/uv/bin/python -m pip install --quiet --disable-pip-version-check uv
+
+# It sees the packages of $(VENV), and adds its own.
+.tools/clouds/ready: | $(VENV)/has-test
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	    > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check adlfs gcsfs gcp-storage-emulator
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(@D) azurite
+	touch $@
 
 .tools/minio/bin/minio:
 	$(CONDA) $(CURDIR)/.tools/minio minio-server

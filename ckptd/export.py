@@ -12,6 +12,7 @@ from ckptd.errors import UsageError, printable
 from ckptd.reading.catalog import Catalog
 from ckptd.reading.targets import Elements
 from ckptd.stores import Location
+from ckptd.stores.urls import looks_like_url
 from ckptd.tools.export.output import Output
 from ckptd.tools.export.request import Request
 from ckptd.tools.export.safetensors_files import write_safetensors
@@ -103,8 +104,9 @@ def _cast_elements(elements: Elements, stored: str, dtype: str, path: str) -> El
 
 
 def _destination(target: str, format: str | None) -> tuple[Path, str]:
-    if not target or target == "-" or "://" in target or target.startswith("s3:") or "\0" in target:
-        raise UsageError(f"{target!r:.200} is not a local path; to copy a snapshot to another store, use: ckptd cp")
+    if not target or target == "-" or looks_like_url(target) or "\0" in target:
+        shown = "a URL" if looks_like_url(target) else f"{target!r:.200}"  # which may hold a secret
+        raise UsageError(f"{shown} is not a local path; to copy a snapshot to another store, use: ckptd cp")
     path = Path(os.path.expanduser(target))
     by_suffix, folder = _FORMATS.get(path.suffix.lower()), target.endswith(("/", os.sep)) or os.path.isdir(path)
     chosen = (format or by_suffix or "safetensors" * folder).lower()

@@ -1,7 +1,7 @@
 import os
 
-# Before anything can create an S3 client or a process group: tests stay on loopback.
-for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTD_", "FSSPEC_"))]:
+# Before anything can create a cloud's client or a process group: tests stay on loopback.
+for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "CKPTD_", "FSSPEC_", "GOOGLE_"))]:
     del os.environ[name]
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -12,9 +12,14 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     FSSPEC_CONFIG_DIR=os.devnull,
+    GCSFS_NO_TELEMETRY="1",  # which would ask the metadata server
+    NO_GCE_CHECK="true",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
     GLOO_SOCKET_IFNAME="lo",
     NCCL_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
 )
 
-pytest_plugins = [f"support.{name}" for name in ("daemons", "files", "gpu", "runs", "s3", "s3_store", "steps")]
+pytest_plugins = [
+    f"support.{name}" for name in ("clouds", "daemons", "files", "gpu", "runs", "s3", "s3_store", "steps")
+]

@@ -22,7 +22,7 @@ def _complete_ref(context: typer.Context, incomplete: str) -> list[str]:
 
     location, (run, at, _) = context.params.get("store"), incomplete.partition("@")
     try:
-        if store_url(location).startswith("s3://"):
+        if "://" in store_url(location):
             return []
         repository = open_repository(location)
         if not at:
@@ -41,7 +41,9 @@ def ref_argument(metavar: str, help: str) -> Any:
 Store = Annotated[
     str | None,
     typer.Option(
-        "--store", metavar="STORE", help="A directory or s3://bucket/prefix. Default: CKPTD_STORE, else ./checkpoints."
+        "--store",
+        metavar="STORE",
+        help="A directory, or a URL like s3://bucket/prefix. Default: CKPTD_STORE, else ./checkpoints.",
     ),
 ]
 OneRef = Annotated[str, ref_argument("REF", "RUN (its latest), RUN@STEP, RUN@best, RUN@TAG or RUN@ID.")]
@@ -62,7 +64,7 @@ def open_repository(location: str | None) -> "Repository":
     from ckptd.stores import open_store
 
     store = open_store(location)
-    if not store.url.startswith("s3://") and not store.children("") and not os.path.isdir(store.url):
+    if "://" not in store.url and not store.children("") and not os.path.isdir(store.url):
         raise NotFoundError(f"there is no store at {store.url}; name one with --store or CKPTD_STORE")
     repository = Repository(store)
     if _is_run(store.url) and not repository.runs():
@@ -96,8 +98,8 @@ def pick_id(repository: "Repository", ref: str) -> str:
 
 def _refuse_path(repository: "Repository", word: str) -> None:
     """Other tools take a checkpoint's path. If that was given for a run, say what to write instead."""
-    if word.startswith("s3://"):
-        raise UsageError(f"{word!r} is not a run name; name the store with --store, and the run by itself")
+    if "://" in word:
+        raise UsageError("a URL is not a run name; name the store with --store, and the run by itself")
     if not os.path.exists(word) or (is_name(word) and repository.ids(word)):
         return
     error = NotFoundError if is_name(word) else UsageError

@@ -14,7 +14,8 @@ from ckptd.errors import DaemonError, StoreError, printable, rebuild, some
 from ckptd.ipc import addresses
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.ipc.addresses import Address
-from ckptd.stores import object_settings
+from ckptd.stores import daemon_environment, object_settings
+from ckptd.stores.urls import protocol_of
 
 _START_PATIENCE = 60.0
 """A client's timeout may be set shorter than Python takes to start on a busy machine."""
@@ -74,12 +75,7 @@ def _unmet(greeting: Greeting) -> list[str]:
 
 def _environment(store: str) -> dict[str, str]:
     """With which a daemon finds the same modules, sockets and store as this process."""
-    environment = dict(os.environ)
-    if store.startswith("s3://"):
-        from ckptd.stores.s3.settings import daemon_environment  # fsspec is slow to import
-
-        environment = daemon_environment()
-    return environment | {
+    return daemon_environment(store) | {
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
         "CKPTD_RUNTIME_DIR": str(addresses.runtime_folder()),
         "OPENBLAS_NUM_THREADS": "1",
@@ -87,8 +83,8 @@ def _environment(store: str) -> dict[str, str]:
 
 
 def _start(store: str, address: Address, environment: dict[str, str], deadline: float) -> None:
-    # It holds on to neither this process's group nor its output. It keeps the folder only for S3, whose settings may
-    # lead to relative paths in any number of ways: in a profile, say, or among the arguments of a credential_process.
+    # It holds on to neither this process's group nor its output. It keeps the folder only for a URL, whose settings
+    # may lead to relative paths in any number of ways: in a profile, say, or in the arguments of a credential_process.
     with (
         open(address.path + ".log", "ab") as log,
         subprocess.Popen(
@@ -96,7 +92,7 @@ def _start(store: str, address: Address, environment: dict[str, str], deadline: 
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
-            cwd=None if store.startswith("s3://") else "/",
+            cwd=None if protocol_of(store) else "/",
             env=environment,
             start_new_session=True,
         ) as process,

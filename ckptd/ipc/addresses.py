@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from ckptd.errors import DaemonError, UsageError
 from ckptd.format.shard import digest
+from ckptd.stores.urls import variables_of
 from ckptd.version import __version__
 
 PROTOCOL = 2
@@ -116,9 +117,7 @@ def known_addresses(store: str) -> list[Address]:
 
 
 def _shapes_daemon(name: str, store: str) -> bool:
-    return name in ("CKPTD_BUDGET", "CKPTD_DRAIN") or (
-        store.startswith("s3://") and name.startswith(("AWS_", "BOTO", "FSSPEC_S3", "HOME"))
-    )
+    return name in ("CKPTD_BUDGET", "CKPTD_DRAIN") or name.startswith(variables_of(store))
 
 
 def _label(*texts: str) -> str:

@@ -20,7 +20,9 @@ class Store(ABC):
     """
 
     url: str
-    """The canonical location: an absolute path, or `s3://bucket/prefix`."""
+    """The canonical location: an absolute path, or a URL such as `s3://bucket/prefix`."""
+    is_bucket: bool = False
+    """Whether folders are only the keys in them, so that it can be written to without `prepare`."""
     writers: int
     """How many concurrent writes keep this kind of store busy."""
     readers: int

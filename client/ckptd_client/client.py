@@ -22,7 +22,7 @@ class Client:
 
     Args:
         run: The run's name in the store.
-        store: A directory or an `s3://` prefix. By default `CKPTD_STORE`, else `./checkpoints`.
+        store: A directory, or a URL like `s3://bucket/prefix`. By default `CKPTD_STORE`, else `./checkpoints`.
         address: A daemon's `unix:PATH`. By default `CKPTD_ADDRESS`, else a daemon for the store is found or started.
         keep_last: Keep this many of the newest snapshots. With no `keep_*`, no snapshot is ever deleted.
         keep_best: Keep this many of the best.

@@ -7,41 +7,27 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ckptd.stores import open_store
+from ckptd.stores.generic.store import GenericStore
+from support.clouds import GENERIC, Directory
+from support.jobs import PATIENCE
 
 DATA = random.Random(0).randbytes((1 << 20) + 4096)
 
 
-class Directory:
-    """The same view of a directory as `Bucket` gives of S3."""
-
-    def __init__(self, root):
-        self.url = root
-
-    def listing(self):
-        return sorted(str(path.relative_to(self.url)) for path in self.url.rglob("*") if path.is_file())
-
-    def get(self, key):
-        return (self.url / key).read_bytes()
-
-    def put(self, key, data):
-        (self.url / key).parent.mkdir(parents=True, exist_ok=True)
-        (self.url / key).write_bytes(data)
-
-    def remove(self, key):
-        (self.url / key).unlink()
-
-
-@pytest.fixture(params=["directory", "s3"])
+@pytest.fixture(params=["directory", "s3", "s3fs", *GENERIC])
 def storage(request, tmp_path):
     if request.param == "directory":
         return Directory(tmp_path / "new" / "store")
-    request.getfixturevalue("s3_url")
-    return request.getfixturevalue("s3_bucket")
+    if request.param == "s3":
+        request.getfixturevalue("s3_url")
+        return request.getfixturevalue("s3_bucket")
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
-def store(storage):
-    store = open_store(storage.url)
+def store(storage, request):
+    is_s3fs = request.node.callspec.params["storage"] == "s3fs"
+    store = GenericStore(storage.url, PATIENCE) if is_s3fs else open_store(storage.url)
     store.prepare()
     return store
 
@@ -120,7 +106,7 @@ def test_listings_are_current_and_keep_to_their_folder(store, storage):
 
 
 def test_keys_are_never_patterns_or_urls(store, storage):
-    names = ["*", "[ab]", "a?versionId=1", "a b+c", "%41", "#&<x>", "größe"]
+    names = ["*", "[ab]", "a?versionId=1", "b?versionid=1", "a b+c", "%41", "#&<x>", "größe"]
     storage.put("a/a", b"bystander")
     for name in names:
         stamp = store.write(f"{name}/{name}", name.encode())

@@ -2,14 +2,13 @@
 
 import asyncio
 import atexit
-import ctypes
-import functools
 import os
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from ckptd.errors import StoreError
+from ckptd.stores.loop import loop_of, never_finalize
 from ckptd.stores.s3.client import ClientMaker
 from ckptd.stores.s3.retry import Activity, Fault, classify, describe, error_code
 from ckptd.stores.s3.settings import fsspec_options
@@ -32,7 +31,7 @@ class Requester:
     def __init__(self, timeout: float) -> None:
         self.pid = os.getpid()
         self._timeout = timeout
-        self._loop = _loop_of(self.pid)
+        self._loop = loop_of(self.pid)
         self._making = threading.Lock()
         self._made: ClientMaker | None = None
         self._lock = asyncio.Lock()
@@ -123,25 +122,12 @@ class Requester:
         self._answered = True
 
 
-@functools.cache
-def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
-    """Not fsspec's, older releases of which hand a forked child the parent's loop, without its thread."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="ckptd-s3", daemon=True).start()
-    return loop
-
-
 _open: set[Requester] = set()
 
 
 def _abandon() -> None:
-    """Keep the open requesters from ever being finalized, and leave their sockets to the end of the process.
-
-    aiohttp's finalizers print warnings. In a forked child they would also take the parent's sockets out of the epoll
-    set that the two share, and the parent would stop hearing from them.
-    """
     while _open:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_open.pop()))
+        never_finalize(_open.pop())
 
 
 atexit.register(_abandon)

@@ -7,36 +7,17 @@ import os
 import re
 from typing import Any
 
-import fsspec.config
+from ckptd.stores.settings import environment_with, read_options
 
-from ckptd.errors import StoreError, printable
-
+_PROTOCOLS = ("s3", "s3a")
 _SWITCHES = ("anon", "requester_pays", "use_ssl")
 _TABLES = ("client_kwargs", "config_kwargs", "s3_additional_kwargs")
 _PATH_VARIABLE = re.compile(r"AWS_\w+_(FILE|BUNDLE|DIRECTORY)|BOTO_CONFIG")
 
 
 def fsspec_options() -> dict[str, Any]:
-    """s3fs's arguments from fsspec's files, its variables and `fsspec.config.conf`, as plain JSON values."""
-    # fsspec read the first two when it was imported, which may be before the program had set them.
-    current: dict[str, Any] = {}
-    try:
-        fsspec.config.set_conf_files(os.environ.get("FSSPEC_CONFIG_DIR", fsspec.config.default_conf_dir), current)
-        fsspec.config.set_conf_env(current)
-    except Exception as error:
-        raise StoreError(f"cannot read fsspec's settings: {printable(str(error))}") from error
-    options = {
-        name: value
-        for source in (current, fsspec.config.conf)
-        for protocol in ("s3", "s3a")
-        for name, value in source.get(protocol, {}).items()
-    }
-    for name, value in options.items():
-        try:
-            options[name] = json.loads(json.dumps(_parse(name, value), default=os.fspath))
-        except (TypeError, ValueError) as error:
-            raise StoreError(f"cannot use fsspec's S3 setting {name!r}: {printable(str(error))}") from error
-    return options
+    """s3fs's arguments."""
+    return read_options(_PROTOCOLS, _parse)
 
 
 def _parse(name: str, value: Any) -> Any:
@@ -65,8 +46,8 @@ def object_settings() -> set[str]:
 
 def daemon_environment() -> dict[str, str]:
     """This process's variables, spelled so that they say by themselves how S3 is reached."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("FSSPEC_S3")}
+    environment = environment_with(_PROTOCOLS, fsspec_options())
     for name, value in environment.items():
         if _PATH_VARIABLE.fullmatch(name) and value and not value.startswith(("/", "~", "$")):
             environment[name] = os.path.join(os.getcwd(), value)
-    return environment | {"FSSPEC_CONFIG_DIR": os.devnull, "FSSPEC_S3": json.dumps(fsspec_options(), sort_keys=True)}
+    return environment

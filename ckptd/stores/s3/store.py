@@ -6,6 +6,7 @@ request is safe to repeat when its reply is lost.
 
 import asyncio
 import os
+import re
 import secrets
 import weakref
 from collections.abc import Collection, Iterator
@@ -21,6 +22,8 @@ from ckptd.stores.s3.upload import PIECE, Upload, checksum
 
 T = TypeVar("T")
 
+# An access point stands where a bucket does, though its name may have slashes.
+_ARN = re.compile(r"arn:aws[\w-]*:s3[\w-]*:[\w-]*:[0-9]{12}:(outpost[/:][\w-]+[/:])?(accesspoint|bucket)[/:][^/]+")
 _DELETE_BATCH = 1000
 _DELETES_AT_ONCE = 16
 # If the refusal is not just of copies, the write that follows will report it.
@@ -28,6 +31,7 @@ _NOT_REUSABLE = {"AccessDenied", "InvalidObjectState", "NoSuchKey", "NotImplemen
 
 
 class S3Store(Store):
+    is_bucket = True
     # One connection to S3 carries about 80 MB/s, so it takes this many to approach 10 Gbit/s. More and smaller
     # reads within the same memory lose more to the CPU cost of each request than they gain.
     writers = 32
@@ -36,7 +40,9 @@ class S3Store(Store):
 
     def __init__(self, url: str, timeout: float) -> None:
         self.url = url
-        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        path = url.removeprefix("s3://")
+        self._bucket = arn[0] if (arn := _ARN.match(path)) else path.partition("/")[0]
+        prefix = path[len(self._bucket) + 1 :]
         self._prefix = f"{prefix}/" if prefix else ""
         self._timeout = timeout
         self._deletes_in_bulk = True

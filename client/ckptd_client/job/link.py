@@ -57,7 +57,7 @@ class Link:
 
     def open(self, launch: str = "", saves: int = 0) -> str:
         """Join a launch, or begin one."""
-        patience = 0 if self.attachment.store.startswith("s3://") else min(self.timeout, _MARKER_PATIENCE)
+        patience = 0 if "://" in self.attachment.store else min(self.timeout, _MARKER_PATIENCE)
         deadline, policy = time.monotonic() + patience, msgspec.json.encode(self._policy)
         request = {"launch": launch, "parts": self.parts, "timeout": self.timeout, "saves": saves}
         while not (response := self.attachment.call("Open", policy=policy, **request)).found:

@@ -1,6 +1,10 @@
 """The S3 store with few rights, and on servers that can do little."""
 
+from types import SimpleNamespace
+
 import pytest
+from aiobotocore.awsrequest import AioAWSResponse
+from aiobotocore.httpsession import AIOHTTPSession
 
 from ckptd.errors import StoreError
 from ckptd.stores import open_store
@@ -83,3 +87,30 @@ def test_listings_and_deletes_span_many_requests(connect, s3_proxy, s3_bucket, m
     store.delete([keys[0], *(f"absent/{number}" for number in range(999)), *keys[1:]])
     assert len(s3_proxy.requests("DELETE")) == 2
     assert s3_bucket.listing() == ["run/old"]
+
+
+@pytest.mark.parametrize(
+    ("arn", "host"),
+    [
+        ("arn:aws:s3:us-east-1:123456789012:accesspoint/point", "point-123456789012"),
+        ("arn:aws:s3:us-east-1:123456789012:accesspoint:point", "point-123456789012"),
+        ("arn:aws:s3-outposts:us-east-1:123456789012:outpost/op-1/accesspoint/point", "point-123456789012.op-1"),
+    ],
+)
+def test_an_access_point_stands_where_a_bucket_does(arn, host, monkeypatch):
+    """No server here has access points, so the requests are answered before they are sent."""
+
+    async def answer(_, request):
+        async def read():
+            return b""
+
+        sent.append((request.method, request.url))
+        return AioAWSResponse(
+            request.url, 200, {"ETag": "stamp"}, SimpleNamespace(read=read, raw_headers=[(b"ETag", b"stamp")])
+        )
+
+    sent = []
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "https://localhost:9")
+    monkeypatch.setattr(AIOHTTPSession, "send", answer)
+    assert open_store(f"s3://{arn}/team/store/").write("run/a", b"x") == "stamp"
+    assert sent == [("PUT", f"https://{host}.localhost:9/team/store/run/a")]

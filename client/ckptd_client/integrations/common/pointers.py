@@ -79,7 +79,7 @@ class Checkpoint:
 
     def write(self, pointer: Pointer) -> None:
         store, name = _file(self.path, self.inside)
-        if "://" not in store.url:
+        if not store.is_bucket:
             store.prepare()
         store.publish(name, msgspec.json.encode(pointer) + b"\n")
 

@@ -237,8 +237,12 @@ def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], /, *, store
 
 
 def _pointer(path: str) -> Pointer | None:
-    """Pointers lie on disk or S3. Lightning can read ordinary files from other places too."""
-    return Checkpoint(path).read() if "://" not in path or path.startswith(("s3://", "file://")) else None
+    """Pointers lie where stores can. Lightning can read ordinary files from other places too."""
+    try:
+        store_url(path)
+    except UsageError:
+        return None
+    return Checkpoint(path).read()
 
 
 def _load(path: str, pointer: Pointer, store: Location, *, weights_alone: bool) -> dict[str, Any]:
