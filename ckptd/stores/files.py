@@ -92,10 +92,10 @@ class Folders:
     def secure(self, chain: list[str]) -> None:
         """Make the way to the last folder durable.
 
-        The way to one that was not written to is synced whole: another process may have made any of it anew.
+        The way to a snapshot that was not written to is synced whole: another process may have made any of it anew.
         """
         with self._syncing:
-            known = chain[-1] in self._seen
+            known = any(folder in self._seen for folder in chain[2:])
             for parent, folder in itertools.pairwise(chain):
                 began = next(self._clock)
                 if not known or self._synced.get(parent, 0) < self._seen.get(folder, began):

@@ -191,6 +191,9 @@ def test_ranks_share_the_syncs_of_the_folders_above_their_own(tmp_path, monkeypa
     assert synced_by(1, range(8)) == [1, 1, 1]
     assert synced_by(2, range(8)) == [0, 1, 1]
     assert synced_by(2, [8]) == [0, 0, 1], "a folder that came after the sync needs another"
+    synced.clear()
+    store.publish("run/2/shared/document", b"x")
+    assert synced == {str(tmp_path / "run/2"): 1, str(tmp_path / "run/2/shared"): 2}
     shutil.rmtree(tmp_path / "run")
     assert synced_by(2, range(8)) == [1, 1, 1]
 
