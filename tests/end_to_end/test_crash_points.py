@@ -8,14 +8,18 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from ckptd import CkptdError, SaveError, StoreError
 from ckptd.format.keys import Ref
 from ckptd.repository import Repository, removal
+from ckptd.repository.parts import Parts
 from ckptd.repository.retention import Policy
 from ckptd.stores import files, local
-from ckptd_client import Client
+from ckptd_client import Client, Replicated
 from support.disk import Disk, Replay
+from support.jobs import run_ranks
 from support.memory import MemoryStore, commit, new_launch
 from support.steps import assert_whole, debris_in, repository_of, resumed_step, state_at, steps_in, whole_steps
 
@@ -60,9 +64,8 @@ def check_image(image, promised, tagged):
     for snapshot in history.snapshots:
         assert_whole(repository, snapshot)
         # ckptd does not read these, but Zarr does.
-        assert all(
-            image.get(f"run/{snapshot.id}/rank-00000/{dtype}/zarr.json") for dtype in ("float32", "int64", "uint8")
-        )
+        for part in Parts(repository, snapshot):
+            assert all(image.get(f"run/{snapshot.id}/rank-{part.rank:05d}/{dtype}/zarr.json") for dtype in part.arrays)
 
 
 def cut_power_everywhere(journal, store):
@@ -99,21 +102,42 @@ def test_a_power_cut_after_any_system_call_keeps_every_promise(journal, store):
     paths = [path for path in Path(store).rglob("*") if path.is_file()]
     assert end == {str(path.relative_to(store)): path.read_bytes() for path in paths}, "a call was not recorded"
 
-    # The same check must fail without any one kind of fsync, or it proves nothing.
-    for kind in (
-        r"/c\.0",
-        "float32/zarr.json",
-        r"\.tmp",
-        "/float32",
-        "/rank-00000",
-        "-00000.",
-        "/run",
-        "/.tags",
-        "/store",
-    ):
+    files_synced = r"/c\.0", "float32/zarr.json", r"\.tmp"
+    assert_needed(journal, store, [*files_synced, "/float32", "/rank-00000", "-00000.", "/run", "/.tags", "/store"])
+
+
+def assert_needed(journal, store, kinds):
+    """The same check must fail without any one kind of fsync, or it proves nothing."""
+    for kind in kinds:
         without = [entry for entry in journal if not (entry[0] == "fsync" and re.search(f"{kind}$", entry[1]))]
         with pytest.raises((AssertionError, CkptdError)):
             cut_power_everywhere(without, store)
+
+
+def rank_state(step, rank):
+    """Its table is a shared document that both ranks have, and each one's RNG is another."""
+    torch.manual_seed(rank)
+    common = {f"a tensor with a long name {'.' * 200} {index}": torch.full((2,), step) for index in range(8)}
+    return {"own": state_at(step, rank)["own"], "common": Replicated(common)}
+
+
+def save_on_own_node(rank, disk, addresses):
+    with Client("run", address=addresses[rank]) as client:
+        client.save(rank_state(1, rank), step=1).wait()
+        disk.note("promised", {1})
+
+
+def test_a_power_cut_keeps_what_either_of_two_nodes_has_reported(disk, store, monkeypatch):
+    with disk.daemon(store, "first") as first, disk.daemon(store, "second") as second:
+        run_ranks(save_on_own_node, 2, disk, [first, second])
+    assert len(list(Path(store).glob("run/*/shared-*/zarr.json"))) == 5
+    monkeypatch.setattr(local, "os", disk)
+    monkeypatch.setattr(files, "os", disk)
+    disk.note("promised", set())
+    removal.remove(repository := repository_of(store), "run", *repository.ids("run"))
+    checked, end = cut_power_everywhere(journal := list(disk.journal()), store)
+    assert checked > 100 and all("/.launches/" in key for key in end)
+    assert_needed(journal, store, [r"shared-\w+", r"shared-.*\.tmp", "/rank-00001"])
 
 
 def fail_each_operation(client, store, failing_at):
@@ -142,6 +166,43 @@ def fail_each_operation(client, store, failing_at):
 def test_a_failure_of_any_system_call_keeps_the_last_commit(disk, store):
     with disk.daemon(store) as address, Client("run", address=address, keep_last=1) as client:
         fail_each_operation(client, store, lambda point: disk.failing(errno.EIO, at=point))
+
+
+def fail_each_call_of_two_ranks(rank, disk, store, address):
+    def save(step):
+        dist.barrier()
+        try:
+            return client.save(rank_state(step, rank), step=step).wait().step
+        except SaveError:
+            return None
+        finally:
+            client.wait()
+            dist.barrier()
+
+    with Client("run", address=address, keep_last=1) as client:
+        promised, failures = save(0), 0
+        for step in itertools.count(1):
+            with contextlib.nullcontext(bool) if rank else disk.failing(errno.EIO, at=step - 1) as struck:
+                saved = save(step)
+            promised, failures = saved or promised, failures + (not saved)
+            assert promised in (steps_in(store) if rank else whole_steps(store)), step
+            dist.broadcast_object_list(seen := [struck(), debris_in(store) or steps_in(store)[1:]])
+            if not seen[0]:
+                break
+            if seen[1]:
+                promised = save(0)
+        assert 40 < failures < step - 10, "the faults must have struck both saves and retention"
+        assert (steps_in(store), debris_in(store), client.restore(state := rank_state(0, rank)).step) == (
+            [step],
+            [],
+            step,
+        )
+        assert all(tensor.tolist() == [step] * 2 for tensor in state["common"].value.values())
+
+
+def test_a_failure_of_any_system_call_of_two_ranks_keeps_the_last_commit(disk, store):
+    with disk.daemon(store) as address:
+        run_ranks(fail_each_call_of_two_ranks, 2, disk, store, address)
 
 
 def test_s3_going_down_at_any_request_keeps_the_last_commit(s3_url, s3_proxy):

@@ -1,6 +1,6 @@
 """Mutated metadata and refs may be refused only with a `CkptdError`: no other error, crash, hang or huge allocation.
 
-A mutated document is sealed again, and its commit with it, so that it gets past the digests as a forgery would.
+A mutated document is sealed again, and so is all that leads to it. So it gets past the digests as a forgery would.
 """
 
 import argparse
@@ -10,10 +10,10 @@ import datetime
 import decimal
 import enum
 import fractions
-import json
 import logging
 import random
 import resource
+import shutil
 import signal
 import traceback
 import warnings
@@ -31,7 +31,7 @@ from torch import nn
 from ckptd import CkptdError
 from ckptd.format import keys
 from ckptd.format.keys import Ref
-from ckptd.format.metadata import seal
+from ckptd.format.metadata import seal, unseal
 from ckptd.format.shard import digest
 from ckptd.ipc.addresses import Address
 from ckptd.reading.catalog import Catalog
@@ -39,7 +39,9 @@ from ckptd.repository import Repository, removal
 from ckptd.repository.retention import Policy
 from ckptd.stores import open_store
 from ckptd.system.units import parse_duration, parse_size
+from ckptd.tools.verify import verify
 from ckptd_client import Client, Replicated, load, load_into
+from ckptd_client.job.ranks import my_place
 from support.jobs import Job, run_ranks
 from tests.soak.mutation import mutate_document, mutate_text
 from tests.soak.site import Site
@@ -64,7 +66,9 @@ def _state(run: str) -> dict[str, Any]:
     if run == "ranks":
         trainee = Trainee(4)
         trainee.set((0, 1))
-        return trainee.state | {"shared": Replicated({"ema": torch.ones(6, 2)})}
+        drifting = {"ema": torch.full((6, 2), my_place()[0]), "scale": torch.tensor(my_place()[0])}
+        # Long names, so that the table and this value are shared documents.
+        return trainee.state | {"shared": Replicated(drifting | {letter * 600: np.ones(600) for letter in "ab"})}
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
     model[2].weight = model[0].weight
     optimizer = torch.optim.AdamW(model.parameters())
@@ -84,7 +88,8 @@ def _state(run: str) -> dict[str, Any]:
 def save(_: int, store: str, address: str) -> None:
     run = "ranks" if dist.is_initialized() else "alone"
     torch.manual_seed(0)
-    with Client(run, store=store, address=address, best="loss:min") as client:
+    with Client(run, store=store, address=address, best="loss:min", keep_last=1) as client:
+        client.save(_state(run), step=0).wait()  # so that the drift is known
         client.save(_state(run), step=1, epoch=0, metrics={"loss": 1.5, "nan": float("nan")})
         client.report(1, {"score": 2})
 
@@ -97,24 +102,34 @@ class Victim:
         self.client = Client(run, store=store, address=address)
         (id,) = self._repository.ids(run)
         self._commit = Path(store, keys.commit_key(run, id))
-        self._parts = sorted(self._commit.parent.glob("rank-*/zarr.json"))
-        paths = [self._commit, *self._parts, *Path(store, run, ".metrics").iterdir()]
+        self._below = sorted(self._commit.parent.glob("*/zarr.json"))
+        """The parts, the shared documents and the index."""
+        paths = [self._commit, *self._below, *Path(store, run, ".metrics").iterdir()]
         self._originals = {path: path.read_bytes() for path in paths}
 
     def forge(self, rng: random.Random) -> str:
         self.mend()
-        path = rng.choice([*self._originals, *self._parts * (12 // len(self._parts))])
-        body, done = mutate_document(json.dumps(self._body(path)).encode(), rng)
-        path.write_bytes(sealed := seal(msgspec.Raw(body), group=path.name == "zarr.json"))
-        if path in self._parts:
-            commit = self._body(self._commit)
-            commit["parts"][self._parts.index(path)] = digest(sealed)
-            self._commit.write_bytes(seal(commit, group=True))
+        path = rng.choice([*self._originals, *self._below * (12 // len(self._below))])
+        body, done = mutate_document(_body(self._originals[path]), rng)
+        self._replace(path, body)
         return f"{self.run}, {path.parent.name}: {'; '.join(done)}"
 
     def mend(self) -> None:
-        for path, data in self._originals.items():
-            path.write_bytes(data)
+        _put_back(self._commit.parent, self._originals)
+
+    def _replace(self, path: Path, body: bytes) -> None:
+        """Give a document a new body, and put its digest and size right in all that leads to it."""
+        old, new = path.read_bytes(), seal(msgspec.Raw(body), group=path.name == "zarr.json")
+        path.write_bytes(new)
+        if path.parent.parent != self._commit.parent or old == new:
+            return
+        was, now = digest(old).encode(), digest(new).encode()
+        if path.parent.name.startswith("shared-"):
+            path.parent.rename(path.parent.with_name(f"shared-{now.decode()}"))
+        # A part's change renames the index, so each is looked for anew.
+        while found := [each for each in self._commit.parent.glob("**/zarr.json") if was in each.read_bytes()]:
+            sized = _body(found[0].read_bytes()).replace(b'%s":%d' % (was, len(old)), b'%s":%d' % (now, len(new)))
+            self._replace(found[0], sized.replace(was, now))
 
     def readers(self) -> dict[str, Callable[[], object]]:
         repository, run, store = self._repository, self.run, self._store
@@ -135,14 +150,23 @@ class Victim:
         return {
             "Repository": manage,
             "Catalog": browse,
+            "verify": lambda: list(verify(repository, [repository.resolve(Ref(run))])),
             "load": lambda: load(run, store=store),
             "load_into": lambda: load_into(_state(run), run, store=store, strict=False),
             "restore": lambda: self.client.restore(_state(run)),
         }
 
-    def _body(self, path: Path) -> Any:
-        document = json.loads(self._originals[path])
-        return document.get("attributes", document)["ckptd"]
+
+def _put_back(folder: Path, documents: dict[Path, bytes]) -> None:
+    for path in set(folder.rglob("shared-*/zarr.json")).difference(documents):
+        shutil.rmtree(path.parent)
+    for path, data in documents.items():
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(data)
+
+
+def _body(document: bytes) -> bytes:
+    return bytes(unseal(document, msgspec.Raw, "", group=document.startswith(b'{"zarr_format"')))
 
 
 class _Findings:
@@ -190,7 +214,7 @@ def attack(_: int, store: str, address: str, seeds: list[float], current: Path) 
     }
     texts["refs"][1].append(str(repository.resolve(Ref("alone"))))
     for rng in map(random.Random, seeds):
-        case = (victim := rng.choices(victims, [2, 1])[0]).forge(rng)
+        case = (victim := rng.choice(victims)).forge(rng)
         for name, read in victim.readers().items():
             findings.attempt(name, read, case)
         victim.mend()
@@ -217,8 +241,7 @@ def run(site: Site, rng: random.Random, count: int) -> None:
                 except AssertionError as error:
                     case = current.read_text() if current.exists() else "setting up"
                     site.fault(f"exit code {job.processes[0].exitcode} in {case}: {error!s:.3000}")
-                    for path, data in documents.items():
-                        path.write_bytes(data)
+                    _put_back(Path(store), documents)
                     continue
             site.figures.update({"mutated snapshots": len(seeds), **dict(sorted(findings.counts.items()))})
             for where in findings.faults.keys() - seen:

@@ -48,7 +48,7 @@ def mutate_document(body: bytes, rng: random.Random) -> tuple[bytes, list[str]]:
         else:
             holder[key] = _change(holder[key], rng)
         done.append(f"{action} {path[1:]!r:.200}" + ("" if action in ("drop", "nest") else f" to {holder[key]!r:.100}"))
-    return json.dumps(root[0]).encode(), done
+    return json.dumps(root[0], separators=(",", ":")).encode(), done
 
 
 def _pick(root: list[Any], rng: random.Random) -> tuple[_Place, list[Any]]:

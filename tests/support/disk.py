@@ -5,10 +5,10 @@ had at its own. Any other change may or may not have survived.
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import pickle
-import threading
 from pathlib import Path
 
 from ckptd.daemon.server import Settings, serve
@@ -62,16 +62,17 @@ class Disk:
                 yield pickle.load(journal)
 
     @contextlib.contextmanager
-    def daemon(self, store):
+    def daemon(self, store, name="disk"):
         """A daemon for `store` that writes through this disk. Yields its address."""
-        path = Path(os.environ["CKPTD_RUNTIME_DIR"], "disk.sock")
+        path = Path(os.environ["CKPTD_RUNTIME_DIR"], f"{name}.sock")
         with Job(_serve, None, self, store, str(path)) as job:
             eventually(lambda: Path(f"{path}.ready").exists() or not job.processes[0].is_alive())
             assert job.processes[0].is_alive(), job.output()
             yield f"unix:{path}"
 
     def _call(self, name, arguments, recorded):
-        with _lock:
+        with self._journal.open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # so that the calls of several daemons are recorded in their order
             with contextlib.suppress(FileNotFoundError):
                 error, calls, at, fault = json.loads(self._fault.read_text())
                 number = _counts[fault] = _counts.get(fault, -1) + 1
@@ -83,7 +84,7 @@ class Disk:
             return result
 
 
-_lock, _counts = threading.Lock(), {}
+_counts = {}
 
 
 def _serve(_, disk, store, path):
