@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,15 +15,25 @@ _Result = TypeVar("_Result")
 _LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def launch(function: Callable[..., _Result], *arguments: Any, ranks: int = 0, offline: bool = False) -> _Result:
-    """What `function` returns in a new process, or in the first of `ranks` processes that form a gloo group."""
+def launch(
+    function: Callable[..., _Result],
+    *arguments: Any,
+    ranks: int = 0,
+    offline: bool = False,
+    hosts: Sequence[Sequence[str]] = (),
+) -> _Result:
+    """What `function` returns in a new process, or in the first of `ranks` processes that form a gloo group.
+
+    `hosts` has what to put before each rank's command.
+    """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(pickle.dumps((function, arguments)))
         command = [*(_LOOPBACK_ONLY if offline else []), sys.executable, "-m", __name__, folder, str(ranks)]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
         environment["OMP_NUM_THREADS"] = str(max(1, CORES // (ranks or 1)))
         processes = [
-            subprocess.Popen([*command, str(rank)], env=environment, stdout=sys.stderr) for rank in range(ranks or 1)
+            subprocess.Popen([*host, *command, str(rank)], env=environment, stdout=sys.stderr)
+            for rank, host in enumerate(hosts or [()] * (ranks or 1))
         ]
         try:
             while None in (codes := [process.poll() for process in processes]) and not any(codes):

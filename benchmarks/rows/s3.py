@@ -23,7 +23,8 @@ from benchmarks.table import Table
 
 _BUCKET, _REGION = "benchmark", "us-east-1"
 _DELAY_SECONDS, _BYTES_PER_SECOND = 0.03, 25e6
-_NO_MINIO = "skipped, since minio is not on PATH"
+STORE = f"s3://{_BUCKET}/ckptd"
+NO_MINIO = "skipped, since minio is not on PATH"
 
 ENVIRONMENT = {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -38,7 +39,7 @@ ENVIRONMENT = {
 
 class CkptdOnS3(Ckptd):
     def store(self) -> str:
-        return f"s3://{_BUCKET}/ckptd"
+        return STORE
 
 
 class Connector(peers.Dcp):
@@ -72,17 +73,20 @@ class Connector(peers.Dcp):
             client.delete_object(Bucket=_BUCKET, Key=entry["Key"])
 
 
-@contextlib.contextmanager
-def _minio(settings: Settings, *, slow: bool = False) -> Iterator[None]:
-    """A bucket for the processes launched in this block. They do not share this one's interpreter with the proxy."""
+def check_offline() -> None:
     if any(flags.isup for name, flags in psutil.net_if_stats().items() if name != "lo"):
         raise RuntimeError(f"the S3 rows need a namespace with only loopback, but it has {socket.if_nameindex()}")
+
+
+@contextlib.contextmanager
+def minio(settings: Settings, *, slow: bool = False, host: str = "127.0.0.1") -> Iterator[None]:
+    """A bucket for the processes launched in this block. They do not share this one's interpreter with the proxy."""
     sys.path.append(str(Path(__file__).parents[2] / "tests"))
     from support.proxy import Proxy
     from support.s3 import run_server
 
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(run_server(settings.root))
+        server = stack.enter_context(run_server(settings.root, host=host))
         server.client().create_bucket(Bucket=_BUCKET)
         front = stack.enter_context(Proxy(server.url, _DELAY_SECONDS, _BYTES_PER_SECOND)) if slow else server
         os.environ["AWS_ENDPOINT_URL"] = front.url
@@ -96,8 +100,9 @@ def _compare(title: str, settings: Settings) -> Table:
 
 def _beside_connector(title: str, settings: Settings, *, slow: bool, resume_by: float) -> Table:
     if not shutil.which("minio"):
-        return Table(f"{title}: {_NO_MINIO}")
-    with _minio(settings, slow=slow):
+        return Table(f"{title}: {NO_MINIO}")
+    check_offline()
+    with minio(settings, slow=slow):
         table = launch(_compare, title, settings)
     table.beats(DURABLE, [Connector.name], 1)
     table.beats(COLD, [Connector.name], resume_by)
@@ -118,8 +123,9 @@ def s3_slow(settings: Settings) -> Table:
 def s3_ddp(settings: Settings) -> Table:
     """bytes that 2 DDP ranks on one node download to resume"""
     if not shutil.which("minio"):
-        return Table(f"DDP from MinIO: {_NO_MINIO}")
-    with _minio(settings):
+        return Table(f"DDP from MinIO: {NO_MINIO}")
+    check_offline()
+    with minio(settings):
         return launch(_download, settings, ranks=2)
 
 

@@ -18,7 +18,7 @@ class DaemonCache:
     """Whatever goes wrong here is only a miss: the store has every chunk."""
 
     def __init__(self, attachment: Attachment) -> None:
-        self._attachment = attachment
+        self._attachment, self.address = attachment, attachment.address
         self._places: dict[str, pb.Place] = {}
         self._shared: set[str] = set()
         self._arenas: dict[int, int | None] = {}
@@ -34,6 +34,9 @@ class DaemonCache:
         if response := self._call("Locate", digests=needed):
             self._places, self._shared = {place.digest: place for place in response.places}, set(response.shared)
             self.threads, self.shares = copy_threads() if needed <= self._places.keys() else None, bool(self._shared)
+
+    def holds(self, digest: str) -> bool:
+        return digest in self._places
 
     @contextlib.contextmanager
     def holding(self, span: Span) -> Iterator[None]:

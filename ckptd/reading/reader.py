@@ -25,17 +25,21 @@ from ckptd.system.pages import FreshMemory
 from ckptd.system.threads import run_each
 
 
-class Cache(Protocol):
+class Holder(Protocol):
+    """Somewhere other than the store that may have chunks. It is never trusted."""
+
+    def holding(self, span: Span) -> contextlib.AbstractContextManager[object]:
+        """Get hold of a span for a while, if that is worth it."""
+
+    def read(self, digest: str, start: int, buffers: list[memoryview]) -> bool:
+        """Fill `buffers`, one after another, from an offset in what may be that chunk, or return False."""
+
+
+class Cache(Holder, Protocol):
     threads: int | None
     """How many threads to read it with, if it expects to have all that is needed."""
     shares: bool
     """Whether `holding` fetches any spans for several readers."""
-
-    def holding(self, span: Span) -> contextlib.AbstractContextManager[object]:
-        """Bring a span into the cache for a while, if that is worth it."""
-
-    def read(self, digest: str, start: int, buffers: list[memoryview]) -> bool:
-        """Fill `buffers`, one after another, from an offset in what may be that chunk, or return False."""
 
 
 class Lender(Protocol):
@@ -110,6 +114,18 @@ class Reading:
             )
         return spans
 
+    def take(self, holder: Holder, spans: Iterable[_Work], threads: int, buffers: Lender | None = None) -> None:
+        """Read some of the spans, in their order, from a holder alone. What it does not have is left for `run`."""
+
+        def read(work: _Work) -> None:
+            missed = self._missed(*work, holder, buffers or self._catalog.buffers)
+            for index, chunk in enumerate(work[1]):
+                if index not in missed:
+                    del self._targets[chunk]
+
+        self.fresh.advise()
+        run_each(read, spans, threads)
+
     def run(
         self, cache: Cache | None = None, progress: Callable[[int], object] = int, buffers: Lender | None = None
     ) -> None:
@@ -155,7 +171,7 @@ class Reading:
                         raise self._damage(span, "does not match its digest")
                     self._prepared(chunks[index]).from_buffer(data)
 
-    def _missed(self, span: Span, chunks: list[_Chunk], cache: Cache, lender: Lender) -> list[int]:
+    def _missed(self, span: Span, chunks: list[_Chunk], cache: Holder, lender: Lender) -> list[int]:
         """Read a span's chunks from the cache, and return the positions of those that it did not have."""
         missed = []
         with cache.holding(span):

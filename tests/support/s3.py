@@ -38,15 +38,15 @@ class Server:
 
 
 @contextlib.contextmanager
-def run_server(folder, kind=None):
+def run_server(folder, kind=None, host="127.0.0.1"):
     """Serve S3 from `folder`, to the credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
+    with socket.create_server((host, 0)) as free:
         port = free.getsockname()[1]
     folder = Path(folder)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MINIO_")}
     if kind != "moto" and shutil.which("minio"):
         kind, health = "minio", "minio/health/cluster"
-        command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}"]
+        command = ["minio", "server", "--quiet", "--address", f"{host}:{port}"]
         command += ["--certs-dir", folder / "certs", folder / "data"]
         environment.update(
             MINIO_ROOT_USER=os.environ["AWS_ACCESS_KEY_ID"],
@@ -58,8 +58,8 @@ def run_server(folder, kind=None):
         )
     else:
         kind, health = "moto", ""
-        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    server = Server(kind, f"http://127.0.0.1:{port}")
+        command = [sys.executable, "-m", "moto.server", "-H", host, "-p", str(port)]
+    server = Server(kind, f"http://{host}:{port}")
     log = folder / "server.log"
     with log.open("wb") as output:
         process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)

@@ -18,6 +18,7 @@ from ckptd.repository.snapshot import Snapshot
 from ckptd_client.job.ranks import Ranks
 from ckptd_client.restore.match.findings import Match, Options
 from ckptd_client.restore.match.state import match_state, match_streams
+from ckptd_client.restore.relay import Relay
 from ckptd_client.runtime.gc_pause import collection_paused
 from ckptd_client.runtime.tensors import Footprint
 from ckptd_client.state import rng
@@ -69,7 +70,8 @@ class Restoration:
                 cache.locate(span for span, _ in reading.spans())
             self.written |= match.written
             try:
-                self._ranks.together(lambda: match.filler.uploads.run(reading, cache), _DOING, slow=True)
+                with contextlib.closing(Relay(self._ranks, catalog, reading, cache, _DOING)) as relay:
+                    self._ranks.together(lambda: match.filler.uploads.run(reading, relay.run), _DOING, slow=True)
             except CkptdError as error:
                 error.add_note("The live state may have been overwritten in part; do not train on it.")
                 raise

@@ -4,11 +4,11 @@ import contextlib
 import functools
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from ckptd.reading.reader import Cache, Reading
+from ckptd.reading.reader import Lender, Reading
 from ckptd.reading.targets import Elements, Put
 from ckptd.system.memory import address_of, aligned_buffer, prefer_node
 from ckptd_client.runtime import devices
@@ -33,15 +33,15 @@ class Uploads:
             return put, 0
         return put, host_address(local) if dtype is local.dtype else 0
 
-    def run(self, reading: Reading, cache: Cache | None = None) -> None:
-        """Do the reads. On return, and on an error, every copy has ended."""
+    def run(self, reading: Reading, read: Callable[[Lender | None], None]) -> None:
+        """`read` does the reads, through the buffers given. On return, and on an error, every copy has ended."""
         gpus = list(devices.gpus(self._gpus).values())
         if not gpus:
-            return reading.run(cache)
+            return read(None)
         for gpu in gpus:
             gpu.synchronize()  # whatever training has queued may use the tensors, or the memory of new ones
         with contextlib.closing(_PinnedBuffers(gpus, reading.buffer_bytes, self._lent)) as buffers:
-            reading.run(cache, buffers=buffers)
+            read(buffers)
 
 
 class _PinnedBuffers:
