@@ -183,9 +183,9 @@ class Rendezvous:
 
         self._poll(lambda: ended() or hopeless(), self._timeout)
         if not ended():
+            gone = self._gone()  # first, or a rank could come and give up in between, and be blamed
             came = self._each("who", self._peek(self._key(f"{self._round}/digests")).split())
             late = set(range(self._size)).difference(*came)
-            gone = self._gone()
             self._store.append(self._key("gone"), f"{self._rank} ")
             raise _Absent(name_ranks(sorted(late & gone or late or gone)) if late or gone else "another rank")
 

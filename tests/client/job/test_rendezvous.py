@@ -2,27 +2,24 @@
 
 import os
 import random
-import socket
+import threading
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from ckptd import RankError
 from ckptd_client import Client
-from support.jobs import run_ranks
+from support.jobs import PATIENCE, run_ranks
+from support.rendezvous import tcp_store
 from support.simulated_ranks import on_threads
 
 
-def without_a_gloo_network(rank, store, port):
+def without_a_gloo_network(rank, store):
     """As where only NCCL is set up: the job has its store, here in rank 0's process, and gloo cannot connect."""
+    meeting = tcp_store()
     os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
     dist.barrier()  # or a rank could drop the group while another is still connecting to it
     dist.destroy_process_group()
-    listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
-    meeting = dist.TCPStore(
-        "127.0.0.1", port, 3, rank == 0, master_listen_fd=listener, use_libuv=torch.__version__ >= "2.11"
-    )
     dist.Backend.register_backend(
         "none", lambda store, *place, **_: dist.ProcessGroup(store, *place[:2]), devices="cuda"
     )
@@ -36,9 +33,7 @@ def without_a_gloo_network(rank, store, port):
 
 
 def test_agreement_needs_only_the_rendezvous_store_which_may_end_with_rank_0(store):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    run_ranks(without_a_gloo_network, 3, store, port)
+    run_ranks(without_a_gloo_network, 3, store)
 
 
 def test_every_rank_has_every_answer_and_equal_ones_are_one_object():
@@ -75,3 +70,25 @@ def test_only_the_ranks_that_stay_away_are_named():
                 ranks.gather(ranks.rank, "meet")
 
     on_threads(work, 4, dist.HashStore())
+
+
+def test_a_rank_that_comes_and_gives_up_while_the_absent_are_counted_is_not_named():
+    counted, given_up = threading.Event(), threading.Event()
+
+    def work(ranks, store):
+        def slowly(keys):
+            found = store.store.multi_get(keys)
+            counted.set()
+            assert given_up.wait(PATIENCE)
+            return found
+
+        if ranks.rank == 0:
+            store.multi_get = slowly
+        if ranks.rank == 2:
+            assert counted.wait(PATIENCE)
+        if ranks.rank != 1:
+            with pytest.raises(RankError, match=r"^rank 1 did not meet"):
+                ranks.gather(None, "meet")
+            given_up.set()
+
+    on_threads(work, 3, dist.HashStore())

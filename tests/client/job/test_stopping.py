@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import signal
-import socket
 import threading
 from unittest import mock
 
@@ -18,6 +17,7 @@ from ckptd_client.job.ranks import Ranks
 from ckptd_client.job.stopping import Stopping
 from ckptd_client.runtime import _torch
 from support.jobs import PATIENCE, die, eventually, run_ranks
+from support.rendezvous import tcp_store
 from support.simulated_ranks import on_threads
 from support.steps import state_at
 
@@ -66,11 +66,9 @@ def test_ranks_stop_at_one_call_however_far_apart_and_between_collectives(store)
     assert others == [first, first] and first[:3] == [1001] * 3
 
 
-def wait_in_the_store(rank, port):
+def wait_in_the_store(rank):
     """As NCCL does at a group's first collective, which keeps every other thread off that connection."""
-    listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
-    libuv = torch.__version__ >= "2.11"
-    meeting = dist.TCPStore("127.0.0.1", port, 2, rank == 0, master_listen_fd=listener, use_libuv=libuv)
+    meeting = tcp_store()
     _torch.rendezvous_store = lambda: dist.PrefixStore("job", meeting)
     with asking() as stop:
         if rank:
@@ -87,9 +85,7 @@ def wait_in_the_store(rank, port):
 
 
 def test_a_rank_that_waits_in_the_rendezvous_store_still_answers():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    run_ranks(wait_in_the_store, 2, port)
+    run_ranks(wait_in_the_store, 2)
 
 
 def finish_or_die(rank):
