@@ -27,7 +27,8 @@ def connect_again(store: Any, timeout: float) -> Any:
     while isinstance(inner, PrefixStore):
         inner = inner.underlying_store
     if isinstance(inner, TCPStore):
-        return TCPStore(inner.host, inner.port, timeout=timedelta(seconds=timeout))
+        # Only a server uses libuv, but a build without it refuses a client too.
+        return TCPStore(inner.host, inner.port, timeout=timedelta(seconds=timeout), use_libuv=False)
     return store
 
 

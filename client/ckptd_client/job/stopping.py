@@ -85,9 +85,8 @@ class Stopping:
         with contextlib.closing(aside):
             try:
                 word = self._await_word(aside)
-            except (
-                RuntimeError
-            ):  # rank 0 may have finished and taken the store with it: only a signal makes it an error
+            except RuntimeError:
+                # Rank 0 may have finished and taken the store with it, so only a signal makes this an error.
                 self._decide(0, absent(HOST, _DOING, timeout))
                 return
             with self._counting:
