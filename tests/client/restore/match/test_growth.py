@@ -9,6 +9,7 @@ from torch import nn, optim
 from ckptd.reading.catalog import Catalog
 from ckptd_client.restore.match.findings import Options
 from ckptd_client.restore.match.state import match_state
+from ckptd_client.runtime.gc_pause import collection_paused
 from ckptd_client.save.walk.walker import Walker
 
 
@@ -40,6 +41,7 @@ def optimizers_of_loose_parameters(count, live):
     return {"loose": loose} | {f"o{index}": optim.SGD([each]) for index, each in enumerate(loose)}
 
 
+@collection_paused()  # or the finalizers of what other tests have left would count
 def counting(work, *args, **options):
     calls, earlier = [], sys.getprofile()
     sys.setprofile(lambda *_: calls.append(None))
