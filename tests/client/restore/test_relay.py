@@ -1,8 +1,10 @@
 """Reading once for several nodes. A node is a daemon."""
 
+import contextlib
 import itertools
 import os
 import signal
+import socket
 import threading
 from pathlib import Path
 
@@ -12,10 +14,14 @@ import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from ckptd import DamageError, RankError
+from ckptd.reading.catalog import find
 from ckptd.reading.spans import Span
 from ckptd_client import Client
+from ckptd_client.job.ranks import Ranks
 from ckptd_client.restore import relay
-from ckptd_client.runtime import gloo
+from ckptd_client.restore.match.findings import Options
+from ckptd_client.restore.restoration import Restoration
+from ckptd_client.runtime import _torch, gloo
 from support import gpu
 from support.daemons import stop_daemons
 from support.jobs import PATIENCE, SHORT, Job, die, eventually, run_ranks
@@ -216,3 +222,25 @@ def test_a_peer_that_dies_or_freezes_is_named(store, serve, frozen):
         eventually(lambda: not job.processes[0].is_alive())
         job.processes[1].kill()
         assert job.results() == [True, None]
+
+
+def without_daemons(rank, store):
+    """As a framework loads another run's snapshot, in a job that meets over TCP as torchrun's do."""
+    patient()
+    socket.gethostname = lambda: f"node-{rank}"
+    listener = socket.create_server(("127.0.0.1", 0))  # torch's own would listen on every interface
+    server = dist.TCPStore(*listener.getsockname(), is_master=True, master_listen_fd=listener.detach())
+    dist.broadcast_object_list(port := [server.port])
+    client = dist.TCPStore("127.0.0.1", port[0])
+    _torch.rendezvous_store = lambda: client
+    fetched, state, (repository, snapshot) = count_fetches(), {"weights": None}, find("run", store)
+    with contextlib.closing(Ranks(PATIENCE)) as ranks:
+        Restoration(repository, ranks, (rank, 2), state, Options.of((), True, False)).attempt(snapshot, [])
+    dist.barrier()
+    assert torch.equal(state["weights"], weights(1))
+    return sum(fetched)
+
+
+def test_hosts_share_the_reading_without_daemons_too(store):
+    save_alone(store)
+    assert run_ranks(without_daemons, 2, store) == [SIZE // 2] * 2
