@@ -162,17 +162,23 @@ class Launch:
         def goes(writer: PartWriter) -> bool:
             return bool(writer.part and session.policy.goes_with_next(writer.part.step))
 
-        @functools.cache
-        def untagged() -> bool:
-            return all(id != self._stored.id(count - 1) for _, id in self._resources.repository.tags(self.run))
-
         writer, last, earlier = session.writers[count], session.writers.get(count - 1), session.writers.get(count - 2)
         if not last or last.failure:
             return
         if goes(last):
-            writer.reusable, writer.may_reuse = last.written, untagged
+            writer.reusable, source = last.written, self._stored.id(count - 1)
         elif earlier and not goes(earlier):  # or the last one may share its files
-            writer.reusable = earlier.written
+            writer.reusable, source = earlier.written, self._stored.id(count - 2)
+        else:
+            return
+        writer.may_reuse = functools.cache(functools.partial(self._may_share, source, neighbour=goes(last)))
+
+    def _may_share(self, id: str, *, neighbour: bool) -> bool:
+        """A tag would keep a neighbour. And rot leaves a file's stamp as it was, so only a mark can tell of it."""
+        repository = self._resources.repository
+        if neighbour and any(tagged == id for _, tagged in repository.tags(self.run)):
+            return False
+        return id not in repository.found_damaged(self.run, id)
 
     def _warn(self, text: str) -> None:
         with self._changed:

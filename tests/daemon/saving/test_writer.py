@@ -1,12 +1,15 @@
 """Unchanged shards are shared with earlier snapshots."""
 
 import itertools
+import os
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
+from ckptd import DamageError
+from ckptd.format.shard import HEADER
 from ckptd_client import Client, load
 from support.daemons import daemon_of
 from support.states import assert_same, frozen_copy, train
@@ -69,6 +72,24 @@ def test_a_save_shares_with_the_one_that_it_replaces(store, options, tagged, reu
     assert all(inodes[a] != inodes[b] for a, b in itertools.pairwise(left))
     for step in left:
         assert torch.equal(load(f"run@{step}", store=store)["frozen"], state["frozen"])
+
+
+@pytest.mark.parametrize("keep_last", [1, 2])
+def test_a_shard_that_was_found_rotten_is_not_passed_on(store, keep_last):
+    state = {"frozen": torch.arange(100, dtype=torch.float64)}
+    with Client("run", store=store, keep_last=keep_last) as client:
+        first = client.save(state, step=1).wait()
+        before = (shard := Path(store, "run", first.id, "rank-00000/float64/c.0")).stat()
+        with shard.open("r+b") as file:
+            file.seek(HEADER)
+            file.write(b"rot")
+        os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+        with pytest.raises(DamageError):
+            load(first, store=store)
+        repository_of(store).record_damage("run", first.id)
+        for step in 2, 3:
+            client.save(state, step=step).wait()
+    assert torch.equal(load("run@3", store=store)["frozen"], state["frozen"])
 
 
 def test_unchanged_shards_are_copied_on_the_server(s3_url):
