@@ -176,17 +176,25 @@ def _remove_untagged(repository: Repository, run: str, ids: list[str]) -> list[s
     read = repository.each(lambda id: store.read(keys.commit_key(run, id), limits.COMMIT_BYTES), ids)
     tagged = _tagged(repository, run)
     documents = {id: data for id, data in zip(ids, read, strict=True) if data is not None and id not in tagged}
-    store.delete([keys.commit_key(run, id) for id in documents])
-    raced = sorted(_tagged(repository, run) & documents.keys())
+    try:
+        store.delete([keys.commit_key(run, id) for id in documents])
+    finally:  # a deletion that fails may have taken some of them
+        kept = _put_back_tagged(repository, run, documents)
+    if gone := [id for id in documents if id not in kept]:
+        _remove_uncommitted(repository, run, gone)
+    return gone
+
+
+def _put_back_tagged(repository: Repository, run: str, commits: dict[str, bytes]) -> set[str]:
+    """Publish anew those of the deleted `commits` that have a tag by now, and return the ids that are whole."""
+    store, raced = repository.store, _tagged(repository, run) & commits.keys()
     for id in raced:
-        store.publish(keys.commit_key(run, id), documents.pop(id))
+        store.publish(keys.commit_key(run, id), commits[id])
     # A sweep may have come upon one while it had neither commit nor tag.
-    lost = [id for id in raced if loss(repository, run, id, {}) or store.read(keys.part_key(run, id, 0), 1) is None]
+    lost = {id for id in raced if loss(repository, run, id, {}) or store.read(keys.part_key(run, id, 0), 1) is None}
     if lost:
         discard(repository, run, *lost)
-    if documents:
-        _remove_uncommitted(repository, run, list(documents))
-    return [*documents, *lost]
+    return raced - lost
 
 
 def _tagged(repository: Repository, run: str) -> set[str]:

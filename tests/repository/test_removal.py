@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptd import NotFoundError, SaveError
+from ckptd import NotFoundError, SaveError, StoreError
 from ckptd.format.keys import Ref
 from ckptd.repository import Repository, removal
 from ckptd.repository.parts import Parts
@@ -251,3 +251,19 @@ def test_a_tag_that_races_with_a_batch_saves_only_its_own_snapshot():
         history = repository.history("run")
         assert [each.step for each in history.snapshots] in ([2, 4], [4]) and not history.uncommitted
         assert all(Parts(repository, each)[0] for each in history.snapshots)
+
+
+def test_a_tag_that_races_with_a_batch_holds_though_another_commit_cannot_be_deleted():
+    class Locked(MemoryStore):
+        def delete(self, keys):
+            if (locked := f"run/{ids[2]}/zarr.json") not in keys:
+                return super().delete(keys)
+            repository.tag(repository.snapshot("run", ids[0]), "keep")
+            super().delete(set(keys) - {locked})
+            raise StoreError("Access Denied")
+
+    ledger = new_launch(repository := Repository(Locked()))
+    ids = [commit(ledger, step, step).id for step in (1, 2, 3, 4)]
+    with pytest.raises(StoreError, match="Access Denied"):
+        removal.prune(repository, "run", Policy(keep_last=1))
+    assert [each.step for each in repository.history("run").snapshots] == [1, 3, 4]
