@@ -65,16 +65,16 @@ class ShortReader(HistoryReader):
             settled = set()
         # It is stored before anything is deleted, so that it lists whatever an interrupted prune leaves.
         if (new := self._shortlist(ids, settled, history)) != old or len(stored) != bool(new):
-            if new:
-                key = keys.shortlist_key(self._run, new.through, secrets.token_hex(4))
-                with contextlib.suppress(StoreError):  # a full disk, which deleting is to cure
+            with contextlib.suppress(StoreError):  # a full disk, say, which deleting is to cure
+                self._runs.store.delete(stored)
+                if new:
+                    key = keys.shortlist_key(self._run, new.through, secrets.token_hex(4))
                     self._runs.store.publish(key, seal(new))
-            self._runs.store.delete(stored)
         return history
 
     def _load(self, stored: list[str]) -> _Shortlist | None:
         for key in stored:
-            with contextlib.suppress(DamageError):
+            with contextlib.suppress(DamageError, StoreError):
                 found: _Shortlist = unseal(self._runs.store.read(key, limits.COMMIT_BYTES) or b"", _Shortlist, key)
                 if (found.policy, found.lineage) == (self.policy, self.lineage):
                     return found

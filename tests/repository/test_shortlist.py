@@ -181,6 +181,26 @@ def test_a_full_disk_does_without_a_shortlist():
     assert len(full.ids("run")) == 40 and not full.shortlists("run")
 
 
+def test_a_shortlist_that_can_be_neither_read_nor_deleted_stops_no_prune_and_gets_no_company():
+    class Locked(Store):
+        def read(self, key, limit):
+            self.check([key])
+            return super().read(key, limit)
+
+        def delete(self, keys):
+            self.check(keys)
+            super().delete(keys)
+
+        def check(self, keys):
+            if any(".shortlists" in key for key in keys):
+                raise StoreError("Permission denied")
+
+    locked = Repository(Locked(long_run(80, Policy()).store.objects))
+    (before,) = locked.shortlists("run")
+    tidy(locked, Policy(keep_every=20))
+    assert len(locked.ids("run")) == 40 and locked.shortlists("run") == [before]
+
+
 def test_a_job_that_deletes_nothing_keeps_a_shortlist_for_the_next(store):
     repository = repository_of(store)
     with Client("run", store=store) as client:
