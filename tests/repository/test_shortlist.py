@@ -7,12 +7,13 @@ import random
 from collections import Counter
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from ckptd import StoreError
 from ckptd.daemon import chores
 from ckptd.format import keys
-from ckptd.format.metadata import store_metrics
+from ckptd.format.metadata import seal, store_metrics
 from ckptd.repository import Repository, removal, shortlist
 from ckptd.repository.commit import Header
 from ckptd.repository.retention import Policy
@@ -93,6 +94,7 @@ def test_a_shortlist_changes_nothing_that_is_deleted_whatever_others_do(seed, mo
         remove,
         copy_back,
         damage_shortlist,
+        lambda _: removal.prune(repository, "run", Policy(keep_last=8, keep_every=4)),
         lambda id: repository.report("run", id, store_metrics({"loss": score()})),
         lambda id: store.publish(keys.tag_key("run", "tag", id), b""),
         lambda _: repository.delete_tags("run", lambda *_: True),
@@ -105,7 +107,10 @@ def test_a_shortlist_changes_nothing_that_is_deleted_whatever_others_do(seed, mo
         if chance.random() < 0.1:
             other = {"lineage": chance.choice(["line", "fresh"]), "best": chance.choice([None, "loss:max"])}
             save(ledger, 2 * count - 1, 2 * count, score(), **other)
-        save(ledger, 2 * count, count, score(), best=best)
+        latest = save(ledger, 2 * count, count, score(), best=best)
+        if chance.random() < 0.2:
+            unhealthy = msgspec.structs.replace(repository.commit("run", latest), nan=["weight"])
+            store.publish(keys.commit_key("run", latest), seal(unhealthy, group=True))
         if chance.random() < 0.5:
             chance.choice(changes)(chance.choice(repository.ids("run")))
         expected = removal.prune(repository, "run", policy, "line", dry_run=True)

@@ -1,5 +1,6 @@
 """A directory with planted links, with NFS's caches and stale handles, and on a mount that hangs."""
 
+import contextlib
 import errno
 import os
 import shutil
@@ -202,6 +203,25 @@ def test_ranks_share_the_syncs_of_the_folders_above_their_own(tmp_path, monkeypa
     (tmp_path / "run/.launches").mkdir(parents=True)
     store.publish("run/.launches/marker", b"")
     assert (synced[str(tmp_path)], synced[str(tmp_path / "run")]) == (2, 2)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_sync_that_failed_or_began_before_a_folder_was_made_does_not_count_for_it(tmp_path, monkeypatch, fails):
+    def sync(path):
+        synced.update([path])
+        if path == shared and synced[path] == 1:
+            if fails:
+                raise OSError(errno.EIO, "Input/output error")
+            store.write("run/1/late/array/c.0", b"x")
+
+    store, synced, shared = open_store(tmp_path), Counter(), str(tmp_path / "run/1")
+    monkeypatch.setattr(files, "sync", sync)
+    for rank in ["first", "late"] if fails else ["first"]:
+        store.write(f"run/1/{rank}/array/c.0", b"x")
+    with pytest.raises(StoreError) if fails else contextlib.nullcontext():
+        store.publish("run/1/first/part", b"x")
+    store.publish("run/1/late/part", b"x")
+    assert synced[shared] == 2
 
 
 def test_links_in_a_run_are_neither_read_nor_deleted_through(tmp_path, store, folders):
