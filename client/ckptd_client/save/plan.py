@@ -143,8 +143,16 @@ def _rows(leaves: list[Leaf], order: list[int]) -> list[list[int]]:
         if leaf.placement and len(leaf.placement.group) > 1:
             kind = leaf.name.partition("/")[0], leaf.purpose, leaf.dtype, leaf.shape.numel() == 1
             rows[kind, leaf.placement.ranks, leaf.placement.mesh].append(index)
-    # By name, so that nothing depends on the order in which a rank happened to create its tensors.
-    return [sorted(row, key=lambda index: leaves[index].name) for row in rows.values()]
+    return [sorted(row, key=lambda index: _place_in_row(leaves[index])) for row in rows.values()]
+
+
+def _place_in_row(leaf: Leaf) -> tuple[list[int], str]:
+    """Tensors that are cut at the same places lie together: on another mesh, a reader wants them from the same parts.
+
+    Then by name, so that nothing depends on the order in which a rank happened to create its tensors.
+    """
+    assert leaf.placement
+    return [leaf.shape[dim] for _, dim in leaf.placement.mesh.splits], leaf.name
 
 
 def _rule(row: list[Leaf]) -> Rule:
