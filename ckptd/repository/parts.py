@@ -32,19 +32,19 @@ class Documents:
         self.structures: dict[str, Structure] = {}
         """By digest."""
 
-    def read(self, digests: dict[str, str]) -> None:
-        """Add some to `found`, given the digest for each key."""
+    def read(self, digests: dict[str, str], *, alone: bool = False) -> None:
+        """Add some to `found`, given the digest for each key. With `alone`, no other reader wants them."""
         if not (wanted := [key for key in digests if key not in self.found]):
             return
         for key, data in zip(
-            wanted, self._fetch(wanted, self._read) if self._fetch else self._read(wanted), strict=True
+            wanted, self._fetch(wanted, self._read) if self._fetch and not alone else self._read(wanted), strict=True
         ):
             if data is None or digest(data) != digests[key]:
                 raise self._fault(key, "is missing" if data is None else "does not match its digest")
             self.found[key] = data
 
-    def read_shared(self, names: Iterable[str | None]) -> None:
-        self.read({keys.shared_key(self._run, self._id, name): name for name in names if name})
+    def read_shared(self, names: Iterable[str | None], *, alone: bool = False) -> None:
+        self.read({keys.shared_key(self._run, self._id, name): name for name in names if name}, alone=alone)
 
     def field(self, part: Part, field: Raw) -> Raw:
         """One of a part's fields, wherever it is stored."""
@@ -127,13 +127,16 @@ class Parts:
     def read_ahead(self, ranks: Sequence[int]) -> None:
         """Read some parts, and those of their shared documents that no lower rank is known to have too."""
         self.load(ranks)
-        fields: list[Raw] = []
+        fields, streams = list[Raw](), list[Raw]()
         for part in (self[rank] for rank in ranks if self[rank].shared):
             holders = ((self.index.items.get(name), item) for name, item in part.items.items())
             first = [item.value for each, item in holders if each and lowest(each.version_of(part.rank)) == part.rank]
             fields += [*first, part.table] if first else []
-            fields += [] if part.rank in rank_set(self.index.repeated_rng) else [part.rng]
+            if part.rank not in rank_set(self.index.repeated_rng):
+                # New ranks derive their streams from rank 0's. Any other's are for itself, unless some have the same.
+                (streams if part.rank and not self.index.repeated_rng else fields).append(part.rng)
         self.documents.read_shared(map(reference_in, fields))
+        self.documents.read_shared(map(reference_in, streams), alone=True)
 
     def layout(self, rank: int) -> Layout:
         if rank not in self._layouts:
