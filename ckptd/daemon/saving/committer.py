@@ -61,7 +61,7 @@ class Committer:
         while True:
             with self.changed:
                 awaited_here = self._awaited_here(save)
-                elsewhere = [r for r in range(self.parts) if r not in save.documents and r not in awaited_here]
+                elsewhere = self.parts - len(save.documents) - len(awaited_here.difference(save.documents))
                 now = save.looked = time.monotonic()
                 if save.progress != seen:
                     seen, moved = save.progress, now
@@ -76,7 +76,7 @@ class Committer:
             if look_closely := now >= examined + min(_FAILURE_POLL, patience / 4):
                 examined = now
             if 0 in save.writers:
-                save.documents |= self.stored.collect(save.count, elsewhere)
+                save.documents |= self.stored.collect(save.count, self._elsewhere(save, awaited_here))
                 if len(save.documents) == self.parts:
                     header: Header = parse(save.writers[0].header, Header, "the save's header")
                     return self.stored.commit(save.count, header, [save.documents[r] for r in range(self.parts)])
@@ -88,7 +88,7 @@ class Committer:
             if elsewhere and now > max(moved, counted) + patience / 2:
                 counted, save.remote_objects = now, self.stored.count_objects(save.count)
             if now > moved + patience and save.progress == seen:
-                raise SaveError(self._stalled(save, awaited_here, elsewhere, patience))
+                raise SaveError(self._stalled(save, awaited_here, patience))
 
     def _awaited_here(self, save: NodeSave) -> set[int]:
         for rank, writer in save.writers.items():
@@ -98,6 +98,10 @@ class Committer:
                 save.documents[rank] = writer.document
         return self.expected_here(save.count) | (save.writers.keys() - save.documents.keys())
 
+    def _elsewhere(self, save: NodeSave, here: set[int]) -> list[int]:
+        """Not for every wake-up, of which there is one for each shard, and with the daemon's lock held."""
+        return [rank for rank in range(self.parts) if rank not in save.documents and rank not in here]
+
     def _committed_elsewhere(self, save: NodeSave, look_closely: bool) -> Commit | None:
         stored = self.stored
         commit = stored.find(save.count)
@@ -105,13 +109,12 @@ class Committer:
             return commit
         return stored.superseded(save.count, save.step or 0)
 
-    def _stalled(self, save: NodeSave, here: set[int], elsewhere: list[int], patience: float) -> str:
+    def _stalled(self, save: NodeSave, here: set[int], patience: float) -> str:
         waited = f"nothing happened for {patience:g} s"
         if stuck := [rank for rank in here if rank in save.writers and save.writers[rank].jobs]:
             where = self.stored.repository.where(self.stored.run)
             return f"{waited}: the writes of {name_ranks(stuck)} to {where} did not finish"
-        if not here:
-            elsewhere = self.stored.without_part(save.count, elsewhere)
+        elsewhere = [] if here else self.stored.without_part(save.count, self._elsewhere(save, here))
         if not here and not elsewhere:
             return f"{waited}: every part is there, but rank 0's daemon did not commit"
         return (
