@@ -1,12 +1,16 @@
-"""1,024 ranks on 128 nodes, simulated: the daemons' own commit logic and the ranks' reading, on a store that counts.
+"""Jobs of many ranks, simulated. Time is simulated too, so the counts are exact.
 
-Time is simulated too, so the counts are exact. docs/cluster.md quotes them; `pytest -s` prints them.
+The first test is a small form of `python -m benchmarks scale`. The others run the commit logic of all nodes at once.
 """
 
 import heapq
 import itertools
+import json
+import subprocess
+import sys
 import threading
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -15,10 +19,7 @@ import pytest
 from ckptd import SaveError
 from ckptd.daemon.saving import committer
 from ckptd.daemon.saving.committer import Committer, NodeSave
-from ckptd.format.boxes import Box
 from ckptd.format.keys import Ref
-from ckptd.reading.catalog import Catalog
-from ckptd.reading.reader import Reading
 from ckptd.repository import Repository
 from ckptd.repository.commit import Header, StoredSaves
 from support.memory import MemoryStore, write_part
@@ -26,6 +27,48 @@ from support.memory import MemoryStore, write_part
 RANKS_PER_NODE = 8
 SPREAD = 10.0
 """Seconds from the first node's parts to the last node's."""
+
+# In a process of its own, since it forks. It fails unless every rank of the sample gets its state back.
+SIMULATION = """
+import json, torch._dynamo
+from benchmarks.simulation import restoring, saving, state
+
+found = {}
+for name, job in ("FSDP2", state.Job(256, False, 4)), ("HSDP", state.Job(256, True, 4)):
+    saved = saving.save(job, memory=False)
+    found[name] = saved.costs | {"objects": len(saved.store.sizes)}
+    found[name]["parts"] = sum(len(data) for key, data in saved.store.objects.items() if "/rank-" in key)
+    for ranks in 256, 192:
+        found[name][ranks] = list(restoring.restore(saved, job._replace(ranks=ranks), memory=False).values())
+print(json.dumps(found))
+"""
+
+
+@pytest.fixture(scope="module")
+def simulated():
+    """256 ranks save the embeddings and four layers of a 70B-parameter transformer, with AdamW."""
+    command = [sys.executable, "-c", SIMULATION]
+    return json.loads(subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True).stdout)
+
+
+def test_a_large_job_reads_what_its_ranks_share_once_and_a_rank_only_what_it_needs(simulated):
+    for job, shards in (simulated["FSDP2"], 1), (simulated["HSDP"], 64):
+        leader, follower = job["leader"], job["follower"]
+        assert job["rank"]["tensors"] == 4 * (4 * 9 + 3)
+        assert job["parts"] < 256 * 6000, "a part has no table, value or RNG stream in it"
+        assert leader["read"] < job["parts"] + 30_000 + 2000 * shards, "one table, and each shard's fingerprints"
+        assert leader["requests"] < 2 * 256 + shards
+        assert leader["listed"] < 2 * 340 * job["objects"]
+        assert follower["read"] < 500 and follower["listed"] < 30_000 and follower["requests"] < 100
+
+        for rank in job["256"][1:]:
+            assert rank["requests"] == 2, "its part and its RNG streams"
+            assert rank["posted"] < 4000, "no other rank wants those streams"
+            assert rank["received"] < 25_000 + 100 * 256, "what the ranks share, and a few words from each"
+            assert rank["needed"] <= rank["chunk_bytes"] < 1.01 * rank["needed"]
+        for rank in job["192"][1:]:
+            assert rank["requests"] <= 4 and rank["received"] < 35_000 + 100 * 256
+            assert rank["needed"] <= rank["chunk_bytes"] < 2.25 * rank["needed"], "three old shards at most"
 
 
 class Clock:
@@ -94,39 +137,14 @@ def save_on_all_nodes(monkeypatch, ranks, *, dead_node=None, timeout=2 * SPREAD)
     return repository, clock.run([lambda n=n: node(n) for n in range(nodes) if n != dead_node])
 
 
-def restore_on_all_ranks(repository, ranks):
-    snapshot = repository.resolve(Ref("run"))
-    # In a job, each part is read by one rank and passed to the others, so one catalog stands for all.
-    catalog = Catalog(repository, snapshot)
-    for rank in range(ranks):
-        reading = Reading(catalog)
-        row = reading.add_array(catalog.source_in("rows", rank), Box((rank, 0), (1, 2)))
-        reading.run()
-        assert row.tolist() == [[5, rank]]
-
-
-def test_requests_and_metadata_reads_grow_with_the_ranks_and_not_their_square(monkeypatch):
-    totals, restored = {}, {}
+def test_the_requests_of_all_nodes_for_a_commit_grow_with_the_ranks_and_not_their_square(monkeypatch):
+    totals = {}
     for ranks in (128, 1024):
         repository, commits = save_on_all_nodes(monkeypatch, ranks)
-        store = repository.store
-        assert all(commit == repository.commit("run", commits[0].id) for commit in commits[:: len(commits) // 4])
-        store.requests["GET"] -= 4
-        parts = sum(len(data) for key, data in store.objects.items() if key.count("/") == 3)
-        commit = len(store.objects[f"run/{commits[0].id}/zarr.json"])
-        print(f"\n{ranks} ranks: parts {parts} B, commit {commit} B; committing {store.requests}, {store.bytes_read} B")
-        assert store.requests["PUT"] == 1
-        assert store.bytes_read < 1.5 * parts + (len(commits) + 4) * commit
-        totals[ranks] = store.requests.total()
-
-        store.requests, store.bytes_read = Counter(), 0
-        restore_on_all_ranks(repository, ranks)
-        print(f"{ranks} ranks: restoring {store.requests}, {store.bytes_read} B of metadata")
-        assert store.requests == {"GET": 1 + 2 * ranks, "LIST": 4}
-        assert store.bytes_read == parts + commit
-        restored[ranks] = store.bytes_read
+        assert repository.store.requests["PUT"] == 2, "the index and the commit"
+        totals[ranks] = repository.store.requests.total()
+        assert commits == [repository.commit("run", commits[0].id)] * (ranks // RANKS_PER_NODE)
     assert totals[1024] <= 8 * totals[128]
-    assert restored[1024] <= 8.1 * restored[128]
     assert totals[1024] / SPREAD < 1000, "well within what S3 allows one prefix"
 
 
