@@ -50,12 +50,13 @@ class S3Store(Store):
 
     def prepare(self) -> None:
         # Only doing these things shows that they are allowed, and asks for no right beyond the prefix.
-        probe = f".probe-{secrets.token_hex(8)}"
+        folder = f".probe-{secrets.token_hex(8)}"
+        probe = f"{folder}/probe"
         self._run("list", "", lambda client, _: self._page(client, Prefix=self._prefix, MaxKeys=1))
         self._put(probe, b"probe", "write to", "")
         try:
             # With KMS, reading takes a right of its own, which would otherwise be missed only at the restore.
-            page = self._run("list", "", lambda client, _: self._page(client, Prefix=self._prefix + probe))
+            page = self._run("list", "", lambda client, _: self._page(client, Prefix=self._folder(folder)))
             if self.read(probe, 6) != b"probe" or not page.get("Contents"):
                 raise StoreError(f"cannot use {printable(self.url)}: the server does not show what was just written")
         finally:
@@ -128,12 +129,14 @@ class S3Store(Store):
 
     def some_children(self, folder: str, *, prefix: str = "", after: str = "") -> list[str]:
         names: set[str] = set()
-        start = {"StartAfter": self._folder(folder) + after} if after else {}
-        for page in self._list(folder, Prefix=self._folder(folder) + prefix, Delimiter="/", **start):
+        narrower = {"Prefix": self._folder(folder) + prefix}
+        narrower |= {"StartAfter": self._folder(folder) + after} if after else {}
+        # A directory bucket (S3 Express) lists only whole folders.
+        for page in self._list(folder, Delimiter="/", **({} if self._bucket.endswith("--x-s3") else narrower)):
             keys = [entry["Key"] for entry in page.get("Contents", ())]
             keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
             names.update(key.removeprefix(self._folder(folder)).removesuffix("/") for key in keys)
-        return sorted(name for name in names if name > after)
+        return sorted(name for name in names if name > after and name.startswith(prefix))
 
     def walk(self, folder: str) -> dict[str, int]:
         return {

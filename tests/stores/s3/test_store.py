@@ -114,3 +114,15 @@ def test_an_access_point_stands_where_a_bucket_does(arn, host, monkeypatch):
     monkeypatch.setattr(AIOHTTPSession, "send", answer)
     assert open_store(f"s3://{arn}/team/store/").write("run/a", b"x") == "stamp"
     assert sent == [("PUT", f"https://{host}.localhost:9/team/store/run/a")]
+
+
+def test_a_directory_bucket_is_asked_only_for_whole_folders(monkeypatch):
+    asked = []
+
+    async def page(store, client, **options):
+        asked.append(options)
+        return {"IsTruncated": False, "Contents": [{"Key": f"runs/run/{name}"} for name in ("b1", "a2", "a1")]}
+
+    monkeypatch.setattr(S3Store, "_page", page)
+    assert open_store("s3://fast--usw2-az1--x-s3/runs").some_children("run", prefix="a", after="a1") == ["a2"]
+    assert asked == [{"Prefix": "runs/run/", "Delimiter": "/"}]
