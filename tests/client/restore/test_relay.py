@@ -229,7 +229,7 @@ def without_daemons(rank, store):
     patient()
     socket.gethostname = lambda: f"node-{rank}"
     listener = socket.create_server(("127.0.0.1", 0))  # torch's own would listen on every interface
-    server = dist.TCPStore(*listener.getsockname(), is_master=True, master_listen_fd=listener.detach())
+    server = dist.TCPStore(*listener.getsockname(), is_master=True, master_listen_fd=listener.detach(), use_libuv=False)
     dist.broadcast_object_list(port := [server.port])
     client = dist.TCPStore("127.0.0.1", port[0])
     _torch.rendezvous_store = lambda: client
