@@ -104,7 +104,7 @@ class Part(Struct):
     """Sets of ranks, in the order of their mesh, whose pieces together make one copy of a tensor."""
     fingerprints: Raw = Raw(b'""')
     """Eight bytes for each tensor of the rows that have replicas."""
-    shared: dict[Digest, Count] = {}
+    shared: dict[Digest, Annotated[int, Meta(ge=1, le=limits.DOCUMENT_BYTES)]] = {}
     """The size of each shared document that the part refers to."""
     nan: list[str] = []
     watched_nan: list[str] = []

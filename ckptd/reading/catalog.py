@@ -124,7 +124,10 @@ class Catalog:
         parts, documents = [self.parts[rank] for rank in ranks], self.parts.documents
         if lacking := [part.rank for part in parts if name not in part.items]:
             raise DamageError(f"{documents.where(lacking[0])} lacks an item {name!r:.200} that the index gives it")
-        documents.read_shared(reference_in(part.items[name].value) for part in parts)
+        shared = [each for part in parts if (each := reference_in(part.items[name].value))]
+        if len(set(shared)) < len(shared):  # or one document could be parsed once for every rank
+            raise DamageError(f"the index of {self.snapshot} gives equal values of {name!r:.200} as different ones")
+        documents.read_shared(shared)
         trees = [parse(documents.field(p, p.items[name].value), object, documents.where(p.rank)) for p in parts]
         return Held(name, list(zip(trees, sets, strict=True)), self.items[name].replicated)
 

@@ -88,6 +88,8 @@ class Reading:
 
     def add_array(self, source: Source, box: Box | None = None) -> Elements:
         """Ask for a box as a new array, which is filled by `run`."""
+        if not box and not self._catalog.is_one_piece(source):  # or metadata could ask for more than is stored
+            self._catalog.locate(source, Box.whole(source.tensor.shape))
         array = np.empty(box.shape if box else source.tensor.shape, DTYPES[source.tensor.dtype].zarr)
         self.add(source, box, array.__setitem__, array.ctypes.data)
         return array

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from ckptd.errors import CkptdError, DamageError, NotFoundError, StoreError, UsageError, some
-from ckptd.format import keys
-from ckptd.format.metadata import seal, store_metrics
+from ckptd.format import keys, limits
+from ckptd.format.metadata import seal, store_metrics, unseal
 from ckptd.repository import Repository, removal
 from ckptd.repository.inventory import Sizes, loss, objects_of
 from ckptd.repository.parts import Parts
@@ -170,7 +170,7 @@ class RunCopy:
         )
         if loss(target, run, id, expected):
             raise interfered
-        key, document = keys.commit_key(run, id), seal(msgspec.structs.replace(source.commit, id=id), group=True)
+        key, document = keys.commit_key(run, id), self._renamed(source, id)
         if not copied.existed:
             self._spare_jobs(id)
             if (launch := keys.launch_of(id)) not in target.launches(run):
@@ -186,6 +186,15 @@ class RunCopy:
                 raise interfered
         if source.tags or (source.reported and copied.existed):
             self._annotate(copied, target.resolve(keys.Ref(run, id)))
+
+    def _renamed(self, source: Snapshot, id: str) -> bytes:
+        """A commit with another id, and otherwise as it is stored: a later release may have added fields."""
+        key = keys.commit_key(source.run, source.id)
+        if (stored := self._source.store.read(key, limits.COMMIT_BYTES)) is None:
+            raise self._source.damage(source, key, "is missing")
+        return seal(
+            unseal(stored, dict[str, msgspec.Raw], self._source.where(key), group=True) | {"id": id}, group=True
+        )
 
     def _annotate(self, copied: Copied, copy: Snapshot) -> None:
         late = store_metrics(copied.source.reported)
