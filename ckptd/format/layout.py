@@ -200,13 +200,14 @@ class Layout:
             return ranks
         return [ranks[position] for position in self.structure.rows[tensor.row].holders(name, wanted)]
 
-    def replicas(self, name: str, wanted: Box, count: int | None = None) -> Sequence[int]:
-        """The first few ranks of each set that held some of a box: by default, all that store shares of its row."""
+    def replicas(self, name: str, wanted: Box, *, own: bool = False) -> Sequence[int]:
+        """Of the ranks that held some of a box, those that store shares of its row, or those of this `own` replica."""
         tensor, ranks = self.tensors[name], ranks_in(self.groups[self.tensors[name].group])
         if tensor.row is None:
             return ranks
         row = self.structure.rows[tensor.row]
-        offsets = row.mesh.replicas[: count or row.shares or 1]
+        position = self.shares[tensor.row].position
+        offsets = [position - row.mesh.first_replica(position)] if own else row.mesh.replicas[: row.shares or 1]
         return [ranks[first + offset] for first in row.mesh.holding(tensor.shape, wanted) for offset in offsets]
 
     def _listed(self, tensor: Tensor, pieces: Sequence[Piece]) -> list[Stored]:

@@ -230,9 +230,9 @@ class Catalog:
         layout = self.layout(rank)
         if name in self._drifted:
             yield [(rank, layout.own(name))]
-            # The first replica of each shard, so that all readers get one coherent copy.
-            first = self._alike(source, layout.replicas(name, box, 1))
-            yield [(each.rank, each.own(name)) for each in first if _is_first_replica(each, name)]
+            # The same replica of each shard, so that the copy is coherent whichever boxes are asked for.
+            others = self._alike(source, layout.replicas(name, box, own=True))
+            yield [(each.rank, each.own(name)) for each in _same_replica(layout, others, name)]
         yield [(rank, layout.pieces(name))]
         if not self.parts.have(holders := layout.holders(name, box)):
             self.parts.load(layout.replicas(name, box))  # at once, since the rest of the row will want the others
@@ -260,9 +260,15 @@ def names_in(node: Node) -> dict[str, Node] | None:
     return inner if type(inner) is dict else None
 
 
-def _is_first_replica(layout: Layout, name: str) -> bool:
-    """Version 1 has no rule to say so beforehand."""
-    return layout.tensors[name].row is not None or layout.structure.table.sampled.get(name) == str(layout.rank)
+def _same_replica(layout: Layout, others: list[Layout], name: str) -> list[Layout]:
+    """Version 1 has no rule to say so beforehand. Its ranks are given in order, and replicas have one label."""
+    if layout.tensors[name].row is not None:
+        return others
+    labelled: dict[str | None, list[Layout]] = {}
+    for each in others:
+        labelled.setdefault(each.structure.table.sampled.get(name), []).append(each)
+    index = labelled[layout.structure.table.sampled.get(name)].index(layout)
+    return [replicas[index] for replicas in labelled.values() if index < len(replicas)]
 
 
 def _distinct(versions: list[tuple[Node, frozenset[int]]]) -> list[tuple[Node, frozenset[int]]]:
