@@ -1,17 +1,19 @@
 """Plans and schedules for states of any size, checked without the memory that they would take."""
 
 import itertools
+import json
 import random
 
 import pytest
 import torch
 
+from ckptd.format.meshes import Mesh, as_runs
 from ckptd.format.shard import HEADER, SHARD
 from ckptd_client import Client, load
 from ckptd_client.save.plan import Plan
 from ckptd_client.save.schedule import Schedule
 from ckptd_client.save.walk.collector import Leaf
-from ckptd_client.state.placement import replicated_over
+from ckptd_client.state.placement import Placement, replicated_over
 from support.daemons import stop_daemons
 
 
@@ -53,6 +55,16 @@ def test_the_jobs_of_all_ranks_copy_every_byte_once_and_stay_inside_their_slots(
                 sources[move.leaf].append((move.source, move.source + move.nbytes))
     for leaf, ranges in zip(leaves, sources, strict=True):
         assert_end_to_end(ranges, 0, leaf.shape.numel() * leaf.dtype.itemsize)
+
+
+@pytest.mark.parametrize(("splits", "order"), [((), "abcd"), (((0, 0),), "bdac"), (((0, 1),), "cdab")])
+def test_the_tensors_of_a_row_that_are_cut_at_the_same_places_lie_together(splits, order):
+    """Or a restore on another mesh would read all the chunks of every part that it needs a little of."""
+    mesh, shapes = Mesh((4,), splits), {"d": (8, 4), "c": (16, 4), "b": (8, 12), "a": (16, 12)}
+    placed = {name: Placement(as_runs(range(4)), mesh, mesh.box(shape, 0)) for name, shape in shapes.items()}
+    leaves = [Leaf(f"m/{n}", torch.float32, torch.Size(shapes[n]), 1, torch.device("cpu"), placed[n]) for n in shapes]
+    table = json.loads(Plan(leaves, [None] * 4, 0, SHARD, (), compress=False).table)
+    assert list(table["tensors"]) == [f"m/{name}" for name in order]
 
 
 def test_a_state_of_full_size_shards_comes_back(store):
