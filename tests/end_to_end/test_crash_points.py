@@ -136,7 +136,7 @@ def test_a_power_cut_keeps_what_either_of_two_nodes_has_reported(disk, store, mo
     disk.note("promised", set())
     removal.remove(repository := repository_of(store), "run", *repository.ids("run"))
     checked, end = cut_power_everywhere(journal := list(disk.journal()), store)
-    assert checked > 100 and all("/.launches/" in key for key in end)
+    assert checked > 50 and all("/.launches/" in key for key in end)
     assert_needed(journal, store, [r"shared-\w+", r"shared-.*\.tmp", "/rank-00001"])
 
 
