@@ -14,7 +14,7 @@ from ckptd.repository import Repository
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Store, open_store
 
-_START = b'{"ckptd":'
+START = b'{"ckptd":'
 _LARGEST = 1 << 20
 
 
@@ -60,7 +60,7 @@ class Checkpoint:
         path = os.path.join(self.path, self.inside) if self.inside else self.path
         # Stores follow no links, and Lightning's `last.ckpt` may be one.
         store, name = _file(path if "://" in path else os.path.realpath(path))
-        if store.read(name, len(_START)) != _START:
+        if store.read(name, len(START)) != START:
             return None
         try:
             pointer: Pointer = parse(store.read(name, _LARGEST) or b"", Pointer, printable(f"{store.url}/{name}"))

@@ -10,21 +10,23 @@ from typing import Any, TypeVar
 
 import lightning
 import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 
-from ckptd.errors import UnsupportedError, UsageError, printable, some
+from ckptd.errors import StoreError, UnsupportedError, UsageError, printable, some
 from ckptd.format import keys
 from ckptd.repository import Repository
 from ckptd.stores import Location, open_store, store_url
+from ckptd.stores.urls import protocol_of
 from ckptd_client.convert import lightning_items
 from ckptd_client.convert.lightning_items import OWN
 from ckptd_client.integrations.common.checkpoints import Checkpoints
 from ckptd_client.integrations.common.hooks import require, wrapped
-from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
+from ckptd_client.integrations.common.pointers import START, Checkpoint, Pointer
 from ckptd_client.integrations.lightning import accumulation, identity, position, requeue
 from ckptd_client.integrations.lightning.accumulation import Accumulation
 from ckptd_client.integrations.lightning.first_load import FirstLoad
@@ -237,12 +239,18 @@ def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], /, *, store
 
 
 def _pointer(path: str) -> Pointer | None:
-    """Pointers lie where stores can. Lightning can read ordinary files from other places too."""
+    """Pointers lie where stores can. Lightning can read ordinary files from other places, and in other ways."""
     try:
         store_url(path)
+        return Checkpoint(path).read()
     except UsageError:
         return None
-    return Checkpoint(path).read()
+    except StoreError:
+        if protocol_of(path) not in ("", "file", "s3"):
+            with contextlib.suppress(Exception), get_filesystem(path).open(path, "rb") as file:
+                if file.read(len(START)) != START:
+                    return None
+        raise
 
 
 def _load(path: str, pointer: Pointer, store: Location, *, weights_alone: bool) -> dict[str, Any]:

@@ -103,6 +103,28 @@ def test_an_ordinary_file_is_replaced_only_by_a_commit(s3_url, s3_proxy, runtime
     assert json.loads(Path("files/last.ckpt").read_text())["step"] == steps(s3_url)[-1] >= 12
 
 
+def load_from_urls(root):
+    import fsspec
+
+    from ckptd_client.integrations.lightning import CkptdIO
+    from support.lightning_jobs import CkptdCallback
+    from support.protocols import Folder
+
+    fsspec.register_implementation("folder", Folder)
+    fsspec.config.conf["folder"] = {"password": "open-sesame", "credential": object()}  # which no store takes
+    plugin = CkptdIO(CkptdCallback("run"))
+    for url in ("memory://files/plain.ckpt", f"folder://{root}/plain.ckpt"):
+        plugin.save_checkpoint({"epoch": 3}, url)
+        assert plugin.load_checkpoint(url) == {"epoch": 3}
+    (root / "pointer.ckpt").write_text('{"ckptd":1}')
+    with pytest.raises(ckptd.StoreError, match="setting 'credential'"):
+        plugin.load_checkpoint(f"folder://{root}/pointer.ckpt")
+
+
+def test_an_ordinary_file_loads_from_wherever_lightning_can_read(tmp_path):
+    call(load_from_urls, None, tmp_path)
+
+
 def around_fit(store):
     from lightning.pytorch.plugins.io import AsyncCheckpointIO
     from lightning.pytorch.strategies import ModelParallelStrategy
