@@ -96,7 +96,7 @@ $(UV):
 	$(BIN)/python -m venv --without-pip $(@D)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	    > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check adlfs gcsfs gcp-storage-emulator
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check adlfs gcsfs gcp-storage-emulator pyarrow
 	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(@D) azurite
 	touch $@
 

@@ -10,13 +10,13 @@ _PASSWORD = re.compile(r"(?!arn:|\[)[^/:]*:(?![0-9]+/).*@")
 # pathlib turns "s3://bucket" into "s3:/bucket", which would quietly become a local folder.
 _MANGLED = re.compile(r"s3:|(s3a|gs|gcs|az|abfss?|hdfs|sftp|ssh|smb|https?):/")
 
-_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
+_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "arrow_hdfs": "hdfs"}
 _UNSOUND = {
     "http https data gist git github dvc reference wandb": "is read-only",
     "memory dask pyscript": "keeps its files in a process's memory",
     "zip tar libarchive": "is an archive, which only one process can write",
     "blockcache cached filecache simplecache": "is a cache, which hides what other nodes write",
-    "asyncwrapper dir generic": "only wraps another file system; name that one",
+    "async_wrapper asyncwrapper dir generic": "only wraps another file system; name that one",
     "local asynclocal": "does not sync what it writes; give the directory's path",
     "ftp": "reports a refusal as a missing file",
     "hf": "keeps what is deleted, in a history that gains a commit for each object",

@@ -14,7 +14,7 @@ from support.jobs import PATIENCE
 DATA = random.Random(0).randbytes((1 << 20) + 4096)
 
 
-@pytest.fixture(params=["directory", "s3", "s3fs", *GENERIC])
+@pytest.fixture(params=["directory", "s3", "s3fs", *GENERIC, pytest.param("hdfs", marks=pytest.mark.clouds)])
 def storage(request, tmp_path):
     if request.param == "directory":
         return Directory(tmp_path / "new" / "store")

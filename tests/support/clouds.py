@@ -1,6 +1,6 @@
 """Empty stores that are reached through fsspec, each with the view that `Bucket` gives of S3, behind ckptd's back.
 
-`folder` needs nothing more. `azure` and `google` need the emulators that `make test-clouds` installs.
+`folder` needs nothing more. `azure`, `google` and `hdfs` need what `make test-clouds` installs.
 """
 
 import base64
@@ -56,6 +56,14 @@ def folder(tmp_path, monkeypatch):
     register_protocols()
     monkeypatch.setenv("FSSPEC_FOLDER_PASSWORD", "open-sesame")
     return Directory(tmp_path / "new" / "store", "folder://")
+
+
+@pytest.fixture
+def hdfs(tmp_path, monkeypatch):
+    """fsspec's file system for HDFS, over Arrow's for the disk."""
+    arrow = pytest.importorskip("pyarrow.fs")
+    monkeypatch.setattr(arrow, "HadoopFileSystem", lambda **_: arrow.LocalFileSystem())
+    return Directory(tmp_path / "new" / "store", "hdfs://")
 
 
 @pytest.fixture

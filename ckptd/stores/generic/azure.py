@@ -1,6 +1,7 @@
 """adlfs, without the habits that would lose a snapshot."""
 
 import asyncio
+import contextlib
 from typing import Any
 
 from adlfs import AzureBlobFileSystem
@@ -35,6 +36,12 @@ class FileSystem(AzureBlobFileSystem):  # type: ignore[misc]
             raise FileNotFoundError(container) from error
         entries = zip(blobs, await self._details(blobs), strict=True)
         return [entry | {"type": "directory"} if blob.name.endswith("/") else entry for blob, entry in entries]
+
+    async def _rm_file(self, path: str, **_: object) -> None:
+        """Older releases have none."""
+        async with self.service_client.get_blob_client(*path.split("/", 1)) as blob:
+            with contextlib.suppress(ResourceNotFoundError):
+                await blob.delete_blob()
 
     async def _cp_file(self, path1: str, path2: str, **_: object) -> None:
         """adlfs only starts a copy, which may yet fail."""

@@ -17,7 +17,11 @@ from ckptd.errors import StoreError, UsageError, printable
 from ckptd.stores import settings, urls
 from ckptd.stores.loop import loop_of, never_finalize
 
-_MENDED = {"az": ("ckptd.stores.generic.azure", "adlfs"), "gs": ("ckptd.stores.generic.google", "gcsfs")}
+_MENDED = {
+    "az": ("ckptd.stores.generic.azure", "adlfs"),
+    "gs": ("ckptd.stores.generic.google", "gcsfs"),
+    "hdfs": ("ckptd.stores.generic.hadoop", "pyarrow"),
+}
 _SECRET_NAME = re.compile("key|secret|token|password|credential|connection_string", re.IGNORECASE)
 _SECRET_FIELD = re.compile(r"\b(sig|signature|accountkey|token|access_token|delegation)=[^\s&;'\"]+", re.IGNORECASE)
 

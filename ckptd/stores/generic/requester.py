@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import random
 import time
 from typing import Any
@@ -27,9 +28,9 @@ def is_refusal(error: StoreError) -> bool:
 
 
 class Requester:
-    def __init__(self, url: str, timeout: float, *, is_bucket: bool) -> None:
+    def __init__(self, url: str, timeout: float, *, is_bucket: bool, is_flat: bool) -> None:
         self.connections = Connections(url)
-        self._url, self._timeout, self._is_bucket = url, timeout, is_bucket
+        self._url, self._timeout, self._is_bucket, self._is_flat = url, timeout, is_bucket, is_flat
         self._answered = False
 
     def path(self, key: str) -> str:
@@ -46,18 +47,22 @@ class Requester:
         *args: object,
         absent: Any = _RAISE,
         patience: float = math.inf,
+        pieces: int = 1,
         **options: object,
     ) -> Any:
-        """Call `method` with the path of `key`, and again while it fails in a way that may pass."""
+        """Call `method` with the path of `key`, and again while it fails in a way that may pass.
+
+        Progress within a request cannot be seen, so one that carries several `pieces` has the time for each.
+        """
         doing, patience = f"{verb} {self.where(key)}", min(patience, self._timeout)
         deadline, pause = time.monotonic() + patience, 0.1
         while True:
-            left = max(deadline - time.monotonic(), patience / 10)
+            left = max(deadline - time.monotonic(), patience / 10) + (pieces - 1) * patience
             result, error = self._try(left, method, self.path(key), *args, **options)
             if error is None:
                 self._answered = True
                 return result
-            if isinstance(error, FileNotFoundError | NotADirectoryError):
+            if self._is_absence(error):
                 self._check_bucket()
                 if absent is not _RAISE:
                     return absent
@@ -80,12 +85,20 @@ class Requester:
         except Exception as error:
             return None, error
 
+    def _is_absence(self, error: Exception | None) -> bool:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            return False
+        # No object there has an absolute path. A file of credentials, which is read again for each token, does.
+        return not (self._is_flat and os.path.isabs(error.filename or ""))
+
     def _check_bucket(self) -> None:
         """Libraries report a missing bucket as a missing object. A refusal is no news: rights may end at a prefix."""
         if self._is_bucket and not self._answered:
             bucket = self.connections.root.partition("/")[0]
-            _, error = self._try(self._timeout, "ls", bucket)
-            if isinstance(error, FileNotFoundError):
+            # The top of a bucket may hold millions of objects.
+            look = ("find", self.path(".probe")) if self._is_flat else ("ls", bucket)
+            _, error = self._try(self._timeout, *look)
+            if self._is_absence(error):
                 raise StoreError(
                     f"cannot use {self.where('')}: {bucket!r} does not exist; create it, or check its name"
                 )

@@ -6,6 +6,7 @@ hangs can be left behind.
 """
 
 import contextlib
+import math
 import posixpath
 import secrets
 from collections.abc import Collection, Iterator
@@ -22,6 +23,7 @@ _FLAT = {"az", "gs"}
 """Their `find` is known to be one listing that hides no error."""
 _BUCKETS = _FLAT | {"lakefs", "oci", "oss", "tos"}
 """An upload appears whole, and a folder is only the keys in it. Elsewhere, `publish` takes a draft and a rename."""
+_LISTINGS = 20
 _VERSIONS = ("etag", "ETag", "generation", "mtime")
 
 
@@ -33,8 +35,8 @@ class GenericStore(Store):
 
     def __init__(self, url: str, timeout: float) -> None:
         self.url, self._protocol = url, protocol_of(url)
-        self.is_bucket = self._protocol in _BUCKETS
-        self._requester = requester = Requester(url, timeout, is_bucket=self.is_bucket)
+        self.is_bucket, self._is_flat = self._protocol in _BUCKETS, self._protocol in _FLAT
+        self._requester = requester = Requester(url, timeout, is_bucket=self.is_bucket, is_flat=self._is_flat)
         self._call, self._path, self._where = requester.call, requester.path, requester.where
 
     def prepare(self) -> None:
@@ -113,7 +115,7 @@ class GenericStore(Store):
         return sorted({posixpath.basename(key) for key, _ in self._list(folder)})
 
     def walk(self, folder: str) -> dict[str, int]:
-        flat, sizes = self._protocol in _FLAT, {}
+        flat, sizes = self._is_flat, {}
         for key, size in self._list(folder, "find" if flat else "ls"):
             if size is not None:
                 sizes[key] = size
@@ -153,7 +155,7 @@ class GenericStore(Store):
 
     def _put(self, key: str, data: bytes) -> None:
         self._make_folder(key)
-        self._call("write", key, "pipe_file", data)
+        self._call("write", key, "pipe_file", data, pieces=math.ceil(len(data) / self.read_size) or 1)
 
     def _make_folder(self, key: str) -> None:
         if not self.is_bucket and (folder := posixpath.dirname(key)):
@@ -173,15 +175,24 @@ class GenericStore(Store):
 
     def _list(self, folder: str, method: str = "ls") -> Iterator[tuple[str, int | None]]:
         """The key of each entry, with its size, or None for a folder."""
-        found, path = self._call("list", folder, method, detail=True, absent=[]), self._path(folder).strip("/")
+        found, path = self._listing(folder, method), self._path(folder).strip("/")
         for entry in found.values() if isinstance(found, dict) else found:
-            # The folder itself is listed if it has a marker, or is an object.
-            if (name := entry["name"].strip("/")) == path:
-                continue
-            if not name.startswith(f"{path}/".lstrip("/")):
+            if not (name := entry["name"].strip("/")).startswith(path):
                 raise StoreError(f"cannot list {self._where(folder)}: the listing has {name!r}, which is not in it")
+            # The folder is listed itself if it has a marker or is an object. Older gcsfs adds names that begin alike.
+            if name == path or (path and name[len(path)] != "/"):
+                continue
             is_folder = entry["type"] == "directory" or entry["name"].endswith("/")
             yield name.removeprefix(self._path("").strip("/")).lstrip("/"), None if is_folder else entry["size"]
+
+    def _listing(self, folder: str, method: str) -> Any:
+        """Some file systems look at each name in turn, and report the folder as missing if one has just gone."""
+        for _ in range(_LISTINGS):
+            if (found := self._call("list", folder, method, detail=True, absent=None)) is not None:
+                return found
+            if self.is_bucket or self._call("look at", folder, "info", absent={}).get("type") != "directory":
+                return []
+        raise StoreError(f"cannot list {self._where(folder)}: it exists, but is reported as missing")
 
 
 def _stamp(info: dict[str, Any]) -> str:

@@ -113,12 +113,27 @@ def test_markers_hide_nothing_and_a_missing_bucket_is_not_empty(request, kind):
         storage.put(key, data)
     assert (store.children("run"), store.children("run/sub"), store.children("notes")) == (["sub"], ["a"], [])
     assert store.walk("") == {"run/sub/a": 1, "notes": 2}
+    assert store.walk("ru") == store.walk("run/s") == {}
     store.drop_empty("notes")
     assert storage.get("notes") == b"22"
 
     for look in (lambda s: s.children("run"), lambda s: s.walk("run"), lambda s: s.read("a", 1), lambda s: s.prepare()):
         with pytest.raises(StoreError, match="'no-such-bucket' does not exist"):
             look(GenericStore(storage.url.replace(storage.name, "no-such-bucket"), PATIENCE))
+
+
+def test_a_bucket_is_looked_for_within_the_prefix_and_lost_credentials_are_no_absence(s3fs, monkeypatch):
+    store, paths = GenericStore(s3fs.url, PATIENCE), []
+    files = store._requester.connections
+    real = files.call
+    monkeypatch.setattr(files, "call", lambda *args, **options: paths.append(args[2]) or real(*args, **options))
+    assert store.read("a", 1) is None
+    assert len(paths) == 2 and all(path.startswith(f"{files.root}/") for path in paths)
+
+    monkeypatch.setattr(files, "call", lambda *_, **__: Path("/no/such/token").read_text())
+    for look in (partial(store.read, "a", 1), partial(store.children, "run"), partial(store.walk, "run")):
+        with pytest.raises(StoreError, match="/no/such/token"):
+            look()
 
 
 def test_a_request_that_stalls_ends_and_the_store_works_afterwards(s3fs, s3_proxy, monkeypatch):
@@ -184,6 +199,29 @@ def test_a_broken_connection_is_made_again_and_a_refusal_is_never_absence(prepar
         failing(monkeypatch, method, PermissionError("denied"))
         with pytest.raises(StoreError, match="denied"):
             look()
+
+
+def test_a_name_that_goes_during_a_listing_does_not_empty_it(prepared, monkeypatch):
+    prepared.publish("run/a", b"1")
+    failing(monkeypatch, "ls", FileNotFoundError("run/gone"))
+    assert prepared.children("run") == ["a"]
+    failing(monkeypatch, "ls", *[FileNotFoundError("run/gone")] * 100)
+    with pytest.raises(StoreError, match="exists, but is reported as missing"):
+        prepared.walk("run")
+
+
+def test_a_large_write_has_the_time_for_each_of_its_pieces(prepared, monkeypatch):
+    files, allowed = prepared._requester.connections, {}
+    real, prepared.read_size = files.call, 4
+
+    def call(method, timeout, *args, **options):
+        allowed[method] = timeout
+        return real(method, timeout, *args, **options)
+
+    monkeypatch.setattr(files, "call", call)
+    for size, pieces in [(0, 1), (4, 1), (13, 4)]:
+        prepared.write(f"run/{size}", bytes(size))
+        assert (pieces - 1) * 60 < allowed["pipe_file"] < pieces * 60 + 1
 
 
 def test_short_transfers_and_wrong_ranges_are_failures_of_the_store(prepared, folder, monkeypatch):
