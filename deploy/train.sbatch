@@ -11,7 +11,7 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-: "${CKPTD_STORE:?set it to a folder that every node shares, or to an s3:// prefix}"
+: "${CKPTD_STORE:?set it to a folder that every node shares, or to a URL like s3://bucket/prefix}"
 : "${1:?name the training script}"
 # Each wait is longer than the one inside it: 300 s of warning, 240 s for torchrun's workers, 60 s for a drain.
 export CKPTD_STORE CKPTD_DRAIN=60s

@@ -187,7 +187,7 @@ def test_a_failed_slow_or_killed_node_is_named_and_nothing_partial_is_committed(
 
 def with_unshared_stores(rank, stores):
     dist.barrier()
-    with pytest.raises(StoreError, match=r"is not the one that rank 0 opened.* shared file system, or an s3:// prefix"):
+    with pytest.raises(StoreError, match=r"is not the one that rank 0 opened.* shared file system, or a URL like"):
         Client("run", store=stores[rank], timeout=SHORT)
 
 

@@ -64,7 +64,7 @@ class Link:
             if time.monotonic() > deadline:
                 raise StoreError(
                     f"the store {self.attachment.store} on this node is not the one that rank 0 opened. "
-                    "Give every node the same store: a folder on a shared file system, or an s3:// prefix"
+                    "Give every node the same store: a folder on a shared file system, or a URL like s3://bucket/prefix"
                 )
             time.sleep(0.2)
         self.launch = str(response.launch)
