@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import socket
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -16,11 +17,11 @@ from benchmarks.simulation.meter import apart, forked, metered
 from benchmarks.simulation.saving import RUN, Saved
 from benchmarks.simulation.state import OWN, Job, position
 from ckptd.format.keys import Ref
-from ckptd.reading.reader import Reading
 from ckptd.repository import Repository
 from ckptd_client.job.ranks import Ranks
 from ckptd_client.job.rendezvous import Rendezvous
 from ckptd_client.restore.match.findings import Options
+from ckptd_client.restore.relay import Relay
 from ckptd_client.restore.restoration import Restoration
 from ckptd_client.runtime import _torch
 
@@ -91,14 +92,15 @@ def _restore(saved: Saved, job: Job, rank: int, say: Callable[[bytes], bytes], *
         cost["rounds"] += 1
         return msgspec.msgpack.decode(answer)
 
-    def count_chunks(reading: Reading, *_: object, **__: object) -> None:
-        spans = reading.spans(saved.store.read_size)
+    def count_chunks(relay: Relay, _: object) -> None:
+        spans = relay._reading.spans(saved.store.read_size)
         cost.update(chunk_requests=len(spans), chunk_bytes=sum(span.nbytes for span, _ in spans))
 
     with (
         mock.patch.object(_torch, "rendezvous_store", lambda: _Posted(saved, job, rank)),
         mock.patch.multiple(Rendezvous, open=lambda _: None, exchange=exchange),
-        mock.patch.object(Reading, "run", count_chunks),
+        mock.patch.object(socket, "gethostname", lambda: f"node-{rank // 8}"),
+        mock.patch.object(Relay, "run", count_chunks),
     ):
         snapshot = repository.resolve(Ref(RUN))
         if rank:  # rank 0 chooses for all

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
+from ckptd.errors import CkptdError
 from ckptd.format.shard import CHUNK, digest
 from ckptd.reading.catalog import Catalog
 from ckptd.reading.reader import Lender, Reading
@@ -23,7 +24,7 @@ from ckptd.reading.spans import Span
 from ckptd.reading.targets import Elements
 from ckptd.system.memory import Buffers, address_of, move
 from ckptd_client.job.ranks import Ranks
-from ckptd_client.restore.rings import Need, ring_of
+from ckptd_client.restore.rings import ring_of, sample_of
 
 if TYPE_CHECKING:
     from ckptd.connection.cache import DaemonCache
@@ -36,6 +37,8 @@ _LEAST = 32 << 20
 _CONNECT = 5.0
 _SILENCE = 30.0
 """Seconds to wait for a chunk, which may be waiting for the store's retries."""
+_TRIAL = 10.0
+"""Seconds after which the ring's pace is compared with the store's."""
 _WINDOW = 24
 """The chunks that a rank has in hand, each with a thread and a buffer."""
 _TALLY = np.dtype([("id", "<u8"), ("needed", "<u4"), ("held", "<u4"), ("holder", "<u4")])
@@ -53,7 +56,7 @@ class Relay:
         """By this rank's side of it: 0 sends to the next rank, and 1 receives from the one before."""
         self._failures: list[Exception] = []
         self._turns: dict[tuple[str, int], tuple[int, int]] = {}
-        """By a chunk's key and offset: its tag, and how many ranks have it before this one."""
+        """By the key and offset of a chunk yet to begin: its tag, and how many ranks have it before this one."""
         self._buffers, self._in_hand = Buffers(CHUNK), threading.local()
         if ranks.size == 1:
             return
@@ -63,15 +66,18 @@ class Relay:
             lacking[part] += 0 if self._holds(span) else span.nbytes
         # Where each rank reads only its own part, as under FSDP, they have nothing to show each other.
         of_others = sum(nbytes for part, nbytes in lacking.items() if part != catalog.rank)
-        if not any(ranks.gather(of_others >= _LEAST // 2, doing).distinct):
+        opening = ranks.gather((of_others >= _LEAST // 2, "" if ranks.rank else secrets.token_hex(8)), doing)
+        if not any(worth for worth, _ in opening.distinct):
             return
-        self._work = {_hash(each[1]): each for each in work}
-        node = _hash((socket.gethostname(), cache and cache.address))
-        need = Need.of(node, {id: span.nbytes for id, (span, _) in self._work.items()})
-        said = ranks.gather((need if lacking.total() >= _LEAST else None, ranks.rank or secrets.token_hex(8)), doing)
-        needs = {rank: Need(*each) for rank, (each, _) in enumerate(said) if each}
-        self._name, self._ring = f"ckptd/{said[0][1]}", ring_of(ranks.rank, needs)
-        self._needs = [needs[member] for member in self._ring]
+        # Equal answers travel once. Many ranks have the same node, and many the same need, but no two have both.
+        self._nodes = ranks.gather(_hash((socket.gethostname(), cache and cache.address)), doing)
+        if len(self._nodes.distinct) == 1:
+            return
+        self._work = {_hash(each[1]): each for each in work} if lacking.total() >= _LEAST else {}
+        sample = sample_of({id: span.nbytes for id, (span, _) in self._work.items()})
+        needs = ranks.gather((len(self._work), sample), doing)
+        self._ring = ring_of(ranks.rank, self._nodes, [sample for _, sample in needs])
+        self._name, self._listed = f"ckptd/{opening[0][1]}", needs[self._ring[0]][0] if self._ring else 0
 
     def run(self, buffers: Lender | None) -> None:
         """Do the reads: first those that the ring shares, and then the rest, with any that it failed to bring."""
@@ -80,7 +86,7 @@ class Relay:
             with self._guarded():
                 self._connect()
                 order = self._schedule(self._tally())
-            with self._store.batch() as self._batch:
+            with self._store.batch() as self._batch, self._on_trial(order):
                 self._reading.take(self, [self._work[id] for id in order], _WINDOW, buffers)
             if self._failures:
                 level = logging.INFO if self._rank else logging.WARNING
@@ -96,7 +102,7 @@ class Relay:
     @contextlib.contextmanager
     def holding(self, span: Span) -> Iterator[None]:
         """A chunk is passed on before it is verified, and even if the store lacks it. Each rank finds that out."""
-        tag, distance = self._turns[span.key, span.offset]
+        tag, distance = self._turns.pop((span.key, span.offset))
         sent: Callable[[], object] = int
         try:
             with self._buffers.borrow() as buffer:
@@ -134,6 +140,30 @@ class Relay:
         if not (self._cache and self._cache.read(expected, 0, [data]) and digest(data) == expected):
             span.fetch(self._batch, data)
 
+    @contextlib.contextmanager
+    def _on_trial(self, order: list[int]) -> Iterator[None]:
+        """gloo may have been given a slow network, such as that for managing a cluster whose file system is fast."""
+        if not order or self._rank != self._ring[0]:
+            yield
+            return
+        last = max((self._work[id][0] for id in reversed(order)), key=lambda span: span.nbytes)  # not yet in any cache
+        timer = threading.Timer(_TRIAL, self._race, (last, len(order), time.monotonic()))
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+
+    def _race(self, span: Span, chunks: int, began: float) -> None:
+        """Give up if even one stream from the store would end sooner, by more than giving up may take."""
+        asked = time.monotonic()
+        pace = (asked - began) / max(chunks - len(self._turns), 1)
+        with contextlib.suppress(CkptdError), self._buffers.borrow() as buffer:
+            fetched, gain = span.fetch(self._batch, buffer), pace - (time.monotonic() - asked)
+            if fetched and gain * len(self._turns) > self._silence:
+                self._fail(RuntimeError("their network is slower than the store; GLOO_SOCKET_IFNAME chooses it"))
+
     def _connect(self) -> None:
         """Both ways at once. The threads are not daemons: one that came out of gloo during the exit would abort it."""
         from ckptd_client.runtime.gloo import Pair  # not every build of torch has what it imports
@@ -163,14 +193,17 @@ class Relay:
     def _tally(self) -> Elements:
         """The first rank's list of chunks goes round twice: for each to mark it, and for each to see all the marks."""
         place, last = self._ring.index(self._rank), len(self._ring) - 1
-        tally, patience = np.zeros(self._needs[0].chunks, _TALLY), 2 * self._connecting
+        tally, patience = np.zeros(self._listed, _TALLY), 2 * self._connecting
         data = tally.view(np.uint8).data
+        # Before the list comes, since the whole ring waits for what each rank does with it.
+        needs = np.array(list(self._work), "u8")
+        has = np.array([id for id, (span, _) in self._work.items() if self._holds(span)], "u8")
         if place:
             self._pairs[1].receive(data, 0, patience)
         else:
-            tally["id"] = list(self._work)
-        held = np.isin(tally["id"], np.array([i for i, (span, _) in self._work.items() if self._holds(span)], "u8"))
-        tally["needed"] += np.isin(tally["id"], np.array(list(self._work), "u8"))
+            tally["id"] = needs
+        held = np.isin(tally["id"], has)
+        tally["needed"] += np.isin(tally["id"], needs)
         tally["held"] += held
         tally["holder"][held] = place
         self._pairs[0].send(data, int(place == last), patience)()
@@ -187,13 +220,13 @@ class Relay:
         """
         size, place = len(self._ring), self._ring.index(self._rank)
         mates = defaultdict[int, list[int]](list)
-        for index, need in enumerate(self._needs):
-            mates[need.node].append(index)
+        for index, member in enumerate(self._ring):
+            mates[self._nodes[member]].append(index)
         shares, turns = Counter[int](), []
         for tag, (id, _, held, holder) in enumerate(tally[(tally["needed"] == size) & (tally["held"] < size)].tolist()):
             if id not in self._work or holder >= size:
                 raise RuntimeError("the list of chunks came garbled")
-            able = mates[self._needs[holder].node] if held else range(size)
+            able = mates[self._nodes[self._ring[holder]]] if held else range(size)
             shares[owner := able[tag % len(able)]] += 1
             span, distance = self._work[id][0], (place - owner) % size
             self._turns[span.key, span.offset] = tag + 2, distance

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
+from ckptd.system.threads import bounded
 from ckptd_client.runtime import _torch
 
 _NEVER_SENT = range(2**31 - 16, 2**31)
@@ -58,15 +59,28 @@ class _Polled(Store):
         self._store, self._patience = store, patience
 
     def set(self, key: str, value: Any) -> None:
-        self._store.set(key, value)
+        self._call(self._store.set, key, value)
 
     def get(self, key: str) -> bytes:
         self.wait([key])
-        return self._store.get(key)
+        return bytes(self._call(self._store.get, key))
 
     def wait(self, keys: list[str], timeout: object = None) -> None:
         began = time.monotonic()
-        while not self._store.check(keys):
+        while not self._call(self._store.check, keys):
             if (waited := time.monotonic() - began) > self._patience:
                 raise RuntimeError("the other rank gave no address")
             time.sleep(min(0.002 + waited / 4, 0.2))
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """A call to a frozen store has no deadline, and this thread would keep the process from ending."""
+        answers = []
+
+        def ask() -> None:
+            with contextlib.suppress(RuntimeError):
+                answers.append(method(*arguments))
+
+        bounded(self._patience, ask)
+        if not answers:
+            raise RuntimeError("the rendezvous store does not answer")
+        return answers[0]

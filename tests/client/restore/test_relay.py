@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -61,8 +62,8 @@ def count_fetches():
 
 
 def patient(silence=PATIENCE):
-    """On a busy machine, connecting may take any time."""
-    relay._CONNECT, relay._SILENCE = PATIENCE, silence
+    """On a busy machine, connecting and passing on may take any time."""
+    relay._CONNECT, relay._TRIAL, relay._SILENCE = PATIENCE, PATIENCE, silence
 
 
 def on_send(count, act):
@@ -191,6 +192,39 @@ def test_what_a_peer_fails_to_pass_on_is_read_from_the_store(store, serve):
             assert ("reading from the store" in job.output(0)) == (fault != "wrong bytes")
 
 
+def on_trial(rank, addresses, slow):
+    """The clock moves only by hand: by an hour for the ring's first chunk, and maybe by another for the store's."""
+    patient(1 if slow == "ring" else PATIENCE)
+    relay._TRIAL, relay._WINDOW, clock, judged = 0, 2, [0], threading.Event()
+    relay.time = SimpleNamespace(monotonic=lambda: clock[0])
+    race, holding, fetch, fail = relay.Relay._race, relay.Relay.holding, Span.fetch, relay.Relay._fail
+    reasons, racing = [], threading.local()
+
+    def timed_race(*arguments):
+        clock[0], racing.seconds = 3600, 3600 * (slow == "store")
+        race(*arguments)
+        judged.set()
+
+    def timed_fetch(*arguments):
+        if hasattr(racing, "seconds"):
+            clock[0] += racing.seconds
+        return fetch(*arguments)
+
+    if rank == 0:
+        relay.Relay._race, Span.fetch = timed_race, timed_fetch
+        relay.Relay.holding = lambda *arguments: judged.wait(PATIENCE) and holding(*arguments)
+        relay.Relay._fail = lambda self, error: reasons.append(str(error)) or fail(self, error)
+    restore(rank, addresses)
+    return reasons[:1]
+
+
+def test_a_ring_is_given_up_only_if_it_is_slower_than_the_store(store, serve):
+    save_alone(store)
+    addresses = nodes(serve, store, 2)
+    assert "slower than the store" in run_ranks(on_trial, 2, addresses, "ring")[0][0]
+    assert run_ranks(on_trial, 2, addresses, "store")[0] == ["the restore has ended"]
+
+
 def past_damage(rank, addresses):
     patient()
     with Client("run", address=addresses[rank]) as client, pytest.raises(DamageError, match=r"c\.1 "):
@@ -208,7 +242,8 @@ def test_damage_that_one_node_meets_is_passed_over_by_all(store, serve):
 def with_a_lost_peer(rank, addresses, frozen):
     patient(1)
     if rank == 1:
-        relay.Relay._fetch = lambda *_: os.kill(os.getpid(), signal.SIGSTOP) if frozen else die()
+        # On a busy machine the ring may fail before this rank fetches.
+        relay.Relay._fetch = relay.Relay._fail = lambda *_: os.kill(os.getpid(), signal.SIGSTOP) if frozen else die()
     # Rank 1 may stop while it has the lock of the tests' rendezvous store, which is a file.
     with pytest.raises(RankError, match=r"(rank 1|rendezvous store,) did not reach the same point of restore"):
         restore(rank, addresses, timeout=SHORT)
