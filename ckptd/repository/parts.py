@@ -34,14 +34,19 @@ class Documents:
 
     def read(self, digests: dict[str, str], *, alone: bool = False) -> None:
         """Add some to `found`, given the digest for each key. With `alone`, no other reader wants them."""
-        if not (wanted := [key for key in digests if key not in self.found]):
-            return
-        for key, data in zip(
-            wanted, self._fetch(wanted, self._read) if self._fetch and not alone else self._read(wanted), strict=True
-        ):
+
+        def checked(key: str, data: bytes | None) -> bytes:
             if data is None or digest(data) != digests[key]:
                 raise self._fault(key, "is missing" if data is None else "does not match its digest")
-            self.found[key] = data
+            return data
+
+        def from_store(wanted: Sequence[str]) -> list[bytes | None]:
+            store = self._repository.store
+            return store.each(lambda key: checked(key, store.read(key, limits.DOCUMENT_BYTES)), wanted)
+
+        if wanted := [key for key in digests if key not in self.found]:
+            found = self._fetch(wanted, from_store) if self._fetch and not alone else from_store(wanted)
+            self.found |= {key: checked(key, data) for key, data in zip(wanted, found, strict=True)}
 
     def read_shared(self, names: Iterable[str | None], *, alone: bool = False) -> None:
         self.read({keys.shared_key(self._run, self._id, name): name for name in names if name}, alone=alone)
@@ -67,9 +72,6 @@ class Documents:
 
     def where(self, rank: int) -> str:
         return self._repository.where(keys.part_key(self._run, self._id, rank))
-
-    def _read(self, wanted: Sequence[str]) -> list[bytes | None]:
-        return self._repository.each(lambda key: self._repository.store.read(key, limits.DOCUMENT_BYTES), wanted)
 
 
 class Parts:

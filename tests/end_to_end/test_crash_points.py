@@ -250,7 +250,9 @@ def test_a_full_disk_a_failed_fsync_and_a_read_only_store_reach_the_trainer_and_
         for good, (message, fault) in enumerate(faults.items()):
             with disk.failing(*fault):
                 client.save(state_at(50), step=50)
-                with pytest.raises(SaveError, match=f"step 50 .* rank 0: cannot write {store}/run/.*: {message}"):
+                with pytest.raises(
+                    SaveError, match=f"step 50 .* rank 0: cannot (write|link) {store}/run/.*: {message}"
+                ):
                     client.wait()
                 assert resumed_step(client) == good
                 with pytest.raises(StoreError, match=message) if fault[1] != ["write"] else contextlib.nullcontext():
