@@ -17,6 +17,7 @@ _METRICS = {
     "received": "from ranks (MB)",
     "posted": "for ranks (MB)",
     "cpu": _CPU,
+    "metadata": "metadata (MB)",
     "heap": _HEAP,
     "resident": "resident (MB)",
     "chunk_requests": "requests for chunks",
@@ -57,8 +58,10 @@ def costs(job: Job) -> dict[str, Counter[str]]:
 
 def _judge(table: Table, large: str, huge: str, growth: float) -> None:
     for work, bound in (_SAME, 10), (_FEWER, 50):
-        table.at_most(f"{large}: {work}, heap", table.median(f"{large}: {work}", _HEAP), bound, " MB")
+        for metric in _METRICS["metadata"], _HEAP:
+            table.at_most(f"{large}: {work}, {metric}", table.median(f"{large}: {work}", metric), bound, " MB")
     leader = functools.partial(table.median, f"{large}: {_LEADER}")
+    table.at_most(f"{large}: commit, read", leader(_READ), 20, " MB")
     table.at_most(f"{large}: commit, read and listed", leader(_READ) + leader(_LISTED), 20, " MB")
     table.at_most(f"{large}: commit, CPU without a store's client", leader(_CPU), 1, " s")
     for work, bound in (_SAVE, 2), (_SAME, 2), (_FEWER, 2), (_LEADER, growth):

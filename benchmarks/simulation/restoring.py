@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import socket
+import tracemalloc
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -24,6 +25,9 @@ from ckptd_client.restore.match.findings import Options
 from ckptd_client.restore.relay import Relay
 from ckptd_client.restore.restoration import Restoration
 from ckptd_client.runtime import _torch
+
+_METADATA = ("*/ckptd/format/*", "*/ckptd/repository/*", "*/reading/catalog.py", "*/job/*", "*/simulation/*")
+"""What is allocated there is the snapshot's metadata: as it was read or passed on, parsed, and indexed."""
 
 
 def restore(saved: Saved, job: Job, *, memory: bool = True) -> dict[int, Counter[str]]:
@@ -86,6 +90,7 @@ def _restore(saved: Saved, job: Job, rank: int, say: Callable[[bytes], bytes], *
     """Into a model and an optimizer that have just been built."""
     state, repository, cost = job.state(rank, trained=False), Repository(saved.store), saved.store.cost
     cost.clear()
+    heaps: list[tracemalloc.Snapshot] = []
 
     def exchange(_: Rendezvous, data: bytes, doing: str) -> Any:
         cost["received"] += len(answer := say(data))
@@ -93,6 +98,7 @@ def _restore(saved: Saved, job: Job, rank: int, say: Callable[[bytes], bytes], *
         return msgspec.msgpack.decode(answer)
 
     def count_chunks(relay: Relay, _: object) -> None:
+        heaps.extend([tracemalloc.take_snapshot()] if traced else [])
         spans = relay._reading.spans(saved.store.read_size)
         cost.update(chunk_requests=len(spans), chunk_bytes=sum(span.nbytes for span, _ in spans))
 
@@ -109,6 +115,9 @@ def _restore(saved: Saved, job: Job, rank: int, say: Callable[[bytes], bytes], *
         options = Options(() if same else (OWN,), strict=True, rng=True)
         with metered(cost, traced=traced):
             Restoration(repository, Ranks(3600), (rank, job.ranks), state, options).attempt(snapshot, [])
+    for heap in heaps:
+        traces = heap.filter_traces([tracemalloc.Filter(True, pattern) for pattern in _METADATA]).traces
+        cost["metadata"] = sum(trace.size for trace in traces)
     tensors = [*state["model"].parameters(), *(t for each in state["optimizer"].state.values() for t in each.values())]
     if len(tensors) != saved.costs["rank"]["tensors"] or (
         same and (state[OWN], torch.initial_seed()) != (position(rank), rank)

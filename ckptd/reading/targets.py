@@ -33,6 +33,8 @@ class Scatter(NamedTuple):
 
 
 class ChunkTargets:
+    __slots__ = ("moves", "scatters")
+
     def __init__(self) -> None:
         self.moves: list[Move] = []
         self.scatters: list[Scatter] = []
