@@ -89,7 +89,9 @@ class Structure:
             for piece in tensor.pieces + tensor.own if sound else ():
                 whole = piece.start is None and piece.shape is None
                 size = math.prod(tensor.shape if whole else piece.shape or ())
-                claimed[dtype], ends[dtype] = claimed[dtype] + size, max(ends[dtype], piece.offset + size)
+                claimed[dtype] += size
+                if piece.offset + size > ends[dtype]:
+                    ends[dtype] = piece.offset + size
                 sound &= size > 0 and (whole or _lies_within(piece, tensor.shape))
             if tensor.row is not None:
                 sound &= rows.setdefault(tensor.row, (dtype, tensor.group)) == (dtype, tensor.group)
@@ -102,7 +104,7 @@ class Structure:
             raise DamageError(f"{where} describes an impossible row")
         structure = cls(table)
         structure.listed = Counter(claimed) | Counter(ends)
-        structure.groups = 1 + max((tensor.group for tensor in table.tensors.values()), default=-1)
+        structure.groups = 1 + max([tensor.group for tensor in table.tensors.values()], default=-1)
         return structure
 
 

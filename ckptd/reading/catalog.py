@@ -91,7 +91,7 @@ class Catalog:
     ) -> None:
         self.repository, self.snapshot, self.rank = repository, snapshot, rank
         self.parts = parts or Parts(repository, snapshot)
-        self.layout = self.parts.layout
+        self.layout = functools.cache(self.parts.layout)  # asked twice for each tensor
         self.items: dict[str, Item] = {} if rank is None else dict(self.parts[rank].items)
         """For what they are. Their values come from `item`."""
         self.items |= {name: each.item for name, each in self.parts.index.items.items() if name not in self.items}

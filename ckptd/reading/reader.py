@@ -59,6 +59,7 @@ class Reading:
         self._catalog = catalog
         self._targets = defaultdict[_Chunk, ChunkTargets](ChunkTargets)
         self._owners: list[Put] = []
+        self._chunk_bytes = functools.cache(lambda rank, dtype: catalog.parts[rank].arrays[dtype].chunk_bytes)
         self.buffer_bytes = catalog.buffers.size
         self.fresh = FreshMemory()
         """The targets that have just been allocated."""
@@ -80,7 +81,7 @@ class Reading:
             if address and last - first == end - begin == wanted.size:
                 self._add_moves(rank, dtype, (offset + first) * size, (last - first) * size, address + begin * size)
                 continue
-            step = self._catalog.parts[rank].arrays[dtype].chunk_bytes // size
+            step = self._chunk_bytes(rank, dtype) // size
             for chunk in range((offset + first) // step, (offset + last - 1) // step + 1):
                 start, stop = max(offset + first, chunk * step), min(offset + last, (chunk + 1) * step)
                 if boxes := _boxes_between(located, start, stop, chunk * step):
@@ -151,7 +152,7 @@ class Reading:
             run_each(read, spans, store.readers)
 
     def _add_moves(self, rank: int, dtype: str, start: int, nbytes: int, address: int) -> None:
-        step = self._catalog.parts[rank].arrays[dtype].chunk_bytes
+        step = self._chunk_bytes(rank, dtype)
         chunk, offset = divmod(start, step)
         while offset + nbytes > step:
             self._targets[rank, dtype, chunk].moves.append((offset, step - offset, address))
