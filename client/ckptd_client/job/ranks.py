@@ -64,22 +64,30 @@ class Ranks:
             except Exception as error:
                 outcome.append((None, error))
 
+        def report() -> tuple[T | None, tuple[str, str] | None] | None:
+            """None while the work goes on."""
+            for result, error in outcome[:1]:
+                said = error and (type(error).__name__, str(error) if isinstance(error, CkptdError) else repr(error))
+                return result, said
+            return None
+
         if slow:
             thread = threading.Thread(target=attempt, name="ckptd-restore")
             thread.start()
             try:
                 thread.join(self.timeout / 4)
-                while not all(self.gather(bool(outcome), doing).distinct):
+                groups = self._say(report(), doing)
+                while not all(said for said, _ in groups):
                     thread.join(self.timeout / 4)
+                    groups = self._say(report(), doing)
             finally:
                 thread.join()
         else:
             attempt()
-        result, error = outcome[0]
-        said = error and (type(error).__name__, str(error) if isinstance(error, CkptdError) else repr(error))
-        groups = self._say((result, said), doing)
+            groups = self._say(report(), doing)
         if not any(failure for (_, failure), _ in groups):
             return Answers(self.size, [(each, ranks) for (each, _), ranks in groups])
+        error = outcome[0][1]
         outcomes = Answers(self.size, groups)
         failures = [(rank, failure[0], failure[1]) for rank, (_, failure) in enumerate(outcomes) if failure]
         # Damage is passed over, so all ranks must see the same kind of error, and any other kind comes first.
