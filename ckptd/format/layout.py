@@ -33,6 +33,7 @@ class Row:
         self.dimensions = min(map(len, self._distinct))
         self.signature = digest(msgspec.json.encode([rule, self.dtype, self.names, self._shapes]))
         """The same in any table that has the same row."""
+        self.box = functools.lru_cache(1024)(self.mesh.box)
         self.starts = functools.lru_cache(None)(self._starts_at)
         self._starts_for = functools.lru_cache(None)(self._accumulate)
 
@@ -48,11 +49,21 @@ class Row:
         """The positions whose shares may hold some of a box."""
         index, found = self.indices[name], []
         for first in self.mesh.holding(self._shapes[index], wanted):
-            starts, box = self.starts(first), self.mesh.box(self._shapes[index], first)
+            starts, box = self.starts(first), self.box(self._shapes[index], first)
             begin, end = (starts[index] + edge for edge in (box.meet(wanted) or box).span(box))
             low, high = (max(edge * self.shares - 1, 0) // starts[-1] for edge in (begin + 1, end))
             found += [first + offset for offset in self.mesh.replicas[low : high + 1]]
         return found
+
+    def sole_holder(self, name: str, position: int) -> int | None:
+        """The position that stores all of an uncut tensor, if one does. Where all do, it is the one given."""
+        starts, index = self.starts(0), self.indices[name]
+        if self.mesh.splits or starts[index] == starts[index + 1]:
+            return None
+        if not self.shares:
+            return position
+        first = ((starts[index] + 1) * self.shares - 1) // starts[-1]
+        return first if starts[index + 1] <= starts[-1] * (first + 1) // self.shares else None
 
     def _starts_at(self, position: int) -> list[int]:
         """Where each tensor begins in the row of the rank at a position, and where the last ends."""
@@ -179,7 +190,8 @@ class Layout:
         if tensor.row is None:
             return self._listed(tensor, tensor.pieces)
         (position, begin, end, offset), found = self.stretch(name, tensor.row), []
-        for box in self.structure.rows[tensor.row].mesh.box(tensor.shape, position).cut(begin, end):
+        held = self.structure.rows[tensor.row].box(tensor.shape, position)
+        for box in [held] if 0 < end - begin == held.size else held.cut(begin, end):
             found.append(Stored(offset, box))
             offset += box.size
         return found

@@ -19,7 +19,7 @@ from ckptd.errors import (
 from ckptd.format import keys
 from ckptd.format.boxes import Box, tiles
 from ckptd.format.layout import Layout, Stored
-from ckptd.format.meshes import lowest, rank_set
+from ckptd.format.meshes import lowest, rank_set, ranks_in
 from ckptd.format.metadata import Item, Tensor, parse
 from ckptd.format.shared import reference_in
 from ckptd.format.values import Node, tag_of
@@ -179,10 +179,22 @@ class Catalog:
         """Whether its replicas had drifted, and this one has a copy of its own."""
         return source.name in self._drifted and bool(self.layout(source.rank).own(source.name))
 
-    def is_one_piece(self, source: Source) -> bool:
-        """Whether the reader gets the only piece that its source's table lists, and that is the whole tensor."""
-        pieces = source.tensor.pieces
-        return len(pieces) == 1 and pieces[0].shape is None and not source.tensor.own
+    def whole_piece(self, source: Source) -> tuple[int, int] | None:
+        """The rank and offset of a piece that is all of the tensor, where that is quickly told. Most have one."""
+        name, tensor, rank = source
+        layout = self.layout(rank)
+        if tensor.own or name in self._drifted:
+            return None
+        if tensor.row is None:
+            whole = len(tensor.pieces) == 1 and tensor.pieces[0].shape is None
+            return (rank, layout.listed_at[tensor.dtype] + tensor.pieces[0].offset) if whole else None
+        group = layout.groups[tensor.group]
+        position = layout.structure.rows[tensor.row].sole_holder(name, layout.shares[tensor.row].position)
+        if position is None or not self.parts.have([holder := ranks_in(group)[position]]):
+            return None
+        other = self.layout(holder)
+        alike = other.structure is layout.structure and other.groups[tensor.group] == group
+        return (holder, other.stretch(name, tensor.row).offset) if alike else None
 
     def locate(self, source: Source, box: Box) -> list[Located]:
         """The stored pieces that together hold a box of a tensor."""

@@ -70,9 +70,8 @@ class Reading:
         self._owners.append(put)
         tensor, dtype = source.tensor, source.tensor.dtype
         size = DTYPES[dtype].size
-        if address and not box and self._catalog.is_one_piece(source):
-            offset = self._catalog.layout(source.rank).listed_at[dtype] + tensor.pieces[0].offset
-            self._add_moves(source.rank, dtype, offset * size, math.prod(tensor.shape) * size, address)
+        if address and not box and (whole := self._catalog.whole_piece(source)):
+            self._add_moves(whole[0], dtype, whole[1] * size, math.prod(tensor.shape) * size, address)
             return
         box = box or Box.whole(tensor.shape)
         for located in self._catalog.locate(source, box) if 0 not in box.shape else ():
@@ -89,7 +88,7 @@ class Reading:
 
     def add_array(self, source: Source, box: Box | None = None) -> Elements:
         """Ask for a box as a new array, which is filled by `run`."""
-        if not box and not self._catalog.is_one_piece(source):  # or metadata could ask for more than is stored
+        if not box and not self._catalog.whole_piece(source):  # or metadata could ask for more than is stored
             self._catalog.locate(source, Box.whole(source.tensor.shape))
         array = np.empty(box.shape if box else source.tensor.shape, DTYPES[source.tensor.dtype].zarr)
         self.add(source, box, array.__setitem__, array.ctypes.data)

@@ -8,7 +8,7 @@ import pytest
 
 from ckptd.format.boxes import Box
 from ckptd.format.layout import Layout, Structure
-from ckptd.format.meshes import Mesh, as_runs
+from ckptd.format.meshes import Mesh, as_runs, ranks_in
 from ckptd.format.metadata import Rule, Table, Tensor
 
 
@@ -40,6 +40,11 @@ def test_pieces_fill_the_arrays_and_cover_the_tensors_and_any_box_is_found(seed)
                 assert (owners[box.slices(whole)] == -1).all()
                 owners[box.slices(whole)] = rank
         assert (owners >= 0).all()
+        any_layout = next(iter(layouts.values()))
+        row, ranks = any_layout.structure.rows[tensor.row], ranks_in(any_layout.groups[0])
+        sole = row.sole_holder(name, 0)
+        alone = set(owners.flat) if len(set(owners.flat)) == 1 and not row.mesh.splits else set()
+        assert alone == (set() if sole is None else {ranks[sole]})
         for _ in range(5 if whole.size else 0):
             start = tuple(chance.randrange(length) for length in tensor.shape)
             box = Box(start, tuple(chance.randint(1, n - a) for a, n in zip(start, tensor.shape, strict=True)))

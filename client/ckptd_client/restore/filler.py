@@ -127,7 +127,7 @@ class Filler(Decoder):
         if (tensor := self._new.get(key)) is not None:
             return tensor
         stored = source.tensor
-        if like is None and not self.catalog.is_one_piece(source):  # or metadata could ask for more than is stored
+        if like is None and not self.catalog.whole_piece(source):  # or metadata could ask for more than is stored
             self.catalog.locate(source, Box.whole(stored.shape))
         if like is not None:
             tensor = torch.empty_like(like, dtype=dtype, device=device)

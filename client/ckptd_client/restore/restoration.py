@@ -63,9 +63,8 @@ class Restoration:
     def attempt(self, snapshot: Snapshot, notes: list[str], cache: "DaemonCache | None" = None) -> Restored:
         with rng.undisturbed():
             with self._ranks.sharing() as fetch:
-                catalog = self._catalog(Parts(self._repository, snapshot, fetch))
-                match = self._match(catalog, cache)
-            reading, targets = match.filler.reading, match.filler.targets
+                match = self._match(self._read_ahead(Parts(self._repository, snapshot, fetch)), cache)
+            catalog, reading, targets = match.filler.catalog, match.filler.reading, match.filler.targets
             if cache and self._ranks.size > 1:
                 cache.locate(span for span, _ in reading.spans())
             self.written |= match.written
@@ -84,28 +83,20 @@ class Restoration:
         notes = list(dict.fromkeys(notes + snapshot.notes + match.filler.notes))
         return Restored(snapshot.step, snapshot.epoch, snapshot.metrics, snapshot, notes)
 
-    def _catalog(self, parts: Parts) -> Catalog:
+    def _read_ahead(self, parts: Parts) -> Parts:
         """Each document is read by one rank, and left where the few others that want it will find it."""
-        ranks, (rank, world_size), found = self._ranks, self._place, list[Catalog]()
-
-        def read_share() -> None:
-            parts.read_ahead(range(ranks.rank, len(parts), ranks.size))
-
-        def open_catalog() -> None:
-            found.append(Catalog(self._repository, parts.snapshot, rank if len(parts) == world_size else None, parts))
-
-        if ranks.size > 1:
+        if (ranks := self._ranks).size > 1:
             ranks.together(lambda: 0 if ranks.rank else len(parts.digests), _DOING, slow=True)
-            ranks.together(read_share, _DOING, slow=True)
-        ranks.together(open_catalog, _DOING)
-        return found[0]
+            ranks.together(lambda: parts.read_ahead(range(ranks.rank, len(parts), ranks.size)), _DOING, slow=True)
+        return parts
 
-    def _match(self, catalog: Catalog, cache: "DaemonCache | None") -> Match:
+    def _match(self, parts: Parts, cache: "DaemonCache | None") -> Match:
         """Check the whole match, on every rank, before anything changes."""
         found: list[Match] = []
 
         def match_here() -> tuple[dict[str, list[str]], list[str]]:
-            with blaming_malformed(catalog):
+            rank = self._place[0] if len(parts) == self._place[1] else None
+            with blaming_malformed(catalog := Catalog(self._repository, parts.snapshot, rank, parts)):
                 found.append(
                     match_state(catalog, self._state, self._options, self._place, collective=self._ranks.size > 1)
                 )
@@ -123,7 +114,7 @@ class Restoration:
         if stale := self.written - match.written:
             match.problem(f"a damaged snapshot was read into {some(sorted(stale))}, which this one does not cover")
         self._ranks.together(lambda: _raise_problems(match), _DOING)
-        self._check_copies(catalog)
+        self._check_copies(match.filler.catalog)
         _add_notes(match, {name for _, names in reports for name in names})
         return match
 
