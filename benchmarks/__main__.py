@@ -15,14 +15,14 @@ import psutil
 from benchmarks.measure import Settings
 from benchmarks.ours import stop_all
 from benchmarks.processes import CORES, launch
-from benchmarks.rows import commands, compression, gpu, nodes, ranks, resources, s3, scale, shapes, training
+from benchmarks.rows import commands, compression, gpu, long_runs, nodes, ranks, resources, s3, scale, shapes, training
 
 HEADLINE = [shapes.gpt2, shapes.overlap, shapes.many, shapes.small, training.lora]
 OTHERS = [
     *(training.first, training.loop, ranks.ddp, ranks.fsdp),
     *(shapes.resnet, shapes.bfloat16, shapes.huge, shapes.tiny, shapes.budget, shapes.dcp),
     *(resources.memory, resources.daemon, resources.growth, s3.s3, s3.s3_slow, s3.s3_ddp, nodes.nodes_ddp),
-    *(commands.commands, compression.compression, scale.scale, gpu.gpu),
+    *(commands.commands, compression.compression, scale.scale, long_runs.history, long_runs.should_stop, gpu.gpu),
 ]
 ROWS = {row.__name__.replace("_", "-"): row for row in HEADLINE + OTHERS}
 IN_A_GROUP = {shapes.gpt2, shapes.overlap, training.loop}  # DCP's process mode needs one.
