@@ -159,8 +159,9 @@ def test_a_custom_optimizer_and_overlap_none_defer_nothing(store, release):
     ):
         train(model, optimizer)
         with Client(overlap, store=store, overlap=overlap) as client:
-            assert client.save({"model": model, "optimizer": optimizer}, step=1).wait().step == 1
-            assert not release.is_set()
+            pending = client.save({"model": model, "optimizer": optimizer}, step=1)
+            assert type(optimizer.state) is not Gate
+            assert pending.wait().step == 1
 
 
 @pytest.mark.parametrize("overlap", ["optimizer", "all"])
