@@ -15,8 +15,8 @@ from ckptd.format.shared import Index, check_references, reference_in
 from ckptd.repository.runs import Runs
 from ckptd.repository.snapshot import Snapshot
 
-Read = Callable[[Sequence[str]], list[bytes | None]]
-Fetch = Callable[[Sequence[str], Read], list[bytes | None]]
+Read = Callable[[Sequence[str]], Sequence[bytes | None]]
+Fetch = Callable[[Sequence[str], Read], Sequence[bytes | None]]
 """Gives the objects at some keys, from wherever it has them, or else by the `Read` that it is handed."""
 
 
@@ -40,13 +40,16 @@ class Documents:
                 raise self._fault(key, "is missing" if data is None else "does not match its digest")
             return data
 
-        def from_store(wanted: Sequence[str]) -> list[bytes | None]:
+        def from_store(wanted: Sequence[str]) -> list[bytes]:
             store = self._repository.store
             return store.each(lambda key: checked(key, store.read(key, limits.DOCUMENT_BYTES)), wanted)
 
-        if wanted := [key for key in digests if key not in self.found]:
-            found = self._fetch(wanted, from_store) if self._fetch and not alone else from_store(wanted)
-            self.found |= {key: checked(key, data) for key, data in zip(wanted, found, strict=True)}
+        wanted = [key for key in digests if key not in self.found]
+        if wanted and self._fetch and not alone:
+            fetched = zip(wanted, self._fetch(wanted, from_store), strict=True)
+            self.found |= {key: checked(key, data) for key, data in fetched}
+        elif wanted:
+            self.found |= zip(wanted, from_store(wanted), strict=True)
 
     def read_shared(self, names: Iterable[str | None], *, alone: bool = False) -> None:
         self.read({keys.shared_key(self._run, self._id, name): name for name in names if name}, alone=alone)
