@@ -15,7 +15,7 @@ import msgspec
 from ckptd.errors import DamageError
 from ckptd.format.boxes import Box, Shape
 from ckptd.format.dtypes import DTYPES
-from ckptd.format.meshes import Runs, are_distinct_below, rank_set, ranks_in
+from ckptd.format.meshes import RankRuns, are_distinct_below, rank_set, ranks_in
 from ckptd.format.metadata import Part, Piece, Rule, Table, Tensor, parse
 from ckptd.format.shard import digest
 
@@ -138,7 +138,7 @@ class Share(NamedTuple):
 class Layout:
     """One part's arrays."""
 
-    def __init__(self, structure: Structure, rank: int, groups: Sequence[Runs]) -> None:
+    def __init__(self, structure: Structure, rank: int, groups: Sequence[RankRuns]) -> None:
         self.structure, self.tensors, self.rank, self.groups = structure, structure.tensors, rank, groups
         self.shares: list[Share] = []
         self.listed_at = dict.fromkeys(DTYPES, 0)
@@ -172,7 +172,7 @@ class Layout:
         """The ranks whose pieces together make this part's copy of a tensor."""
         return rank_set(self.groups[self.tensors[name].group])
 
-    def group_runs(self, name: str) -> Runs | None:
+    def group_runs(self, name: str) -> RankRuns | None:
         """The same in the order of their mesh, or None if the part has no such tensor."""
         return self.groups[self.tensors[name].group] if name in self.tensors else None
 

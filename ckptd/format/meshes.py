@@ -12,13 +12,13 @@ from ckptd.format import limits
 from ckptd.format.boxes import Box, Shape
 
 Rank = Annotated[int, Meta(ge=0, lt=limits.RANKS)]
-Runs = tuple[tuple[Rank, Rank, Annotated[int, Meta(ge=1)]], ...]
+RankRuns = tuple[tuple[Rank, Rank, Annotated[int, Meta(ge=1)]], ...]
 """Ranks in some order, as runs of evenly spaced ones: the first, the last and the step."""
 
 _Index = Annotated[int, Meta(ge=0, lt=limits.DIMENSIONS)]
 
 
-def as_runs(ranks: Iterable[int]) -> Runs:
+def as_runs(ranks: Iterable[int]) -> RankRuns:
     runs: list[tuple[int, int, int]] = []
     for rank in ranks:
         first, last, step = runs[-1] if runs else (rank, rank, 1)
@@ -30,13 +30,13 @@ def as_runs(ranks: Iterable[int]) -> Runs:
 
 
 @functools.lru_cache(64)
-def ranks_in(runs: Runs) -> Sequence[int]:
+def ranks_in(runs: RankRuns) -> Sequence[int]:
     ranges = [range(first, last + 1, step) for first, last, step in runs]
     return ranges[0] if len(ranges) == 1 else tuple(rank for each in ranges for rank in each)
 
 
 @functools.lru_cache(64)
-def rank_set(runs: Runs) -> frozenset[int]:
+def rank_set(runs: RankRuns) -> frozenset[int]:
     """One object for equal runs, so that it is hashed once and compared by its identity."""
     return frozenset(ranks_in(runs))
 
@@ -46,17 +46,17 @@ def lowest(ranks: frozenset[int]) -> int:
     return min(ranks)
 
 
-def count_in(runs: Runs) -> int:
+def count_in(runs: RankRuns) -> int:
     return sum((last - first) // step + 1 for first, last, step in runs)
 
 
-def are_rising_below(runs: Runs, count: int) -> bool:
+def are_rising_below(runs: RankRuns, count: int) -> bool:
     return all(first <= last < count for first, last, _ in runs) and all(
         earlier[1] < later[0] for earlier, later in itertools.pairwise(runs)
     )
 
 
-def are_distinct_below(runs: Runs, count: int) -> bool:
+def are_distinct_below(runs: RankRuns, count: int) -> bool:
     return are_rising_below(runs, count) or (
         all(first <= last < count for first, last, _ in runs)
         and count_in(runs) <= count

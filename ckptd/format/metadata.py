@@ -14,7 +14,7 @@ from ckptd.errors import DamageError, UnsupportedError, UsageError
 from ckptd.format import keys, limits
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
-from ckptd.format.meshes import Mesh, Rank, Runs
+from ckptd.format.meshes import Mesh, Rank, RankRuns
 from ckptd.format.shard import Array, Count, Digest, digest
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ T = TypeVar("T")
 VERSION = 2
 
 Dimensions = Annotated[tuple[Count, ...], Meta(max_length=limits.DIMENSIONS)]
-Groups = Annotated[list[Runs], Meta(max_length=limits.GROUPS)]
+Groups = Annotated[list[RankRuns], Meta(max_length=limits.GROUPS)]
 Metrics = dict[str, Annotated[int, Meta(ge=-(2**53), le=2**53)] | float | Literal["NaN", "Infinity", "-Infinity"]]
 Health = Literal["vital", "watched"] | None
 """A NaN makes its snapshot unhealthy if the tensor is vital, or is watched and has once been without."""

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from ckptd.errors import DamageError
 from ckptd.format import limits
-from ckptd.format.meshes import Runs, are_rising_below, as_runs, count_in, rank_set
+from ckptd.format.meshes import RankRuns, are_rising_below, as_runs, count_in, rank_set
 from ckptd.format.metadata import Item, Part, seal, unseal
 from ckptd.format.shard import Digest, digest
 
@@ -21,8 +21,8 @@ class Holders(Struct, omit_defaults=True):
 
     item: Item
     """As the first of them describes it, without its value."""
-    ranks: Runs
-    same: list[Runs] = []
+    ranks: RankRuns
+    same: list[RankRuns] = []
     """Each set of several that saved one value. Any other rank's value is its own."""
 
     def versions(self) -> list[frozenset[int]]:
@@ -42,7 +42,7 @@ class Index(Struct, omit_defaults=True):
 
     parts: list[Digest]
     items: dict[str, Holders]
-    repeated_rng: Runs = ()
+    repeated_rng: RankRuns = ()
     """The ranks whose RNG streams a lower rank has too."""
     mixed: list[str] = []
     """The drifted tensors of which some replica, not yet knowing of the drift, stored only its share."""

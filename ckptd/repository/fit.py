@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from ckptd.errors import SaveError, name_ranks, printable
 from ckptd.format.boxes import Box, tiles
 from ckptd.format.layout import Layout, Row, Structure
-from ckptd.format.meshes import Runs, count_in, ranks_in
+from ckptd.format.meshes import RankRuns, count_in, ranks_in
 from ckptd.format.metadata import Part, parse
 from ckptd.format.shared import reference_in
 from ckptd.repository.parts import Documents
 
-_Rows = set[tuple[str, Runs]]
+_Rows = set[tuple[str, RankRuns]]
 """By signature and group."""
 
 
@@ -35,7 +35,7 @@ class _Replicas:
 
 def check_rows(layouts: Sequence[Layout]) -> _Rows:
     """Raise unless every tensor is whole. Returns the rows that some of their group lack."""
-    members: dict[tuple[str, Runs], list[Row]] = defaultdict(list)
+    members: dict[tuple[str, RankRuns], list[Row]] = defaultdict(list)
     for layout in layouts:
         for row in layout.structure.rows:
             members[row.signature, layout.groups[row.group]].append(row)
@@ -82,7 +82,7 @@ def _is_mixed(replicas: _Replicas, name: str) -> bool:
     return not kept and row.mesh.box(tensors[0].shape, replicas.position).size > 0
 
 
-def _check_whole(name: str, group: Runs, layouts: Sequence[Layout]) -> None:
+def _check_whole(name: str, group: RankRuns, layouts: Sequence[Layout]) -> None:
     ranks = sorted(ranks_in(group))
     holders = [layouts[rank] for rank in ranks if layouts[rank].group_runs(name) == group]
     if len({(each.tensors[name].dtype, each.tensors[name].shape) for each in holders}) > 1:

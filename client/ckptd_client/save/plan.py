@@ -11,7 +11,7 @@ from ckptd.errors import UnsupportedError
 from ckptd.format import limits
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.layout import Layout, Structure
-from ckptd.format.meshes import Runs, as_runs
+from ckptd.format.meshes import RankRuns, as_runs
 from ckptd.format.metadata import Health, Piece, Rule, Table, Tensor
 from ckptd.format.shard import HEADER, Array
 from ckptd.ipc import daemon_pb2 as pb
@@ -44,7 +44,7 @@ class Plan:
     ) -> None:
         self.leaves, self.largest_shard, self.drifted = leaves, largest_shard, drifted
         self._health = health
-        self._groups: dict[Runs, int] = {as_runs([rank]): 0}
+        self._groups: dict[RankRuns, int] = {as_runs([rank]): 0}
         self._moves: defaultdict[str, list[Move]] = defaultdict(list)
         self._lengths: defaultdict[str, int] = defaultdict(int)
         self._checked: dict[str, tuple[int, int]] = {}

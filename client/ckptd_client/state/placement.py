@@ -10,12 +10,12 @@ import torch.distributed as dist
 
 from ckptd.errors import UnsupportedError, printable
 from ckptd.format.boxes import Box
-from ckptd.format.meshes import Mesh, Runs, as_runs, rank_set
+from ckptd.format.meshes import Mesh, RankRuns, as_runs, rank_set
 from ckptd_client.runtime import _torch
 
 
 class Placement(NamedTuple):
-    ranks: Runs
+    ranks: RankRuns
     """Those that together hold one copy of the tensor, in the order of their mesh."""
     mesh: Mesh
     box: Box | None = None
