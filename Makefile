@@ -37,8 +37,8 @@ test-cuda: $(VENV)/has-test
 	$(BIN)/pytest -m cuda $(ARGS)
 	$(BIN)/python -m benchmarks gpu
 
-test-engines: $(VENV)/has-test $(VENV)/has-engines
-	$(BIN)/pytest tests/client/state/adapters/test_deepspeed.py $(ARGS)
+test-engines: $(VENV)/has-test .tools/engines/ready
+	PATH="$$PATH:$(CURDIR)/.tools/engines/bin" .tools/engines/bin/python $(PYTEST) -m engines $(ARGS)
 
 test-clouds: $(VENV)/has-test .tools/clouds/ready
 	PATH="$$PATH:$(CURDIR)/.tools/clouds/node_modules/.bin" .tools/clouds/bin/python -m pytest -m clouds $(ARGS)
@@ -91,12 +91,20 @@ $(UV):
 	$(PYTHON) -m venv .tools/uv
 	.tools/uv/bin/python -m pip install --quiet --disable-pip-version-check uv
 
-# It sees the packages of $(VENV), and adds its own.
+# An environment that sees the packages of $(VENV), and adds its own.
+define layer
+$(BIN)/python -m venv --without-pip $(@D)
+$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+    > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(1)
+endef
+
+.tools/engines/ready: pyproject.toml | $(VENV)/has-test
+	$(call layer,-e '.[engines]')
+	touch $@
+
 .tools/clouds/ready: | $(VENV)/has-test
-	$(BIN)/python -m venv --without-pip $(@D)
-	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-	    > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check adlfs gcsfs gcp-storage-emulator pyarrow
+	$(call layer,adlfs gcsfs gcp-storage-emulator pyarrow)
 	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(@D) azurite
 	touch $@
 

@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 # Before anything can create a cloud's client or a process group: tests stay on loopback.
 for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "CKPTD_", "FSSPEC_", "GOOGLE_"))]:
     del os.environ[name]
@@ -18,8 +20,15 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     NCCL_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    RAY_USAGE_STATS_ENABLED="0",
 )
 
 pytest_plugins = [
     f"support.{name}" for name in ("clouds", "daemons", "files", "gpu", "runs", "s3", "s3_store", "steps")
 ]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("engines") and "engines" not in item.config.option.markexpr:
+        pytest.skip("`make test-engines` runs it")

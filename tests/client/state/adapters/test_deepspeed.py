@@ -12,6 +12,9 @@ from support.jobs import run_alone, run_ranks
 from support.states import assert_same, frozen_copy, make_model, train
 
 
+pytestmark = pytest.mark.engines
+
+
 def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"{package} is not installed")
 
