@@ -91,7 +91,7 @@ def status(
     interval: Annotated[str, typer.Option("--interval", metavar="TIME", help="How often --watch looks.")] = "1s",
     as_json: Json = False,
 ) -> None:
-    """Show the daemons of a store: clients, saves in flight and memory.
+    """Show the daemons of a store: clients, each run's last commit, saves in flight and memory.
 
     Exits with 5 if there is none.
 

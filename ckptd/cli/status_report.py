@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import Any
 
 from ckptd.cli.output import complain, duration, print_json, rank_list, styled, table
@@ -65,10 +66,19 @@ def _lines(daemon: Daemon) -> list[str]:
         ("memory", f"{size['busy']} busy, {size['slot']} allocated, {size['budget']} budget"),
         ("written", f"{size['written']}, and {size['reused']} unchanged" + f"; now {rate}/s" * bool(rate)),
         ("saves", f"{daemon['commits']:,} committed, {daemon['failures']:,} failed, {len(daemon['saves'])} in flight"),
+        *(("run", _run(run)) for run in daemon["runs"]),
         *(("saving", _save(save)) for save in daemon["saves"]),
         *(("client", _clients(run, clients)) for run, clients in by_run.items()),
     ]
     return [styled(daemon["address"], bold=True), *table([(styled(k, dim=True), v) for k, v in facts], "<<")]
+
+
+def _run(run: dict[str, Any]) -> str:
+    state = "closed" if run["closed"] else f"no commit for {duration(run['idle_seconds'])}"
+    if not (last := run["last_commit"]):
+        return f"{run['run']}, {state}"
+    when = f"{datetime.fromisoformat(last['time']).astimezone():%Y-%m-%d %H:%M:%S}"
+    return f"{run['run']}, step {last['step']} committed at {when} in {duration(last['seconds'])}, {state}"
 
 
 def _save(save: dict[str, Any]) -> str:

@@ -231,6 +231,7 @@ class Launch:
             if isinstance(result, Commit):
                 self.outcomes[save.count] = pb.Outcome(save=save.count, commit=msgspec.json.encode(result))
                 totals.commits += 1
+                self._resources.activity.committed(self.run, result, time.monotonic() - save.began)
                 self.chores.lineage = result.lineage
                 if leads:
                     # They began out of turn, and can never be committed. They must end before a sweep meets them.

@@ -1,6 +1,7 @@
 """The daemon's status for Prometheus."""
 
 from collections.abc import Callable, Iterator
+from datetime import datetime
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -22,6 +23,13 @@ _GAUGES = {
     "slot_bytes": "Memory in slots.",
     "busy_bytes": "Memory in slots that are reserved or being written.",
 }
+_RUN_GAUGES = {
+    "idle_seconds": "The time since the run's last commit, or since its job began.",
+    "closed": "1 if the run's job has closed its clients.",
+    "last_commit_step": "The step of the run's last commit.",
+    "last_commit_timestamp_seconds": "When that was committed.",
+    "last_commit_duration_seconds": "How long that took, from the start of its save.",
+}
 
 
 class _StatusCollector(Collector):
@@ -38,6 +46,15 @@ class _StatusCollector(Collector):
         yield GaugeMetricFamily("ckptd_saves_in_flight", "Saves that have no outcome yet.", len(status.saves))
         oldest = max((save.age_seconds for save in status.saves), default=0)
         yield GaugeMetricFamily("ckptd_oldest_save_seconds", "The age of the oldest save in flight.", oldest)
+        families = [GaugeMetricFamily(f"ckptd_run_{name}", text, labels=["run"]) for name, text in _RUN_GAUGES.items()]
+        for run in status.runs:
+            values = [run.idle_seconds, run.closed]
+            if run.HasField("last_commit"):
+                last = run.last_commit
+                values += [last.step, datetime.fromisoformat(last.time).timestamp(), last.seconds]
+            for family, value in zip(families, values, strict=False):
+                family.add_metric([run.run], value)
+        yield from families
 
 
 def serve_metrics(endpoint: tuple[str, int], status: Callable[[], pb.StatusResponse]) -> None:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from ckptd.daemon.activity import Activity
 from ckptd.daemon.memory.pool import Pool
 from ckptd.errors import CkptdError
 from ckptd.repository import Repository
@@ -40,6 +41,7 @@ class Resources:
         self.compressing = threading.Semaphore(8)
         """Bounds the compressed copies of shards, which lie outside the budget."""
         self.totals = Totals()
+        self.activity = Activity()
         self.jobs_finished = 0
 
 

@@ -74,6 +74,8 @@ class Service:
             self._fetcher.locate(session, ())
             if session.launch:
                 self._launches[session.run, session.launch].leave(session)
+                if session.closed and not any(s.launch and s.run == session.run for s in self.sessions.values()):
+                    self._resources.activity.closed(session.run)
             self._pool.detach(session.arena)
 
     def Open(self, request: pb.OpenRequest) -> pb.OpenResponse:
@@ -196,6 +198,7 @@ class Service:
                 busy_bytes=sum(arena.busy for arena in self._pool.arenas.values()),
                 clients=[pb.ClientStatus(run=s.run, rank=s.rank, pid=s.pid) for s in self.sessions.values()],
                 saves=[status for launch in self._launches.values() for status in launch.status()],
+                runs=self._resources.activity.status(),
                 **dataclasses.asdict(self._resources.totals),
             )
 
@@ -235,6 +238,7 @@ class Service:
                 raise UsageError(f"rank {session.rank} of this launch is already open")
             session.saves, session.policy = request.saves, policy
             launch.join(session)
+            self._resources.activity.opened(session.run)
             if session.rank == 0:
                 launch.chores.policy = policy
 

@@ -318,7 +318,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("pid", "version", "store", "private", "draining", "uptime_seconds", "budget_bytes", "slot_bytes", "busy_bytes", "written_bytes", "reused_bytes", "fetched_bytes", "cached_bytes", "commits", "failures", "clients", "saves")
+    __slots__ = ("pid", "version", "store", "private", "draining", "uptime_seconds", "budget_bytes", "slot_bytes", "busy_bytes", "written_bytes", "reused_bytes", "fetched_bytes", "cached_bytes", "commits", "failures", "clients", "saves", "runs")
     PID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
@@ -336,6 +336,7 @@ class StatusResponse(_message.Message):
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     SAVES_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
     pid: int
     version: str
     store: str
@@ -353,7 +354,32 @@ class StatusResponse(_message.Message):
     failures: int
     clients: _containers.RepeatedCompositeFieldContainer[ClientStatus]
     saves: _containers.RepeatedCompositeFieldContainer[SaveStatus]
-    def __init__(self, pid: _Optional[int] = ..., version: _Optional[str] = ..., store: _Optional[str] = ..., private: bool = ..., draining: bool = ..., uptime_seconds: _Optional[float] = ..., budget_bytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., busy_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., reused_bytes: _Optional[int] = ..., fetched_bytes: _Optional[int] = ..., cached_bytes: _Optional[int] = ..., commits: _Optional[int] = ..., failures: _Optional[int] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[SaveStatus, _Mapping]]] = ...) -> None: ...
+    runs: _containers.RepeatedCompositeFieldContainer[RunStatus]
+    def __init__(self, pid: _Optional[int] = ..., version: _Optional[str] = ..., store: _Optional[str] = ..., private: bool = ..., draining: bool = ..., uptime_seconds: _Optional[float] = ..., budget_bytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., busy_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., reused_bytes: _Optional[int] = ..., fetched_bytes: _Optional[int] = ..., cached_bytes: _Optional[int] = ..., commits: _Optional[int] = ..., failures: _Optional[int] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[SaveStatus, _Mapping]]] = ..., runs: _Optional[_Iterable[_Union[RunStatus, _Mapping]]] = ...) -> None: ...
+
+class RunStatus(_message.Message):
+    __slots__ = ("run", "last_commit", "idle_seconds", "closed")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    LAST_COMMIT_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    last_commit: LastCommit
+    idle_seconds: float
+    closed: bool
+    def __init__(self, run: _Optional[str] = ..., last_commit: _Optional[_Union[LastCommit, _Mapping]] = ..., idle_seconds: _Optional[float] = ..., closed: bool = ...) -> None: ...
+
+class LastCommit(_message.Message):
+    __slots__ = ("id", "step", "time", "seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    step: int
+    time: str
+    seconds: float
+    def __init__(self, id: _Optional[str] = ..., step: _Optional[int] = ..., time: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class ClientStatus(_message.Message):
     __slots__ = ("run", "rank", "pid")

@@ -1,7 +1,9 @@
 """What the daemon's log and metrics say of each save."""
 
 import json
+import re
 import socket
+import time
 import urllib.request
 from pathlib import Path
 
@@ -19,6 +21,7 @@ def test_each_save_is_one_line_in_the_log_and_counts_in_the_metrics(store, serve
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     daemon = serve(store, "--metrics", str(port), "--budget", "64m")
+    began = time.time()
     with Client("läuft", address=daemon.address, keep_last=1) as client:
         snapshots = [client.save({"x": torch.ones(5000) * step}, step=step).wait() for step in (1, 2)]
         with pytest.raises(ckptd.UnsupportedError):
@@ -38,3 +41,11 @@ def test_each_save_is_one_line_in_the_log_and_counts_in_the_metrics(store, serve
     assert {ip for ip, _ in tcp_listeners(daemon)} == {"127.0.0.1"}
     manual = (Path(__file__).parents[2] / "docs/daemon.md").read_text()
     assert [name for name in metrics if name.startswith("ckptd_") and f"`{name}`" not in manual] == []
+
+    assert {s.labels["run"] for f in families for s in f.samples if s.name.startswith("ckptd_run_")} == {"läuft"}
+    assert (metrics["ckptd_run_last_commit_step"], metrics["ckptd_run_closed"]) == (2, 0)
+    assert began < metrics["ckptd_run_last_commit_timestamp_seconds"] < time.time()
+    assert 0 < metrics["ckptd_run_last_commit_duration_seconds"] < time.time() - began
+    assert 0 < metrics["ckptd_run_idle_seconds"] < time.time() - began
+    alerted = set(re.findall(r"ckptd_\w+", (Path(__file__).parents[2] / "deploy/alerts.yaml").read_text()))
+    assert "ckptd_run_idle_seconds" in alerted and alerted <= metrics.keys()
