@@ -6,6 +6,7 @@ import pytest
 for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "CKPTD_", "FSSPEC_", "GOOGLE_"))]:
     del os.environ[name]
 os.environ.update(
+    CKPTD_INTERFACE="lo",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing-secret",

@@ -11,7 +11,6 @@ from ckptd.errors import MismatchError, UnsupportedError
 from support.jobs import run_alone, run_ranks
 from support.states import assert_same, frozen_copy, make_model, train
 
-
 pytestmark = pytest.mark.engines
 
 
