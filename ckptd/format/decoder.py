@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ckptd.errors import CkptdError, DamageError, printable
-from ckptd.format import limits, values
+from ckptd.format import configs, derived, limits, values
 from ckptd.format.values import Node
 
 MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
@@ -38,6 +38,8 @@ class Decoder:
     def __init__(self) -> None:
         self.notes: list[str] = []
         self.updates: list[Callable[[], object]] = []
+        self.given: dict[str, Any] = {}
+        """The value of each node `["given", key]`, which a caller puts in place of what it has dealt with itself."""
         self._classes: dict[str, type] = {}
 
     def decode(self, node: Node, live: Any = None) -> Any:
@@ -54,7 +56,7 @@ class Decoder:
             raise ValueError("nested too deeply")
         depth += 1
         if type(node) is dict:
-            held = _entries(live)
+            held = entries_of(live)
             return {key: self.value(child, held.get(key), depth) for key, child in node.items()}
         return self.tagged(node, live, depth)
 
@@ -65,9 +67,15 @@ class Decoder:
             held: Mapping[Any, Any] = dict(enumerate(live)) if isinstance(live, list | tuple | deque) else {}
             return values.SEQUENCES[tag](self.value(child, held.get(i), depth) for i, child in enumerate(node[1:]))
         if tag == "pairs":
-            held, names = _entries(live), [self.value(key, None, depth) for key in node[1::2]]
+            held, names = entries_of(live), [self.value(key, None, depth) for key in node[1::2]]
             return {key: self.value(child, held.get(key), depth) for key, child in zip(names, node[2::2], strict=True)}
+        if tag == "given":
+            return self.given[node[1]]
+        if tag == "OmegaConf":
+            return self._config(node, live, depth)
         inner = self.value(node[1], live, depth)
+        if tag == "derived":
+            return self._derived(inner, node[2], self.value(node[3], _attributes(live), depth), live)
         if tag in values.REBUILT:
             return values.REBUILT[tag](inner)
         if tag in values.GENERATOR_TAGS:
@@ -125,6 +133,30 @@ class Decoder:
         self.note_stand_in(name, type(plain))
         return plain
 
+    def _derived(self, plain: Any, name: str, attributes: dict[str, Any], live: Any) -> Any:
+        kind = self.known_class(name, live)
+        fits = kind and derived.base_of(kind) is type(plain)
+        if kind and fits and (built := derived.build(kind, plain, **attributes)) is not None:
+            return built
+        self.note_stand_in(name, type(plain))
+        return plain
+
+    def _config(self, node: Node, live: Any, depth: int) -> Any:
+        if configs.is_config(live):
+            parts = configs.Parts(live)
+            self._classes |= parts.classes
+            live = parts.data
+        data = self.value(node[1], live, depth)
+        if not configs.is_loaded():
+            self.note_stand_in("OmegaConf", type(data))
+            return data
+        builder = configs.Builder(lambda name: self.known_class(name, None))
+        with blaming("a stored configuration is malformed", DamageError, Exception):  # OmegaConf's own errors
+            config = builder.build(data, self.value(node[2], None, depth))
+        for name in builder.unknown:
+            self.note_stand_in(name, type(config))
+        return config
+
     def known_class(self, name: str, live: Any) -> type | None:
         """The class of this name, from a live value or a module that is imported already. None if it has `__del__`."""
         module, _, qualified = name.partition(":")
@@ -180,17 +212,23 @@ def check_numpy_state(state: dict[str, Any]) -> None:
         raise ValueError("an impossible position")
 
 
-def _entries(live: Any) -> Mapping[Any, Any]:
+def entries_of(live: Any) -> Mapping[Any, Any]:
     """What a live container or record holds, by key."""
     if live is None:
         return {}
+    if isinstance(live, dict):  # a subclass may make up what it is asked for
+        return live if type(live) is dict else dict(dict.items(live))
     if isinstance(live, Mapping):
-        return live
+        return entries_of(configs.Parts(live).data) if configs.is_config(live) else live
     if values.is_namedtuple(type(live)):
         return dict(zip(live._fields, live, strict=True))
     if dataclasses.is_dataclass(live):
         return {field.name: getattr(live, field.name, None) for field in dataclasses.fields(live)}
     return vars(live) if type(live) in values.NAMESPACES.values() else {}
+
+
+def _attributes(live: Any) -> dict[str, Any] | None:
+    return derived.attributes(live) if derived.base_of(type(live)) else None
 
 
 def _loaded_class(module: str, qualified: str) -> type | None:
@@ -209,12 +247,4 @@ def _fill(kind: type, attributes: dict[str, Any]) -> Any:
     for field in dataclasses.fields(kind):
         if field.name not in attributes and field.default is dataclasses.MISSING and field.init:
             return None
-    for name, value in attributes.items():
-        slot = getattr(kind, name, None)
-        if type(slot) is types.MemberDescriptorType:
-            slot.__set__(built, value)
-        elif kind.__dictoffset__:
-            vars(built)[name] = value
-        else:
-            return None
-    return built
+    return built if derived.set_attributes(built, attributes) else None

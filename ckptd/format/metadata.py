@@ -20,6 +20,8 @@ from ckptd.format.shard import Array, Count, Digest, digest
 T = TypeVar("T")
 
 VERSION = 2
+ADDITIONS = ("derived", "OmegaConf")
+"""What a commit's `needs` may name."""
 
 Dimensions = Annotated[tuple[Count, ...], Meta(max_length=limits.DIMENSIONS)]
 Groups = Annotated[list[RankRuns], Meta(max_length=limits.GROUPS)]
@@ -89,6 +91,8 @@ class Item(Struct, omit_defaults=True):
     replicated: bool = False
     lacks_gradients: bool = False
     """It was saved between the micro-batches of a step, whose gradients could not be reached."""
+    needs: list[str] = []
+    """The later additions to the format that its tree uses."""
 
 
 class Part(Struct):
@@ -143,7 +147,7 @@ class Commit(Struct, kw_only=True):
     unbroken_since: Count = 0
     """Every save of the launch from this count to this snapshot's was committed."""
     needs: list[str] = []
-    """Later additions to the format that a reader of the parts must know. There are none yet."""
+    """Later additions to the format that a reader of the parts must know."""
 
     @property
     def part_count(self) -> int:

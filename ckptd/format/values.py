@@ -25,7 +25,7 @@ import msgspec
 import numpy as np
 
 from ckptd.errors import UnsupportedError, printable
-from ckptd.format import limits
+from ckptd.format import configs, derived, limits
 from ckptd.format.dtypes import DTYPES
 
 Node = Any
@@ -145,6 +145,10 @@ def tensor_nodes(node: Node, path: str) -> Iterator[tuple[str, Node]]:
 class Encoder:
     """Turns values into trees that share nothing with them."""
 
+    def __init__(self) -> None:
+        self.needs: set[str] = set()
+        """The later additions to the format that its trees use."""
+
     def encode(self, value: Any, path: str, depth: int = 0) -> Node:
         kind = type(value)
         if (
@@ -196,6 +200,14 @@ class Encoder:
             return ["namedtuple", self._mapping(value._asdict(), path, depth), name]
         if is_record(kind):
             return ["dataclass", self._mapping(_attributes(value), path, depth), name]
+        if configs.is_config(value):
+            self.needs.add("OmegaConf")
+            parts = configs.Parts(value)
+            return ["OmegaConf", self.encode(parts.data, path, depth), self.encode(parts.details, path, depth)]
+        if derived.base_of(kind) not in (None, kind):
+            self.needs.add("derived")
+            plain = self.encode(derived.contents(value), path, depth)
+            return ["derived", plain, name, self.encode(derived.attributes(value), f"{path}/attributes", depth)]
         self.refuse(value, path)
 
     def array(self, value: np.ndarray[Any, Any], path: str) -> Node:

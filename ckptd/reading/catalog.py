@@ -267,9 +267,10 @@ def find(ref: str, store: Location) -> tuple[Repository, Snapshot]:
 
 
 def names_in(node: Node) -> dict[str, Node] | None:
-    """The entries of a tree that is a dict or an OrderedDict with string keys."""
-    inner = node[1] if tag_of(node) == "OrderedDict" and len(node) > 1 else node
-    return inner if type(inner) is dict else None
+    """The entries of a tree that is a dict with string keys, or an OrderedDict, subclass or configuration of one."""
+    while tag_of(node) in ("OrderedDict", "derived", "OmegaConf") and len(node) > 1:
+        node = node[1]
+    return node if type(node) is dict else None
 
 
 def _same_replica(layout: Layout, others: list[Layout], name: str) -> list[Layout]:

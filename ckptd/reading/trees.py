@@ -25,7 +25,8 @@ Members = Mapping[str, Node]
 
 _ATTRIBUTES = "attributes"
 """The member of a tensor that has any, and its tag, which is in no stored tree."""
-_RECORDS = ("OrderedDict", "Counter", "defaultdict", "namedtuple", "dataclass", "object", *NAMESPACES)
+_INSTANCES = ("namedtuple", "dataclass", "object", "derived")
+_RECORDS = ("OrderedDict", "Counter", "defaultdict", "OmegaConf", *_INSTANCES, *NAMESPACES)
 _CONTAINERS = {*TENSOR_TAGS, *SEQUENCES, *_RECORDS, *COMPOSITE_TAGS, "pairs", "deque"}
 _COMPOUND = {dict, list}
 _BRACKETS = {"list": "[]", "tuple": "()", "set": "{}", "frozenset": "{}"}
@@ -80,13 +81,18 @@ def opened(node: Node) -> tuple[str | Branch, Members] | None:
             name = key if type(key) is str else _text(key, limits.TENSOR_NAME)
             members[unused(name, members)] = child  # 1 and "1" may both be keys
         return _DICT, members
-    if tag not in (*_RECORDS, "deque", *COMPOSITE_TAGS, _ATTRIBUTES) or not (inner := opened(node[1])):
+    if tag not in (*_RECORDS, "deque", *COMPOSITE_TAGS, _ATTRIBUTES):
         return None
+    if not (inner := opened(node[1])):
+        own = tag == "derived" and node[3]["own"]
+        return (Branch(node[2].rpartition(":")[2]), {"elements": node[1], _ATTRIBUTES: own}) if own else None
     if tag == "deque":
         return Branch(f"deque(maxlen={node[2]})"), inner[1]
     if tag in (*COMPOSITE_TAGS, _ATTRIBUTES):
         return Branch(f"{node[2]} {node[3]}" if tag in ("sparse", "quantized") else str(tag), whole=True), inner[1]
-    return Branch(node[2].rpartition(":")[2] if tag in ("namedtuple", "dataclass", "object") else str(tag)), inner[1]
+    if tag == "derived" and (own := node[3]["own"]):
+        inner = inner[0], {**inner[1], unused(_ATTRIBUTES, inner[1]): own}
+    return Branch(node[2].rpartition(":")[2] if tag in _INSTANCES else str(tag)), inner[1]
 
 
 def has_tensors(trees: Iterable[bytes]) -> bool:
@@ -153,4 +159,4 @@ def _text(node: Node, room: int) -> str:
         return f"<{tag} {digest(msgspec.json.encode(node))[:8]}>"
     if tag in REBUILT and not (tag == "int" and len(node[1]) > 1000):  # Python refuses to print a huge integer
         return " ".join(line.strip() for line in repr(Decoder().decode(node)).splitlines())
-    return f"{node[2].rpartition(':')[2] if tag == 'enum' else tag}({_text(node[1], room)})"
+    return f"{node[2].rpartition(':')[2] if tag in ('enum', 'derived') else tag}({_text(node[1], room)})"

@@ -9,7 +9,7 @@ from ckptd.errors import DamageError, UnsupportedError, some
 from ckptd.format import keys, limits
 from ckptd.format.layout import Layout, Structure
 from ckptd.format.meshes import lowest, rank_set
-from ckptd.format.metadata import Indexed, Part, Tensor, parse_part, unseal
+from ckptd.format.metadata import ADDITIONS, Indexed, Part, Tensor, parse_part, unseal
 from ckptd.format.shard import digest
 from ckptd.format.shared import Index, check_references, reference_in
 from ckptd.repository.runs import Runs
@@ -81,8 +81,8 @@ class Parts:
     """The parts of a snapshot, by rank."""
 
     def __init__(self, repository: Runs, snapshot: Snapshot, fetch: Fetch | None = None) -> None:
-        if snapshot.commit.needs:
-            raise UnsupportedError(f"{snapshot} uses {some(snapshot.commit.needs)}, new to this ckptd; upgrade ckptd")
+        if unknown := [each for each in snapshot.commit.needs if each not in ADDITIONS]:
+            raise UnsupportedError(f"{snapshot} uses {some(unknown)}, new to this ckptd; upgrade ckptd")
         self.repository, self.snapshot = repository, snapshot
         fault = functools.partial(repository.damage, snapshot)
         self.documents = Documents(repository, snapshot.run, snapshot.id, fault, fetch)

@@ -52,11 +52,6 @@ class Frozen:
     size: int
 
 
-@dataclasses.dataclass
-class Listing(list):
-    label: str = ""
-
-
 HASHABLE = [
     *(
         None,
@@ -199,8 +194,7 @@ def cycle():
         (lambda: print, "builtin_function"),
         (lambda: Config, "builtins.type"),
         (lambda: defaultdict(lambda: 0), "defaultdict"),
-        (lambda: type("Options", (dict,), {})(), "Options"),
-        (Listing, "Listing"),
+        (lambda: type("Options", (set,), {})(), "Options"),
         (lambda: np.array([None]), "ndarray"),
         (lambda: np.ma.array([1]), "MaskedArray"),
         (cycle, "contains itself"),

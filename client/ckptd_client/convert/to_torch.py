@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ckptd.errors import DisagreementError, UsageError, printable, some
+from ckptd.format import configs, derived
 from ckptd.format.values import NAMESPACES
 from ckptd.reading.reader import check_matches
 from ckptd.reading.targets import Elements
@@ -199,8 +200,8 @@ def _simpler(value: Any) -> Any:
             return torch.from_numpy(value.astype(value.dtype.name, order="C", copy=False))
         case np.ndarray() | np.generic():
             return str(value) if isinstance(plain := value.tolist(), np.generic) else plain
-        case dict():
-            return dict(value)
+        case dict() | list():
+            return dict(dict.items(value)) if isinstance(value, dict) else derived.contents(value)
         case tuple():
             return tuple(value)
         case deque():
@@ -221,6 +222,8 @@ def _simpler(value: Any) -> Any:
             return value.bit_generator.state
         case torch.Generator():
             return value.get_state()
+    if configs.is_config(value):
+        return configs.Parts(value).data
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return dict(vars(value)) if type(value) in NAMESPACES.values() else str(value)

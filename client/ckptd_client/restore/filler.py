@@ -12,6 +12,7 @@ from ckptd.errors import DamageError, UnsupportedError, printable
 from ckptd.format import limits
 from ckptd.format.boxes import Box
 from ckptd.format.decoder import Decoder
+from ckptd.format.derived import set_attributes
 from ckptd.format.values import COMPOSITE_TAGS, Node, attributes_in, tag_of
 from ckptd.reading.catalog import NOBODY, Catalog, Held, Source
 from ckptd.reading.reader import Reading
@@ -20,7 +21,7 @@ from ckptd_client.restore.uploads import Uploads
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.tensors import PLAIN, TORCH_DTYPES, Ties, strided_empty
 from ckptd_client.state import rng
-from ckptd_client.state.attributes import attributes_of, is_object, set_attributes
+from ckptd_client.state.attributes import attributes_of, is_object
 from ckptd_client.state.composites import put_together
 from ckptd_client.state.placement import Placements
 

@@ -21,16 +21,6 @@ def attributes_of(owner: object) -> dict[str, Any]:
     return {name: value for name, value in found.items() if not (_torch.is_mark(name) or _is_wiring(value))}
 
 
-def set_attributes(owner: object, attributes: dict[str, Any]) -> None:
-    """Without running any of its class's code."""
-    for name, value in attributes.items():
-        slot = getattr(type(owner), name, None)
-        if type(slot) is types.MemberDescriptorType:
-            slot.__set__(owner, value)
-        else:
-            vars(owner)[name] = value
-
-
 def is_object(value: object) -> bool:
     """Whether this is of a program's own class, and consists of its attributes alone."""
     kind = type(value)

@@ -98,4 +98,6 @@ def _is_prepared_loader(value: Any) -> bool:
 
 
 def is_stateful(value: Any) -> bool:
-    return not isinstance(value, type) and callable(getattr(value, "state_dict", None))
+    # A mapping may look its attributes up among its keys, and raise anything.
+    owner = type(value) if isinstance(value, Mapping) else value
+    return not isinstance(value, type) and callable(getattr(owner, "state_dict", None))

@@ -2,7 +2,7 @@
 
 import functools
 from collections import OrderedDict
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any
 
 import msgspec
@@ -11,9 +11,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from ckptd.errors import MismatchError, UsageError, name_ranks, printable, some
+from ckptd.format.decoder import entries_of
 from ckptd.format.meshes import rank_set
 from ckptd.format.metadata import parse
-from ckptd.format.values import GENERATOR_TAGS, TENSOR_TAGS, tag_of, tensor_nodes
+from ckptd.format.values import GENERATOR_TAGS, TENSOR_TAGS, Node, tag_of, tensor_nodes
 from ckptd.reading.catalog import Catalog, Held, names_in
 from ckptd_client.data.loader import Loader
 from ckptd_client.restore.filler import Filler
@@ -170,7 +171,7 @@ def _match_stateful(match: Match, item: LiveItem, restored: set[int], world_size
         held = catalog.item(item.name, own=True)
         # Its own state shows where tensors belong. It is asked only then, since asking can start a loader's workers.
         raw = msgspec.json.encode(held.versions[0][0])
-        lends = b'"dataclass"' in raw or b'"enum"' in raw or b'"namedtuple"' in raw
+        lends = any(tag in raw for tag in (b'"dataclass"', b'"enum"', b'"namedtuple"', b'"derived"', b'"OmegaConf"'))
         lends = lends or any(True for node, _ in held.versions for _ in tensor_nodes(node, ""))
         value = match.filler.build(held, live.state_dict() if lends else None, match.filler.as_object_state)
     if isinstance(live, Loader):
@@ -186,9 +187,7 @@ def _match_value(match: Match, item: LiveItem, state: MutableMapping[str, Any], 
     if tag_of(held.versions[0][0]) in GENERATOR_TAGS and not held.replicated and len(filler.catalog.parts) != place[1]:
         value = _generator_elsewhere(match, held, item.value, place)
     elif match.options.exclude and filler.catalog.items[item.name].kind != "optimizer" and (kept := _kept(match, held)):
-        lent = item.value if isinstance(item.value, Mapping) else {}
-        value = {key: lent[key] for key in kept if key in lent}
-        value |= {key: filler.build(entry, lent.get(key)) for key, entry in held.entries().items() if key not in kept}
+        value = _all_but(filler, held, item.value, kept)
     else:
         value = plain_value(filler, item.name, item.value)
     if item.replicated:
@@ -202,6 +201,27 @@ def _match_value(match: Match, item: LiveItem, state: MutableMapping[str, Any], 
 def _kept(match: Match, held: Held) -> set[str]:
     """The entries of a saved dict that are excluded."""
     return {key for node, _ in held.versions for key in names_in(node) or () if match.excludes(f"{held.path}/{key}")}
+
+
+def _all_but(filler: Filler, held: Held, live: Any, kept: set[str]) -> Any:
+    """A saved dict, with the live entries in place of those that are `kept`."""
+    lent = entries_of(live)
+    ours = {key: lent[key] for key in kept if key in lent}
+    if tag_of(held.versions[0][0]) not in ("derived", "OmegaConf"):
+        return ours | {
+            key: filler.build(each, lent.get(key)) for key, each in held.entries().items() if key not in kept
+        }
+    versions = [(_replaced(node, kept, ours), ranks) for node, ranks in held.versions]
+    filler.given = ours
+    return filler.build(held._replace(versions=versions), live)
+
+
+def _replaced(node: Node, kept: set[str], given: Collection[str]) -> Node:
+    if type(node) is not dict:
+        return [node[0], _replaced(node[1], kept, given), *node[2:]]
+    return {
+        key: ["given", key] if key in given else each for key, each in node.items() if key in given or key not in kept
+    }
 
 
 def _generator_elsewhere(match: Match, held: Held, live: Any, place: tuple[int, int]) -> Any:

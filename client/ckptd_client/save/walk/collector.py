@@ -61,6 +61,7 @@ class Section(NamedTuple):
 
 class Collector(Encoder):
     def __init__(self, placements: Placements, *, solo: bool, sections: dict[str, Section] | None = None) -> None:
+        super().__init__()
         self.leaves: list[Leaf] = []
         self.tensors: list[torch.Tensor] = []
         """This rank's elements of each leaf."""

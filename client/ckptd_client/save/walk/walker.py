@@ -77,17 +77,20 @@ class Walker:
             item.kind == "stateful" and not type(item.value).__module__.startswith("torch.") for item in items
         )
         optimizers = OptimizerWalk(items, collector, solo=self._solo, defer=self._defer)
-        trees = {}
+        trees, needs = {}, {}
         with rng.undisturbed() if foreign else contextlib.nullcontext():
             for item in items:
                 collector.purpose, collector.placement = VALUE, self._everyone if item.replicated else None
                 trees[item.name] = raw(self._item(item, collector, optimizers))
+                needs[item.name], collector.needs = sorted(collector.needs), set()
         if deepspeed.in_use():
             pairs = zip(walked.leaves, walked.tensors, strict=True)
             self._engines.refuse_hollow({leaf.name: tensor for leaf, tensor in pairs if leaf.shape == (0,)})
         lacking = optimizers.lacking_gradients(everywhere=self._engines.are_accumulating())
         self._warn(lacking)
-        encoded = {item.name: _describe(item, trees[item.name], item.name in lacking) for item in items}
+        encoded = {
+            item.name: _describe(item, trees[item.name], item.name in lacking, needs[item.name]) for item in items
+        }
         walked.items = {name: encoded[name] for name in state}
         walked.optimizers, walked.stepped = optimizers.hooked, optimizers.stepped - optimizers.unhooked
         walked.deferrable, walked.gated = optimizers.deferrable, optimizers.gated
@@ -156,9 +159,9 @@ class Walker:
         return ["OrderedDict", tree, known.attributes]
 
 
-def _describe(item: LiveItem, tree: msgspec.Raw, lacks_gradients: bool) -> Item:
+def _describe(item: LiveItem, tree: msgspec.Raw, lacks_gradients: bool, needs: list[str]) -> Item:
     kind = type(state_holder(item.value, item.name) if item.kind == "optimizer" else item.value)
-    return Item(item.kind, tree, f"{kind.__module__}.{kind.__name__}", item.replicated, lacks_gradients)
+    return Item(item.kind, tree, f"{kind.__module__}.{kind.__name__}", item.replicated, lacks_gradients, needs)
 
 
 def _encode_module(

@@ -1,0 +1,113 @@
+import dataclasses
+from collections import Counter, OrderedDict, defaultdict
+
+import pytest
+import torch
+
+from ckptd.errors import UnsupportedError
+from ckptd.reading.catalog import find
+from support.states import assert_same
+
+
+class Options(dict):
+    """The usual recipe, whose missing attributes raise KeyError."""
+
+    __getattr__ = dict.__getitem__
+
+
+class OwnNamespace(dict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        self.__dict__ = self
+
+
+class Mirrored(dict):
+    def __init__(self, *, inner):
+        self["inner"] = self.inner = inner
+        self.note = "own"
+
+
+class Strict(OrderedDict):
+    built = 0
+
+    def __init__(self, required):
+        Strict.built += 1
+        OrderedDict.__setitem__(self, "b", required)
+        OrderedDict.__setitem__(self, "a", 2)
+        self.move_to_end("b")
+
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+
+class Tally(Counter):
+    pass
+
+
+class Groups(defaultdict):
+    pass
+
+
+class Window(list):
+    __slots__ = ("size", "unset")
+
+
+@dataclasses.dataclass
+class Listing(list):
+    label: object = ""
+
+
+def samples():
+    window, listing = Window([1.5, torch.ones(2)]), Listing(torch.arange(3))
+    window.size = 7
+    listing.append(4)
+    return {
+        "options": Options({"lr": 0.1, 3: Options(deep=torch.ones(3))}),
+        "namespace": OwnNamespace(a=[1]),
+        "mirrored": Mirrored(inner=[2]),
+        "strict": Strict(1),
+        "tally": Tally("aab"),
+        "groups": Groups(list, a=[1]),
+        "window": window,
+        "listing": listing,
+    }
+
+
+def test_subclasses_come_back_whole_and_none_of_their_code_runs(runs):
+    saved = samples()
+    run, built = runs.save(saved), Strict.built
+    live = dict.fromkeys(saved)
+    assert runs.restore(live, run) == ""
+    assert_same(live, saved)
+    assert Strict.built == built and list(live["strict"]) == ["a", "b"]
+    assert vars(live["namespace"]) is live["namespace"]
+    assert live["mirrored"].inner is live["mirrored"]["inner"] and live["mirrored"].note == "own"
+    assert live["groups"]["new"] == [] and live["window"].size == 7 and not hasattr(live["window"], "unset")
+    assert_same(live["listing"].label, torch.arange(3))
+    live = samples()
+    assert runs.restore(live, run) == ""
+    assert_same(live, saved)
+    assert find(run, runs.store)[1].commit.needs == ["derived"]
+
+
+def test_a_class_is_lent_by_the_live_value_or_else_the_data_is_plain(runs):
+    class Local(dict):
+        pass
+
+    run = runs.save({"item": Local(a=1)})
+    live = {"item": None}
+    assert "Local is not loaded here" in runs.restore(live, run)
+    assert_same(live["item"], {"a": 1})
+    live = {"item": Local()}
+    assert runs.restore(live, run) == ""
+    assert_same(live["item"], Local(a=1))
+
+
+def test_an_excluded_entry_stays_and_so_does_the_class(runs):
+    runs.carry({"item": Options(lr=1, b=2, c=3)}, live := {"item": Options(lr=5)}, exclude=["item/lr", "item/c"])
+    assert_same(live["item"], Options(lr=5, b=2))
+
+
+def test_an_attribute_that_cannot_be_stored_is_refused_by_name(runs):
+    with pytest.raises(UnsupportedError, match="item/attributes/own/label, of type builtins"):
+        runs.save({"item": Listing(object())})
