@@ -4,15 +4,17 @@ This is a way in, like the CLI. It alone gives the writers what needs torch, and
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ckptd.errors import UsageError, printable
 from ckptd.reading.catalog import Catalog
 from ckptd.reading.targets import Elements
-from ckptd.stores import Location
+from ckptd.stores import Location, store_url
 from ckptd.stores.urls import looks_like_url
+from ckptd.tools.export.folders import LocalFolder, RemoteFolder
+from ckptd.tools.export.hugging_face import write_pretrained
 from ckptd.tools.export.output import Output
 from ckptd.tools.export.request import Request
 from ckptd.tools.export.safetensors_files import write_safetensors
@@ -34,7 +36,8 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class Exported:
-    paths: list[Path]
+    paths: Sequence[Path | str]
+    """A URL is a string."""
     bytes: int
     left_out: list[str]
     """What the snapshot holds and the export does not, each with the reason."""
@@ -58,30 +61,37 @@ def export(
     """Write a snapshot to `target`, which appears only once it is whole and durable.
 
     Args:
-        target: A local path. A folder stands for the `model.safetensors` in it.
-        format: `"pt"`, `"safetensors"` or `"zarr"`. By default the target's suffix says which.
-        items: Items, or parts of them like `"ema/module"`. By default the model for safetensors, and otherwise all.
+        target: A local path, or for `"hf"` any URL of fsspec's. Otherwise a folder stands for its `model.safetensors`.
+        format: `"pt"`, `"safetensors"`, `"zarr"`, or `"hf"` for a folder that `from_pretrained` loads. By default the
+            target's suffix says which.
+        items: Items, or parts of them like `"ema/module"`. By default all, or for safetensors and hf the model.
         dtype: Cast the floating-point tensors to this, except an optimizer's.
         rank: Whose to take, where the ranks saved different values.
         max_shard_bytes: More safetensors than this are split over several files, with an index. By default 5 GB.
-        force: Replace an existing file, or an earlier Zarr export.
+        force: Replace an existing file, or a folder that holds just an earlier export.
         progress: Told of the bytes done so far, and of their total.
     """
-    path, format = _destination(os.fspath(target), format)
+    target, is_folder = os.fspath(target), str(format).lower() == "hf"
+    path, format = (Path(), "hf") if is_folder else _destination(target, format)
     cast = None if dtype is None else _DTYPES.get(str(dtype).lower().removeprefix("torch."))
     if dtype is not None and cast is None:
         raise UsageError(f"cannot cast to {dtype!r:.40}; choose bfloat16, float16, float32 or float64")
-    if max_shard_bytes is not None and format != "safetensors":
+    if max_shard_bytes is not None and format not in ("safetensors", "hf"):
         raise UsageError(f"only safetensors can be split into shards, and {path.name!r:.200} would be {format}")
     if max_shard_bytes is not None and (type(max_shard_bytes) is not int or max_shard_bytes < 1):
         raise UsageError(f"the size of a shard must be a number of bytes above 0, not {max_shard_bytes!r}")
     wanted = [items] if isinstance(items, str) else items
     request = Request(Catalog.open(ref, store, rank), wanted, cast, _cast_elements, progress)
-    with Output(path, force=force) as output:
-        if format == "safetensors":
-            write_safetensors(request, output, max_shard_bytes or SHARD_BYTES)
-        else:
-            (_write_pt if format == "pt" else write_zarr)(request, output)
+    output: Output | RemoteFolder
+    if is_folder:
+        with (output := _folder(target, force)) as folder:
+            write_pretrained(request, folder, max_shard_bytes or SHARD_BYTES)
+    else:
+        with Output(path, force=force) as output:
+            if format == "safetensors":
+                write_safetensors(request, output, max_shard_bytes or SHARD_BYTES)
+            else:
+                (_write_pt if format == "pt" else write_zarr)(request, output)
     request.finish()
     return Exported(
         output.paths, output.bytes, *(list(map(printable, each)) for each in (request.left_out, request.notes))
@@ -103,17 +113,30 @@ def _cast_elements(elements: Elements, stored: str, dtype: str, path: str) -> El
     return cast_elements(elements, stored, dtype, path)
 
 
+def _folder(target: str, force: bool) -> LocalFolder | RemoteFolder:
+    if target.lower().startswith("file:"):
+        target = store_url(target)
+    elif looks_like_url(target):
+        return RemoteFolder(target, force=force)
+    path = Path(os.path.expanduser(target))
+    if target == "-" or "\0" in target or path.name in ("", ".."):
+        raise UsageError(f"{target!r:.200} cannot be replaced by the model's folder; name a new one")
+    return LocalFolder(path, force=force)
+
+
 def _destination(target: str, format: str | None) -> tuple[Path, str]:
     if not target or target == "-" or looks_like_url(target) or "\0" in target:
         shown = "a URL" if looks_like_url(target) else f"{target!r:.200}"  # which may hold a secret
-        raise UsageError(f"{shown} is not a local path; to copy a snapshot to another store, use: ckptd cp")
+        raise UsageError(
+            f"{shown} is not a local path, which all formats but hf need; to copy a snapshot, use: ckptd cp"
+        )
     path = Path(os.path.expanduser(target))
     by_suffix, folder = _FORMATS.get(path.suffix.lower()), target.endswith(("/", os.sep)) or os.path.isdir(path)
     chosen = (format or by_suffix or "safetensors" * folder).lower()
     if chosen not in _FORMATS.values():
         raise UsageError(
             (f"{format!r:.40} is not a format" if format else f"{target!r:.200} does not show its format")
-            + "; end the name in .pt, .safetensors or .zarr, or pass --format pt, safetensors or zarr"
+            + "; end the name in .pt, .safetensors or .zarr, or pass --format pt, safetensors, zarr or hf"
         )
     if chosen == "safetensors" and (folder or not path.suffix):
         return path / "model.safetensors", chosen

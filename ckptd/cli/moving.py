@@ -155,10 +155,12 @@ def import_(
 
 def export(
     ref: OneRef,
-    target: Annotated[str, typer.Argument(metavar="FILE", help="NAME.pt, NAME.safetensors or NAME.zarr.")],
+    target: Annotated[
+        str, typer.Argument(metavar="FILE", help="NAME.pt, NAME.safetensors or NAME.zarr. For hf, a folder or a URL.")
+    ],
     store: Store = None,
     format: Annotated[
-        str | None, typer.Option("--format", metavar="pt|safetensors|zarr", help="Default: by the suffix.")
+        str | None, typer.Option("--format", metavar="pt|safetensors|zarr|hf", help="Default: by the suffix.")
     ] = None,
     items: Annotated[
         list[str] | None, typer.Option("--item", metavar="NAME", help="Only this item. Repeatable.")
@@ -174,11 +176,11 @@ def export(
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Write a snapshot as a .pt file, safetensors or a plain Zarr group.
+    """Write a snapshot as a .pt file, safetensors, plain Zarr or a Hugging Face folder.
 
     \b
     Example:
-      ckptd export gpt2@best model.safetensors --item model --dtype bfloat16
+      ckptd export gpt2@best release --format hf --dtype bfloat16
     """
     from ckptd.export import export as write
 

@@ -93,6 +93,8 @@ class Item(Struct, omit_defaults=True):
     """It was saved between the micro-batches of a step, whose gradients could not be reached."""
     needs: list[str] = []
     """The later additions to the format that its tree uses."""
+    pretrained: tuple[str, ...] = ()
+    """Tensors of this part's table, each the bytes of a document that `ckptd.format.pretrained` describes."""
 
 
 class Part(Struct):

@@ -41,14 +41,14 @@ def looks_like_url(text: str) -> bool:
     return "://" in text or bool(_MANGLED.match(text))
 
 
-def canonical(text: str) -> str:
+def canonical(text: str, *, any_protocol: bool = False) -> str:
     if _CHAIN.search(text):
         raise UsageError("a chained URL is not a store: a cache or an archive hides what other nodes write")
     if not (match := _URL.fullmatch(text)) or not match["path"].strip("/") or "\0" in text:
         shown = text.partition(":")[0] + ":..."
         raise UsageError(f"{shown!r} is not a store: give a directory, or a string like 's3://bucket/prefix'")
     protocol, path = match["protocol"].lower(), match["path"]
-    if reason := _REASONS.get(protocol):
+    if not any_protocol and (reason := _REASONS.get(protocol)):
         raise UsageError(f"{protocol}:// is not a store: it {reason}")
     protocol = _ALIASES.get(protocol, protocol)
     if _PASSWORD.match(path) or (protocol != "s3" and re.search("[?#]", path)):

@@ -16,6 +16,7 @@ from fsspec.asyn import sync
 from ckptd.errors import StoreError, UsageError, printable
 from ckptd.stores import settings, urls
 from ckptd.stores.loop import loop_of, never_finalize
+from ckptd.stores.s3.settings import fsspec_options
 
 _MENDED = {
     "az": ("ckptd.stores.generic.azure", "adlfs"),
@@ -44,7 +45,7 @@ class Connections:
         self.kind = file_system_class(protocol)
         names = [self.kind.protocol] if isinstance(self.kind.protocol, str) else self.kind.protocol
         self._protocols = [protocol, *(name for name in names if name != protocol)]
-        self._settings = settings.read_options(self._protocols)
+        self._settings = fsspec_options() if protocol == "s3" else settings.read_options(self._protocols)
         self._variables = {name: v for name, v in os.environ.items() if name.startswith(urls.variables_of(url))}
         try:
             self.root: str = self.kind._strip_protocol(url).rstrip("/")  # noqa: SLF001

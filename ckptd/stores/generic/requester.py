@@ -48,17 +48,19 @@ class Requester:
         absent: Any = _RAISE,
         patience: float = math.inf,
         pieces: int = 1,
+        source: str | None = None,
         **options: object,
     ) -> Any:
         """Call `method` with the path of `key`, and again while it fails in a way that may pass.
 
         Progress within a request cannot be seen, so one that carries several `pieces` has the time for each.
+        `source` is a local file, whose path goes first.
         """
         doing, patience = f"{verb} {self.where(key)}", min(patience, self._timeout)
         deadline, pause = time.monotonic() + patience, 0.1
         while True:
             left = max(deadline - time.monotonic(), patience / 10) + (pieces - 1) * patience
-            result, error = self._try(left, method, self.path(key), *args, **options)
+            result, error = self._try(left, method, *filter(None, [source]), self.path(key), *args, **options)
             if error is None:
                 self._answered = True
                 return result

@@ -21,7 +21,7 @@ from ckptd.stores.urls import protocol_of
 
 _FLAT = {"az", "gs"}
 """Their `find` is known to be one listing that hides no error."""
-_BUCKETS = _FLAT | {"lakefs", "oci", "oss", "tos"}
+BUCKETS = _FLAT | {"lakefs", "oci", "oss", "tos"}
 """An upload appears whole, and a folder is only the keys in it. Elsewhere, `publish` takes a draft and a rename."""
 _LISTINGS = 20
 _VERSIONS = ("etag", "ETag", "generation", "mtime")
@@ -35,7 +35,7 @@ class GenericStore(Store):
 
     def __init__(self, url: str, timeout: float) -> None:
         self.url, self._protocol = url, protocol_of(url)
-        self.is_bucket, self._is_flat = self._protocol in _BUCKETS, self._protocol in _FLAT
+        self.is_bucket, self._is_flat = self._protocol in BUCKETS, self._protocol in _FLAT
         self._requester = requester = Requester(url, timeout, is_bucket=self.is_bucket, is_flat=self._is_flat)
         self._call, self._path, self._where = requester.call, requester.path, requester.where
 

@@ -1,6 +1,5 @@
 """Streaming tensors into an output, a batch at a time, each as one block of memory."""
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,16 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
-from ckptd.format.floats import WIDER, widen
 from ckptd.format.shard import whole_pages
 from ckptd.reading import batches
-from ckptd.reading.reader import Reading
-from ckptd.reading.targets import Elements
 from ckptd.stores.files import direct_if_possible
 from ckptd.system.memory import Buffers
 from ckptd.system.threads import run_each
+from ckptd.tools.export.rearranging import Gathering, Made
 from ckptd.tools.export.request import Request
 from ckptd.tools.export.tensors import Chosen
 
@@ -50,7 +46,6 @@ def stream_blocks(request: Request, blocks: Sequence[Block]) -> None:
             block.write(buffer)
         request.advance(sum(run.nbytes for run in block.runs))
 
-    request.begin(sum(run.nbytes for block in blocks for run in block.runs))
     run_each(work, blocks, batches.AT_ONCE)
 
 
@@ -68,21 +63,8 @@ def write_pages(path: Path, offset: int, buffer: memoryview, nbytes: int) -> Non
 
 
 def _fill(request: Request, runs: list[Run], buffer: memoryview) -> None:
-    reading = Reading(request.catalog)
+    gathering = Gathering(request)
     for tensor, begin, end, offset in runs:
-        for box in Box.whole(tensor.source.tensor.shape).cut(begin, end):
-            target = np.frombuffer(buffer, DTYPES[tensor.dtype].zarr, box.size, offset).reshape(box.shape)
-            offset += target.nbytes
-            if tensor.dtype == tensor.source.tensor.dtype:
-                reading.add(tensor.source, box, target.__setitem__, target.ctypes.data)
-            else:
-                reading.add(tensor.source, box, functools.partial(_convert, request, tensor, target))
-    reading.run()
-
-
-def _convert(request: Request, tensor: Chosen, target: Elements, index: tuple[slice, ...], elements: Elements) -> None:
-    stored = tensor.source.tensor.dtype
-    if tensor.dtype == WIDER.get(stored):
-        target[index] = widen(elements, stored)
-    else:
-        target[index] = request.cast(elements, stored, tensor.dtype, tensor.path)
+        target = np.frombuffer(buffer, DTYPES[tensor.dtype].zarr, end - begin, offset)
+        gathering.add(tensor.made[1] if tensor.made else Made.of(tensor.values), begin, target, tensor.dtype)
+    gathering.run()

@@ -5,11 +5,12 @@ import threading
 from collections.abc import Callable, Iterable
 
 from ckptd.errors import DisagreementError, NotFoundError, some
+from ckptd.format.floats import WIDER, widen
 from ckptd.format.values import TENSOR_TAGS, tag_of
 from ckptd.reading.catalog import Catalog, names_in
 from ckptd.reading.targets import Elements
 
-_CASTABLE = ("bfloat16", "float16", "float32", "float64")
+CASTABLE = ("bfloat16", "float16", "float32", "float64")
 """Narrower floats are codes that go with scales, and stay as they are."""
 
 
@@ -23,7 +24,7 @@ class Request:
         progress: Callable[[int, int], object] | None,
     ) -> None:
         """`cast` takes elements, their dtype, the new one, and the tensor's path."""
-        self.catalog, self.dtype, self.cast = catalog, dtype, cast
+        self.catalog, self.dtype, self._cast = catalog, dtype, cast
         self.wanted = list(dict.fromkeys(name.rstrip("/") for name in wanted))
         """Items, or paths within them. Empty for the format's default."""
         if unknown := [name for name in self.wanted if item_of(name) not in catalog.items]:
@@ -54,12 +55,18 @@ class Request:
 
     def dtype_for(self, path: str, stored: str) -> str:
         """An optimizer keeps its precision: cast, its second moments would vanish and its counters be rounded."""
-        if not self.dtype or stored not in _CASTABLE or stored == self.dtype:
+        if not self.dtype or stored not in CASTABLE or stored == self.dtype:
             return stored
         if item_of(path) in self._optimizers:
             self._uncast[item_of(path)] = None
             return stored
         return self.dtype
+
+    def convert(self, elements: Elements, stored: str, dtype: str, path: str) -> Elements:
+        """Only a cast that rounds needs torch."""
+        if dtype in (stored, WIDER.get(stored)):
+            return elements if dtype == stored else widen(elements, stored)
+        return self._cast(elements, stored, dtype, path)
 
     def conflict(self, path: str) -> None:
         """The ranks saved different values. That only leaves `path` out if nobody is likely to miss it."""

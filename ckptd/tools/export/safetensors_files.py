@@ -46,24 +46,43 @@ def write_safetensors(request: Request, output: Output, shard_bytes: int) -> Non
     shard = re.compile(rf"{re.escape(target.stem)}-[0-9]{{5,}}-of-[0-9]{{5,}}{re.escape(target.suffix)}")
     output.claim_files([target.name, index], shard)
     request.wanted = request.wanted or [_the_model(request)]
-    tensors, aliases = _named(request, choose_tensors(request, lambda dtype: dtype if dtype in TYPES else None))
-    split = batches.pack(((name, 1, tensor.nbytes) for name, tensor in tensors.items()), shard_bytes)
-    shards = [{name: tensors[name] for name, *_ in shard} for shard in split]
-    names = [f"{target.stem}-{number + 1:05d}-of-{len(shards):05d}{target.suffix}" for number in range(len(shards))]
-    files = dict(zip(names if len(shards) > 1 else [target.name], shards, strict=True))
-    plans = {output.draft / name: _lay_out(each, aliases) for name, each in files.items()}
+    tensors, aliases = _named(request, choose_tensors(request, written_as))
+    files = split(target.name, tensors, shard_bytes)
+    request.begin(sum(tensor.nbytes for tensor in tensors.values()))
+    write_files(request, {output.draft / name: each for name, each in files.items()}, aliases)
+    if len(files) > 1:
+        (output.draft / index).write_bytes(index_of(files))
+    output.publish_files([*files, index] if len(files) > 1 else list(files))
+
+
+def written_as(dtype: str) -> str | None:
+    return dtype if dtype in TYPES else None
+
+
+def split(file: str, tensors: _Tensors, shard_bytes: int) -> dict[str, _Tensors]:
+    """The shards by their names. An only one is `file` itself."""
+    packed = batches.pack(((name, 1, tensor.nbytes) for name, tensor in tensors.items()), shard_bytes)
+    shards, (stem, suffix) = [{name: tensors[name] for name, *_ in each} for each in packed], os.path.splitext(file)
+    if len(shards) < 2:
+        return {file: tensors}
+    return {f"{stem}-{number:05d}-of-{len(shards):05d}{suffix}": each for number, each in enumerate(shards, 1)}
+
+
+def index_of(files: dict[str, _Tensors]) -> bytes:
+    listing = {
+        "metadata": {"total_size": sum(tensor.nbytes for each in files.values() for tensor in each.values())},
+        "weight_map": {name: file for file, each in files.items() for name in each},
+    }
+    return (json.dumps(listing, indent=2) + "\n").encode()
+
+
+def write_files(request: Request, files: dict[Path, _Tensors], aliases: dict[str, str]) -> None:
+    plans = {path: _lay_out(each, aliases) for path, each in files.items()}
     for path in plans:
         path.touch(exist_ok=False)
     blocks.stream_blocks(request, [block for path, plan in plans.items() for block in _blocks(path, *plan)])
-    for (path, (header, _)), each in zip(plans.items(), shards, strict=True):
-        os.truncate(path, len(header) + sum(tensor.nbytes for tensor in each.values()))
-    if len(shards) > 1:
-        listing = {
-            "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-            "weight_map": {name: file for file, each in files.items() for name in each},
-        }
-        (output.draft / index).write_text(json.dumps(listing, indent=2) + "\n")
-    output.publish_files([*files, index] if len(shards) > 1 else list(files))
+    for path, (header, tensors) in plans.items():
+        os.truncate(path, len(header) + sum(tensor.nbytes for tensor in tensors))
 
 
 def _the_model(request: Request) -> str:
@@ -116,7 +135,7 @@ def _lay_out(tensors: _Tensors, aliases: dict[str, str]) -> tuple[bytes, list[Ch
     for name in ordered:
         tensor = tensors[name]
         span = [offset, offset := offset + tensor.nbytes]
-        header[name] = {"dtype": TYPES[tensor.dtype], "shape": tensor.source.tensor.shape, "data_offsets": span}
+        header[name] = {"dtype": TYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     if len(text) > _LARGEST_HEADER:

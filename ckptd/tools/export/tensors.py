@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ckptd.errors import UsageError, some
+from ckptd.format.boxes import Shape
 from ckptd.format.dtypes import DTYPES
 from ckptd.reading.catalog import Catalog, Source
 from ckptd.reading.contents import Entry, Trees, Version, contents
 from ckptd.reading.reader import agree
 from ckptd.reading.trees import Branch, Value
+from ckptd.tools.export.rearranging import Made
 from ckptd.tools.export.request import Request, item_of, within
 
 _NAMED = 3
@@ -23,10 +25,20 @@ class Chosen(NamedTuple):
     source: Source
     dtype: str
     """What it is written as."""
+    made: tuple[Shape, Made] | None = None
+    """Its shape and elements, where those are not just the source's."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.made[0] if self.made else self.source.tensor.shape
+
+    @property
+    def values(self) -> Source:
+        return self.source
 
     @property
     def size(self) -> int:
-        return math.prod(self.source.tensor.shape)
+        return math.prod(self.shape)
 
     @property
     def width(self) -> int:

@@ -50,6 +50,7 @@ def write_zarr(request: Request, output: Output) -> None:
     attributes = hierarchy.about(snapshot) | {"metrics": store_metrics(snapshot.metrics), _MARK: "ckptd"}
     root = output.draft / output.target.name
     arrays = dict(_create(hierarchy.arrange((tensor.path, tensor) for tensor in chosen), root, attributes))
+    request.begin(sum(tensor.nbytes for tensor in chosen))
     blocks.stream_blocks(request, list(_blocks(arrays)))
     _add_notes(request, {folder.relative_to(root).as_posix(): tensor for folder, tensor in arrays.items()})
     output.publish_folder()

@@ -25,7 +25,7 @@ class Adapter(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        vars(self)["_whole"] = model  # not as a child, which would lengthen the names
+        vars(self)["viewed"] = model  # not as a child, which would lengthen the names
         for name, child in model.named_children():
             self.add_module(name, child)
         state = model.state_dict(keep_vars=True)
@@ -63,7 +63,7 @@ class Adapter(nn.Module):
         return [name for name in now if name not in self._only]
 
     def _whole_state(self, **options: Any) -> dict[str, Any]:
-        state: dict[str, Any] = vars(self)["_whole"].state_dict(**options)
+        state: dict[str, Any] = vars(self)["viewed"].state_dict(**options)
         state.update(self._own())
         return state
 
@@ -72,7 +72,7 @@ class Adapter(nn.Module):
 
     def _of_adapters(self, state: dict[str, Any]) -> Iterator[str]:
         """PEFT renames what it keeps, so that is recognised by the objects themselves."""
-        model = vars(self)["_whole"]
+        model = vars(self)["viewed"]
         # One object for each name. Not DTensors, which it would gather.
         given = {n: _torch.local_tensor(v).detach() if isinstance(v, torch.Tensor) else v for n, v in state.items()}
         names = {id(value): name for name, value in given.items()}

@@ -25,6 +25,7 @@ from ckptd_client.runtime.tensors import Footprint
 from ckptd_client.save.capture import AlreadyFailed, Capture, DaemonStopping
 from ckptd_client.save.health import health_of
 from ckptd_client.save.plan import Plan
+from ckptd_client.save.pretrained import Publishing
 from ckptd_client.save.schedule import Schedule
 from ckptd_client.save.walk.collector import FROZEN, OPTIMIZER, TRAINABLE, Leaf
 from ckptd_client.save.walk.walker import Walked, Walker
@@ -35,6 +36,7 @@ class Saver:
     def __init__(self, link: Link, world_size: int, overlap: str, *, solo: bool, compress: bool) -> None:
         self._link, self._overlap, self._compress = link, overlap, compress
         self._walker = Walker(range(world_size), solo=solo and world_size > 1, defer=overlap != "none")
+        self._publishing = Publishing(defer=overlap != "none")
         self._plan: Plan | None = None
         self._schedule: Schedule | None = None
         self._capture: Capture | None = None
@@ -45,7 +47,7 @@ class Saver:
     def save(self, state: Mapping[str, Any], save: Save, header: Header, *, rng: bool) -> None:
         self._warming.clear()
         self.finish_copy()
-        walked = self._walker.walk(state)
+        walked = self._walk(state)
         if not rng:
             walked.rng = b"null"
         while True:
@@ -110,8 +112,14 @@ class Saver:
         for hook in self._hooks.values():
             hook.remove()
 
-    def _expect(self, state: Mapping[str, Any]) -> Footprint:
+    def _walk(self, state: Mapping[str, Any]) -> Walked:
         walked = self._walker.walk(state)
+        if self._link.rank == 0:
+            self._publishing.add(state, walked)
+        return walked
+
+    def _expect(self, state: Mapping[str, Any]) -> Footprint:
+        walked = self._walk(state)
         walked.leaves += _expected_state(walked)
         plan = self._plan_for(walked)
         return Footprint([array.nbytes for array in plan.arrays.values()], walked.devices)

@@ -12,6 +12,7 @@ from ckptd.format import limits
 from ckptd.format.metadata import Kind
 from ckptd_client.runtime import _torch
 from ckptd_client.state import rng
+from ckptd_client.state.adapters import transformers
 
 
 @dataclass
@@ -45,8 +46,15 @@ def live_items(state: Mapping[str, Any]) -> list[LiveItem]:
         if not (isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= limits.NAME) or "/" in name:
             raise UsageError(f"{name!r:.200} is not an item name: use up to {limits.NAME} bytes of text, without '/'")
         value = _torch.without_accelerate(entry.value if isinstance(entry, Replicated) else entry)
-        items.append(LiveItem(name, _kind_of(value), value, isinstance(entry, Replicated)))
+        if not transformers.is_processor(value):
+            items.append(LiveItem(name, _kind_of(value), value, isinstance(entry, Replicated)))
     return sorted(items, key=lambda item: _ORDER.index(item.kind))
+
+
+def processors_in(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Tokenizers and the like are no items. Their files go with the models, and a restore leaves them alone."""
+    values = {name: entry.value if isinstance(entry, Replicated) else entry for name, entry in state.items()}
+    return {name: value for name, value in values.items() if transformers.is_processor(value)}
 
 
 def _kind_of(value: Any) -> Kind:

@@ -27,6 +27,7 @@ from ckptd_client.restore.filler import Filler
 from ckptd_client.restore.match.findings import Options
 from ckptd_client.restore.restoration import Restoration, announce, blaming_malformed
 from ckptd_client.state.gradients import left_to_caller
+from ckptd_client.state.items import processors_in
 
 T = TypeVar("T")
 
@@ -63,7 +64,9 @@ class Checkpoints:
         self.deleter.keep(checkpoint)
         old = self._own_pointer(checkpoint)
         replaces = [id for id in [old.id, *old.replaces] if id not in self.deleter.deleted] if old else []
-        pointer = self._pointer(self.opened.link.next_id(step), step, self.lineage, state, replaces)
+        processors = processors_in(state)
+        items = [name for name in state if name not in processors]
+        pointer = self._pointer(self.opened.link.next_id(step), step, self.lineage, items, replaces)
         # Anything but a pointer of this lineage is something that a resume could not fall back on.
         may_precede = bool(old) or checkpoint.is_link() or not checkpoint.exists()
 

@@ -29,6 +29,7 @@ from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
 from ckptd_client.integrations.transformers.folders import POINTER, Found, adopt, checkpoint_of, find, rotate
 from ckptd_client.integrations.transformers.step import Step
 from ckptd_client.state import rng
+from ckptd_client.state.adapters.transformers import is_model, is_processor
 from ckptd_client.state.items import Replicated, is_stateful
 
 log = logging.getLogger("ckptd")
@@ -200,7 +201,7 @@ class CkptdTrainer(Trainer):
         elif accumulated := self._ckptd_step.state():
             state[ACCUMULATED] = accumulated
         if checkpoints.rank == 0:
-            state[_TRAINER_STATE] = self._state_text()
+            state |= {_TRAINER_STATE: self._state_text(), **self._processor()}
         logged = [entry for entry in self.state.log_history[-8:] if entry.get("step") == step]
         metrics = {name: value for entry in logged for name, value in entry.items() if name not in ("step", "epoch")}
         checkpoints.save(checkpoint, state, step=step, epoch=int(self.state.epoch or 0), metrics=metrics)
@@ -219,8 +220,15 @@ class CkptdTrainer(Trainer):
         self.state.stateful_callbacks = {name: each if each[1:] else each[0] for name, each in states.items()}  # type: ignore[assignment]
         return json.dumps(dataclasses.asdict(self.state), indent=2, sort_keys=True) + "\n"
 
+    def _processor(self) -> dict[str, Any]:
+        """The tokenizer that `save_model` would write, if there is a model to publish it with."""
+        found = self.processing_class
+        found = getattr(self.data_collator, "tokenizer", None) if found is None else found
+        wanted = is_processor(found) and any(map(is_model, self.model_wrapped.modules()))
+        return {"processing_class": found} if wanted else {}
+
     def _save_config(self, folder: str) -> None:
-        """With this, exporting the weights into the folder is all that `from_pretrained` needs."""
+        """For the scripts that look for it in a checkpoint's folder."""
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if isinstance(model, transformers.PreTrainedModel):
             model.config.save_pretrained(folder)

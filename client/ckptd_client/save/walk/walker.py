@@ -91,7 +91,7 @@ class Walker:
         encoded = {
             item.name: _describe(item, trees[item.name], item.name in lacking, needs[item.name]) for item in items
         }
-        walked.items = {name: encoded[name] for name in state}
+        walked.items = {name: encoded[name] for name in state if name in encoded}
         walked.optimizers, walked.stepped = optimizers.hooked, optimizers.stepped - optimizers.unhooked
         walked.deferrable, walked.gated = optimizers.deferrable, optimizers.gated
         if any(_torch.averages_now_and_then(item.value) for item in items):
