@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import torch
 from torch import nn
 
@@ -72,17 +73,13 @@ class Publishing:
             self._documents[name] = known if known and known[0] == facts else (facts, _encode(name, make, model))
             return name
 
-        common = [
-            keep(name, _facts(each, transformers.settings_of(each)), partial(_of_processor, each))
-            for name, each in processors.items()
-        ]
+        common = [keep(name, _facts(each), partial(_of_processor, each)) for name, each in processors.items()]
         for item, found in holders.items():
             names, leaves = list(common), walked.leaves[: found.leaves]
             for prefix, model in ((prefix, reference()) for prefix, reference in found.models.items()):
                 assert model is not None
-                settings = transformers.settings_of(model), peft.has_adapters(model) and peft.settings_of(model)
                 make = partial(_of_model, modules[item], prefix, model, found.tree, leaves)
-                names.append(keep(f"{item}/{prefix}", (_facts(model, settings), found.tree, leaves), make, prefix))
+                names.append(keep(f"{item}/{prefix}", (_facts(model), found.tree, leaves), make, prefix))
                 if training := schedulefree.in_training_mode(model, items, gradients.known_optimizers()):
                     make = partial(Pretrained, prefix, optimizers=training)
                     names.append(keep(f"{item}/{prefix}/optimizers", training, make))
@@ -108,14 +105,20 @@ class Publishing:
         return _Found(weakref.ref(module), tree, models, count)
 
 
-def _facts(owner: object, settings: object) -> object:
-    """Encoded, since settings change in place."""
+def _facts(owner: object) -> object:
+    """What the files of a model or a processor depend on. Encoded, since settings change in place."""
+    settings = None
     try:
-        return weakref.ref(owner), msgspec.msgpack.encode(
-            settings, enc_hook=lambda each: getattr(each, "__dict__", None) or repr(each)
-        )
-    except (OverflowError, RecursionError, TypeError, ValueError):
+        settings = transformers.settings_of(owner), peft.has_adapters(owner) and peft.settings_of(owner)
+        return weakref.ref(owner), msgspec.msgpack.encode(settings, enc_hook=_simpler)
+    except Exception:  # an integer may be too long, and a foreign class's failure must not cost the save
         return weakref.ref(owner), repr(settings)
+
+
+def _simpler(value: object) -> object:
+    if isinstance(value, nn.Module | torch.Tensor | np.ndarray):
+        return id(value)
+    return getattr(value, "__dict__", None) or repr(value)
 
 
 def _tensors_in(tree: bytes) -> dict[str, str]:
