@@ -26,7 +26,7 @@ os.environ.update(
 )
 
 pytest_plugins = [
-    f"support.{name}" for name in ("clouds", "daemons", "files", "gpu", "runs", "s3", "s3_store", "steps")
+    f"support.{name}" for name in ("clouds", "daemons", "files", "gpu", "nodes", "runs", "s3", "s3_store", "steps")
 ]
 
 

@@ -33,14 +33,15 @@ class Job:
     """Runs `function(rank, *args)` in `world_size` new processes. With `None`, in one that has no process group.
 
     `function` must be at the top level of a module. Use the job as a context manager, which kills what is left.
+    `places` has a function for each process to call first.
     """
 
-    def __init__(self, function, world_size, *args):
+    def __init__(self, function, world_size, *args, places=None):
         self._folder = tempfile.TemporaryDirectory()
         work = pickle.dumps((function, args))
         self.processes = [
-            _context.Process(target=_main, args=(work, rank, world_size, self._folder.name, dict(os.environ)))
-            for rank in range(world_size or 1)
+            _context.Process(target=_main, args=(work, rank, world_size, self._folder.name, dict(os.environ), place))
+            for rank, place in enumerate(places or [None] * (world_size or 1))
         ]
         for process in self.processes:
             process.start()
@@ -108,7 +109,7 @@ def await_blocked(function):
     eventually(blocked)
 
 
-def _main(work, rank, world_size, folder, environment):
+def _main(work, rank, world_size, folder, environment, place):
     os.environ.clear()
     os.environ.update(environment)
     log = os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -118,6 +119,8 @@ def _main(work, rank, world_size, folder, environment):
     faulthandler.dump_traceback_later(PATIENCE - 10)
     multiprocessing.set_start_method("fork", force=True)  # for DataLoader workers, as in a plain script
     try:
+        if place:
+            place()
         if world_size:
             rendezvous = f"file://{folder}/rendezvous"
             dist.init_process_group("gloo", rendezvous, timedelta(seconds=PATIENCE - 30), world_size, rank)
