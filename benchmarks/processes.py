@@ -21,13 +21,14 @@ def launch(
     ranks: int = 0,
     offline: bool = False,
     hosts: Sequence[Sequence[str]] = (),
+    crash: bool = False,
 ) -> _Result:
     """What `function` returns in a new process, or in the first of `ranks` processes that form a gloo group.
 
-    `hosts` has what to put before each rank's command.
+    `hosts` has what to put before each rank's command. With `crash`, the processes end without any clean-up.
     """
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "call").write_bytes(pickle.dumps((function, arguments)))
+        Path(folder, "call").write_bytes(pickle.dumps((function, arguments, crash)))
         command = [*(_LOOPBACK_ONLY if offline else []), sys.executable, "-m", __name__, folder, str(ranks)]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
         environment["OMP_NUM_THREADS"] = str(max(1, CORES // (ranks or 1)))
@@ -53,7 +54,7 @@ def _serve(folder: Path, ranks: int, rank: int) -> None:
     import torch.distributed as dist
 
     torch.manual_seed(rank)
-    function, arguments = pickle.loads((folder / "call").read_bytes())
+    function, arguments, crash = pickle.loads((folder / "call").read_bytes())
     if ranks:
         dist.init_process_group("gloo", init_method=(folder / "group").as_uri(), rank=rank, world_size=ranks)
     result = function(*arguments)
@@ -61,6 +62,9 @@ def _serve(folder: Path, ranks: int, rank: int) -> None:
         (folder / "result").write_bytes(pickle.dumps(result))
     if ranks:
         dist.barrier()
+    if crash:
+        os._exit(0)
+    if ranks:
         dist.destroy_process_group()
 
 

@@ -51,6 +51,9 @@ class Table:
     def at_most(self, what: str, value: float, bound: float, unit: str) -> None:
         self.verdicts.append(Verdict(what, value, unit, f"at most {bound:g}{unit}", value <= bound))
 
+    def at_least(self, what: str, value: float, bound: float, unit: str) -> None:
+        self.verdicts.append(Verdict(what, value, unit, f"at least {bound:g}{unit}", value >= bound))
+
     def render(self) -> str:
         """Markdown."""
         metrics = list(dict.fromkeys(metric for own in self.samples.values() for metric in own))
