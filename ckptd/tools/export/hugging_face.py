@@ -138,7 +138,10 @@ def _weights(request: Request, item: str, documents: list[Pretrained]) -> dict[s
     with blaming(f"the description of {some([path])} in {catalog.snapshot} is malformed"):
         used = {name for each in files.values() for w in each.values() for name in pretrained.names_used(w.elements)}
     unused = {name for each in documents for name in each.unused}
-    if odd := sorted((used - stored.keys()) | (stored.keys() - used - unused)):
+    if odd := sorted(
+        (used - stored.keys())
+        | {name for name in stored.keys() - used - unused if name.partition("/")[0] not in unused}
+    ):
         raise UsageError(
             f"rank 0 and the others held different tensors of {some([path])}, as pipeline stages do, so the names to "
             f"publish them under are not known: {some(odd, 3)}. Export safetensors"

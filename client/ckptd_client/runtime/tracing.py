@@ -1,8 +1,9 @@
 """Following what a library does to a state_dict before it writes that, on stand-ins that have no values."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -14,6 +15,7 @@ from ckptd_client.runtime import _torch
 _COPIES = {"clone", "contiguous", "flatten", "reshape"}
 _JOINS = {"cat", "concat", "stack"}
 _ZEROS = {"new_zeros", "zeros_like"}
+_IN_PLACE = re.compile(r"[a-z].*_|__(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))__")
 
 
 class Trace(TorchFunctionMode):
@@ -38,12 +40,12 @@ class Trace(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         name, options = getattr(func, "__name__", ""), kwargs or {}
-        if name == "__getitem__" and (kept := _masked(*args)):
+        if name == "__getitem__" and (kept := _picked(*args)):
             return self.__torch_function__(torch.cat, types, kept)
         result = func(*args, **options)
-        if name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__")):
-            if args and _is_stand_in(args[0]):  # changed in place
-                self._held[_torch.storage_identity(args[0])] = args[0], None
+        changed = args[0] if args and _IN_PLACE.fullmatch(name) else options.get("out")
+        if _is_stand_in(changed):
+            self._held[_torch.storage_identity(changed)] = changed, None
         elif _is_stand_in(result) and (storage := _torch.storage_identity(result)) not in self._held:
             result = result if result.is_contiguous() else result.contiguous()
             storage = _torch.storage_identity(result)
@@ -69,16 +71,16 @@ class Trace(TorchFunctionMode):
         return Take(elements, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
 
-def _is_stand_in(value: Any) -> bool:
+def _is_stand_in(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.is_meta
 
 
-def _masked(tensor: torch.Tensor, index: Any) -> tuple[list[torch.Tensor], int] | None:
-    """`tensor[mask]` or `tensor[:, mask]`, with a list for a mask, as the arguments of a `cat`."""
-    *before, mask = index if isinstance(index, tuple) and index else (index,)
-    if not (tensor.is_meta and isinstance(mask, list) and {*map(type, mask)} == {bool}):
+def _picked(tensor: torch.Tensor, index: Any) -> tuple[list[torch.Tensor], int] | None:
+    """`tensor[picks]` or `tensor[:, picks]`, with a list of positions or a mask, as the arguments of a `cat`."""
+    *before, picks = index if isinstance(index, tuple) and index else (index,)
+    if not (tensor.is_meta and isinstance(picks, list) and {*map(type, picks)} in ({bool}, {int})):
         return None
     if not all(isinstance(each, slice) and each == slice(None) for each in before):
         return None
-    dim = len(before)
-    return [tensor.narrow(dim, at, 1) for at, kept in enumerate(mask) if kept] or [tensor.narrow(dim, 0, 0)], dim
+    dim, places = len(before), [at for at, kept in enumerate(picks) if kept] if type(picks[0]) is bool else picks
+    return [tensor.narrow(dim, at, 1) for at in places] or [tensor.narrow(dim, 0, 0)], dim

@@ -159,10 +159,15 @@ def _of_model(module: nn.Module, prefix: str, model: nn.Module, tree: bytes, lea
             if stored not in stand_ins:
                 stand_ins[stored] = trace.stand_in(name, by_name[stored].shape, by_name[stored].dtype)
             state[name.removeprefix(prefix)] = stand_ins[stored]
+    others = [
+        name for name in msgspec.json.decode(tree)[1] if name.startswith(prefix) and name[len(prefix) :] not in state
+    ]
     if peft.has_adapters(model):
         names = {id(tensor): name.removeprefix(prefix) for name, tensor in name_module(module, "").tensors()}
         weights = peft.weights_of(model, state, names, trace)
         files = transformers.files_of(partial(peft.write_configs, model))
+    elif odd := [name for name in others if not name.endswith("_extra_state")]:
+        raise UnsupportedError(f"safetensors has no form for {some(odd, 2)}")
     else:
         weights = {"model.safetensors": transformers.weights_of(model, state, trace)}
         files = transformers.files_of(partial(transformers.write_configs, model))
@@ -170,4 +175,6 @@ def _of_model(module: nn.Module, prefix: str, model: nn.Module, tree: bytes, lea
     for weight in (weight for each in weights.values() for weight in each.values()):
         used.update(sources := pretrained.names_used(weight.elements))
         weight.precise = any(transformers.is_precise(model, name) for name in sources)
-    return Pretrained(prefix, files, weights, [prefix + name for name in state if prefix + name not in used])
+    return Pretrained(
+        prefix, files, weights, [*others, *(prefix + name for name in state if prefix + name not in used)]
+    )

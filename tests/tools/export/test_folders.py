@@ -2,9 +2,9 @@
 
 import json
 
-import fsspec
 import pytest
 import torch
+from fsspec.core import url_to_fs
 from safetensors.torch import load
 
 from ckptd.errors import UsageError
@@ -32,7 +32,7 @@ def test_it_appears_whole_and_replaces_only_an_earlier_export(store, target):
     weights = {"model.safetensors": {name: Weight((4,), name) for name in tensors}}
     save_described(store, tensors, Pretrained("", files, weights))
     options = {"password": "open-sesame"} if target.startswith("folder") else {}
-    system, root = fsspec.url_to_fs(target, skip_instance_cache=True, use_listings_cache=False, **options)
+    system, root = url_to_fs(target, skip_instance_cache=True, use_listings_cache=False, **options)
 
     def found():
         return {path.removeprefix(f"{root}/"): system.cat_file(path) for path in system.find(root)}

@@ -29,7 +29,8 @@ def rearranged(tensor, seed):
             torch.cat([tensor, tensor.new_zeros(tensor.shape), tensor.narrow(a, 0, 1)], dim=a),
             torch.stack(tensor.unbind(a), b),
             tensor[(*[slice(None)] * a, mask)],
-        ][choose.randrange(7)]
+            tensor[(*[slice(None)] * a, [-1, 0])],
+        ][choose.randrange(8)]
     return tensor
 
 

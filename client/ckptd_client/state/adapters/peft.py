@@ -46,11 +46,13 @@ def weights_of(
     if getattr(model, "_tp_size", None):
         raise UnsupportedError("PEFT gathers the adapters of a tensor-parallel model from all the ranks")
     files, prefix = {}, "" if _is_wrapper(model) else "base_model.model."
+    # An Adapter's own buffers have names that PEFT would take for its own.
+    given = {name: tensor for name, tensor in state.items() if "." in name}
     for adapter, within in _folders(model).items():
         embeddings = _is_resized(model, adapter) or "auto"
         with _offline(model, adapter), trace:
             kept = sys.modules["peft"].get_peft_model_state_dict(
-                model, state, adapter, save_embedding_layers=embeddings
+                model, given, adapter, save_embedding_layers=embeddings
             )
         if model.peft_config[adapter].is_prompt_learning:
             _check_prompt(model.prompt_encoder[adapter], kept)

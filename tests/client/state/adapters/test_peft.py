@@ -26,6 +26,7 @@ def publish_each_method(store):
         "two": peft.LoraConfig(r=2, **targets),
         "pruned": peft.AdaLoraConfig(init_r=3, target_r=2, total_step=9, **targets),
         "vera": peft.VeraConfig(r=2, **targets),
+        "shira": peft.ShiraConfig(r=2, random_seed=0, **targets),
         "prompt": peft.PromptTuningConfig(**prompt),
         "prefix": peft.PrefixTuningConfig(**prompt),
     }
@@ -49,10 +50,12 @@ def publish_each_method(store):
                     config.rank_pattern = (config.rank_pattern or {}) | {
                         name.removeprefix("base_model.model."): [True, False, True]
                     }
-            for form, item in {"view": Replicated(Adapter(model)), "whole": model}.items():
+            # SHiRA's mask is in no state_dict but the view's.
+            forms = {"view": Replicated(Adapter(model))} | ({} if method == "shira" else {"whole": model})
+            for form, item in forms.items():
                 client.save({"model": item}, step=1).wait()
                 export("run", f"{method}-{form}", store=store, format="hf", max_shard_bytes=1)
-            for form in ("view", "whole"):
+            for form in forms:
                 assert_as_stock(f"{method}-{form}", model)
             loaded = peft.PeftModel.from_pretrained(base(method), f"{method}-view")
             torch.testing.assert_close(logits(loaded), logits(model), msg=method)

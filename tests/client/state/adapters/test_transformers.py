@@ -106,10 +106,12 @@ def publish_the_unpublishable(store):
 
     model, words = tiny(), tokenizer()
     words.save_pretrained = lambda folder: 1 / 0
+    (sparse := tiny()).register_buffer("table", torch.eye(2).to_sparse())
     with Client("run", store=store) as client:
         for step, (state, reason) in enumerate(
             [
                 ({"model": model, "tokenizer": words}, "ZeroDivisionError.*load_into"),
+                ({"model": sparse}, "no form for table"),
                 ({"model": model.state_dict()}, "no configuration"),
             ]
         ):
