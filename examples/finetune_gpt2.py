@@ -44,7 +44,7 @@ else:
     model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=30)
-state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
+state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader, "tokenizer": tokenizer}
 
 with Client(args.name, store=args.store, keep_last=2) as client:
     resumed = client.restore(state)

@@ -64,8 +64,8 @@ def test_finetune_kill_resume_reshard_and_export(s3_url):
     assert {int(each["step"]) for each in after["optimizer"]["state"].values()} == {7}
     assert 0 < max((after["model"][name] - weights).abs().max() for name, weights in before["model"].items()) < 1e-4
 
-    call(command, None, "export", "gpt2", "tuned/model.safetensors", "--item", "model", "--store", s3_url)
-    assert "missing: [], unexpected: []\ntied: True\n" in run("generate.py", None, "tuned", "--model", "tiny")
+    call(command, None, "export", "gpt2", "tuned", "--format", "hf", "--store", s3_url)
+    assert "missing: [], unexpected: []\ntied: True\n" in run("generate.py", None, "tuned")
     exported = load_file("tuned/model.safetensors")
     assert_same(exported, {name: after["model"][name] for name in exported})
 

@@ -131,6 +131,9 @@ def _encode(name: str, make: Callable[[], Pretrained], model: str | None) -> tor
     try:
         with rng.undisturbed(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             data = msgspec.json.encode(document := make())
+        odd = [each for each in (*document.files, *document.weights) if not pretrained.is_path(each)]
+        if odd := odd or list(filter(pretrained.is_weights, document.files)):
+            raise UnsupportedError(f"ckptd writes no file named {some(odd, 2)}")
         if len(data) > pretrained.DOCUMENT_BYTES or len(document.files) > pretrained.FILES:
             raise UnsupportedError(
                 f"its {len(document.files):,} files take {format_size(len(data))}, which is too much"
