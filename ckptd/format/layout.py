@@ -28,14 +28,33 @@ class Row:
         first = tensors[self.names[0]]
         self.dtype, self.group = first.dtype, first.group
         self.indices = {name: index for index, name in enumerate(tensors)}
-        self._shapes = [tensor.shape for tensor in tensors.values()]
-        self._distinct = list(dict.fromkeys(self._shapes))
-        self.dimensions = min(map(len, self._distinct))
-        self.signature = digest(msgspec.json.encode([rule, self.dtype, self.names, self._shapes]))
+        self.forms = [(tensor.shape, tensor.flat) for tensor in tensors.values()]
+        """All that a rank's boxes of each tensor depend on."""
+        self._distinct = list(dict.fromkeys(self.forms))
+        self._dimensions = min(1 if flat else len(shape) for shape, flat in self._distinct)
+        flats = [(math.prod(shape), flat) for shape, flat in self._distinct if flat]
+        self._reach = max((-(-(flat[0] + size) // flat[1]) for size, flat in flats), default=None)
+        self.needs = {"flat"} if flats else {"interleave"} if self.mesh.interleave else set()
+        self.signature = digest(msgspec.json.encode([rule, self.dtype, self.names, self.forms]))
         """The same in any table that has the same row."""
-        self.box = functools.lru_cache(1024)(self.mesh.box)
+        self._boxes = functools.lru_cache(1024)(self.mesh.boxes)
         self.starts = functools.lru_cache(None)(self._starts_at)
         self._starts_for = functools.lru_cache(None)(self._accumulate)
+
+    def fits(self, ranks: int) -> bool:
+        """Whether the rule gives so many ranks each of the elements, once."""
+        mesh = self.mesh
+        if not mesh.fits(ranks, self._dimensions) or self.shares > len(mesh.replicas):
+            return False
+        return self._reach is None or (
+            len(mesh.splits) == 1 and not mesh.interleave and self._reach <= mesh.axes[mesh.splits[0][0]]
+        )
+
+    def boxes(self, name: str, position: int) -> tuple[Box, ...]:
+        return self._boxes(*self.forms[self.indices[name]], position)
+
+    def holding(self, name: str, wanted: Box) -> list[int]:
+        return self.mesh.holding(*self.forms[self.indices[name]], wanted)
 
     def share(self, position: int) -> tuple[int, int]:
         """Which of the row's elements the rank at a position stores."""
@@ -48,12 +67,16 @@ class Row:
     def holders(self, name: str, wanted: Box) -> list[int]:
         """The positions whose shares may hold some of a box."""
         index, found = self.indices[name], []
-        for first in self.mesh.holding(self._shapes[index], wanted):
-            starts, box = self.starts(first), self.box(self._shapes[index], first)
-            begin, end = (starts[index] + edge for edge in (box.meet(wanted) or box).span(box))
-            low, high = (max(edge * self.shares - 1, 0) // starts[-1] for edge in (begin + 1, end))
-            found += [first + offset for offset in self.mesh.replicas[low : high + 1]]
-        return found
+        for first in self.holding(name, wanted):
+            starts = self.starts(first)
+            start = starts[index]
+            for box in self.boxes(name, first):
+                if common := box.meet(wanted):
+                    begin, end = (start + edge for edge in common.span(box))
+                    low, high = (max(edge * self.shares - 1, 0) // starts[-1] for edge in (begin + 1, end))
+                    found += [first + offset for offset in self.mesh.replicas[low : high + 1]]
+                start += box.size
+        return list(dict.fromkeys(found))
 
     def sole_holder(self, name: str, position: int) -> int | None:
         """The position that stores all of an uncut tensor, if one does. Where all do, it is the one given."""
@@ -67,11 +90,11 @@ class Row:
 
     def _starts_at(self, position: int) -> list[int]:
         """Where each tensor begins in the row of the rank at a position, and where the last ends."""
-        return self._starts_for(tuple(self.mesh.box(shape, position).size for shape in self._distinct))
+        return self._starts_for(tuple(self.mesh.size(*form, position) for form in self._distinct))
 
     def _accumulate(self, sizes: tuple[int, ...]) -> list[int]:
         size_of = dict(zip(self._distinct, sizes, strict=True))
-        return [0, *itertools.accumulate(map(size_of.__getitem__, self._shapes))]
+        return [0, *itertools.accumulate(map(size_of.__getitem__, self.forms))]
 
 
 class Structure:
@@ -109,6 +132,8 @@ class Structure:
                 sound &= not tensor.pieces
             if tensor.strides or tensor.base:
                 sound &= len(tensor.strides) in (0, len(tensor.shape)) and _is_sound_view(tensor, table)
+            if tensor.master:
+                sound &= tensor.master in table.tensors and table.tensors[tensor.master].shape == tensor.shape
             if not sound:
                 raise DamageError(f"{where} describes an impossible tensor {name!r:.200}")
         if rows.keys() != set(range(len(table.rows))):
@@ -158,9 +183,7 @@ class Layout:
         ):
             raise DamageError(f"{where} names ranks that have no part")
         for row in structure.rows:
-            if not row.mesh.fits(len(ranks_in(groups[row.group])), row.dimensions) or (
-                row.shares > len(row.mesh.replicas)
-            ):
+            if not row.fits(len(ranks_in(groups[row.group]))):
                 raise DamageError(f"{where} describes an impossible tensor {row.names[0]!r:.200}")
         layout = cls(structure, part.rank, groups)
         for dtype, length in (Counter(layout.listed_at) + structure.listed).items():
@@ -190,10 +213,12 @@ class Layout:
         if tensor.row is None:
             return self._listed(tensor, tensor.pieces)
         (position, begin, end, offset), found = self.stretch(name, tensor.row), []
-        held = self.structure.rows[tensor.row].box(tensor.shape, position)
-        for box in [held] if 0 < end - begin == held.size else held.cut(begin, end):
-            found.append(Stored(offset, box))
-            offset += box.size
+        for held in self.structure.rows[tensor.row].boxes(name, position):
+            size = held.size
+            for box in [held] if begin <= 0 < size <= end else held.cut(max(begin, 0), min(end, size)):
+                found.append(Stored(offset, box))
+                offset += box.size
+            begin, end = begin - size, end - size
         return found
 
     def own(self, name: str) -> list[Stored]:
@@ -222,7 +247,7 @@ class Layout:
         row = self.structure.rows[tensor.row]
         position = self.shares[tensor.row].position
         offsets = [position - row.mesh.first_replica(position)] if own else row.mesh.replicas[: row.shares or 1]
-        return [ranks[first + offset] for first in row.mesh.holding(tensor.shape, wanted) for offset in offsets]
+        return [ranks[first + offset] for first in row.holding(name, wanted) for offset in offsets]
 
     def _listed(self, tensor: Tensor, pieces: Sequence[Piece]) -> list[Stored]:
         return [Stored(self.listed_at[tensor.dtype] + piece.offset, tensor.box(piece)) for piece in pieces]

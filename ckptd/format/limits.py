@@ -11,6 +11,8 @@ GROUPS = 1024
 COMMIT_BYTES = 16 << 20
 NESTING = 64
 DIMENSIONS = 32
+BOXES = 1024
+"""Of one interleaved tensor, on one rank."""
 TENSOR_NAME = 1024
 """Characters."""
 NAME = 128

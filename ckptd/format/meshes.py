@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -14,6 +14,9 @@ from ckptd.format.boxes import Box, Shape
 Rank = Annotated[int, Meta(ge=0, lt=limits.RANKS)]
 RankRuns = tuple[tuple[Rank, Rank, Annotated[int, Meta(ge=1)]], ...]
 """Ranks in some order, as runs of evenly spaced ones: the first, the last and the step."""
+
+Flat = tuple[Annotated[int, Meta(ge=0, le=2**53)], Annotated[int, Meta(ge=1, le=2**53)]]
+"""Where a tensor's row-major elements begin in a flat buffer, and how many of that buffer's each rank holds."""
 
 _Index = Annotated[int, Meta(ge=0, lt=limits.DIMENSIONS)]
 
@@ -71,16 +74,40 @@ class Mesh(Struct, frozen=True, omit_defaults=True):
     splits: Annotated[tuple[tuple[_Index, _Index], ...], Meta(max_length=limits.DIMENSIONS)] = ()
     """In the order that they apply, each axis that cuts up tensors, with the dimension that it cuts as `torch.chunk`
     does. Along the other axes lie replicas."""
+    interleave: tuple[Annotated[int, Meta(ge=1, le=limits.BOXES)], ...] = ()
+    """For each split, the number of stretches that it first makes. A rank gets its chunk of every one."""
 
-    def box(self, shape: Shape, position: int) -> Box:
-        """What the rank at a position holds of a tensor."""
+    def boxes(self, shape: Shape, flat: Flat | None, position: int) -> tuple[Box, ...]:
+        """What the rank at a position holds of a tensor. Nothing is one empty box."""
+        if flat:
+            found = tuple(Box.whole(shape).cut(*self.elements(shape, flat, position)))
+            return found or (Box((0,) * len(shape) or (0,), (0,) * len(shape) or (0,)),)
+        if self.interleave:
+            return self._interleaved(shape, position)
         box = Box.whole(shape)
         for axis, dim in self.splits:
-            box = _chunk(box, dim, self.axes[axis], position // self._stride(axis) % self.axes[axis])
-        return box
+            box = _chunk(box, dim, self.axes[axis], self._place(axis, position))
+        return (box,)
 
-    def holding(self, shape: Shape, wanted: Box) -> list[int]:
-        """The first replica of each box that holds some of `wanted`."""
+    def size(self, shape: Shape, flat: Flat | None, position: int) -> int:
+        if not flat:
+            return sum(box.size for box in self.boxes(shape, None, position))
+        begin, end = self.elements(shape, flat, position)
+        return end - begin
+
+    def elements(self, shape: Shape, flat: Flat, position: int) -> tuple[int, int]:
+        """The range of a flat tensor's elements that the rank at a position holds."""
+        size, begin = math.prod(shape), self._place(self.splits[0][0], position) * flat[1] - flat[0]
+        return min(max(begin, 0), size), min(max(begin + flat[1], 0), size)
+
+    def holding(self, shape: Shape, flat: Flat | None, wanted: Box) -> list[int]:
+        """The first replica of each position that may hold some of `wanted`."""
+        if flat:
+            begin, end = (flat[0] + edge for edge in wanted.span(Box.whole(shape)))
+            return [i * self._stride(self.splits[0][0]) for i in range(begin // flat[1], -(-end // flat[1]))]
+        if self.interleave:
+            firsts = {self.first_replica(position) for position in range(math.prod(self.axes))}
+            return [each for each in sorted(firsts) if any(map(wanted.meet, self._interleaved(shape, each)))]
         found = [(0, Box.whole(shape))]
         for axis, dim in self.splits:
             outer, found, count = found, [], self.axes[axis]
@@ -92,7 +119,7 @@ class Mesh(Struct, frozen=True, omit_defaults=True):
         return [position for position, _ in found]
 
     def first_replica(self, position: int) -> int:
-        return sum(position // self._stride(a) % self.axes[a] * self._stride(a) for a, _ in self.splits)
+        return sum(self._place(axis, position) * self._stride(axis) for axis, _ in self.splits)
 
     @property
     def replicas(self) -> Sequence[int]:
@@ -104,7 +131,22 @@ class Mesh(Struct, frozen=True, omit_defaults=True):
             math.prod(self.axes) == ranks
             and len(dict(self.splits)) == len(self.splits)
             and all(axis < len(self.axes) and dim < dimensions for axis, dim in self.splits)
+            and len(self.interleave) in (0, len(self.splits))
+            and math.prod(self.interleave) <= limits.BOXES
         )
+
+    def _interleaved(self, shape: Shape, position: int) -> tuple[Box, ...]:
+        """Each split applies to what the earlier ones have left, which lies end to end."""
+        held = [[range(length)] for length in shape]
+        for (axis, dim), count in zip(self.splits, self.interleave, strict=True):
+            stretches = (_chunk(Box.whole((sum(map(len, held[dim])),)), 0, count, index) for index in range(count))
+            kept = [_chunk(each, 0, self.axes[axis], self._place(axis, position)) for each in stretches]
+            held[dim] = [each for (start,), (n,) in kept for each in _between(held[dim], start, start + n)]
+        products = itertools.product(*(each or [range(0)] for each in held))
+        return tuple(Box(tuple(each.start for each in ranges), tuple(map(len, ranges))) for ranges in products)
+
+    def _place(self, axis: int, position: int) -> int:
+        return position // self._stride(axis) % self.axes[axis]
 
     def _stride(self, axis: int) -> int:
         return math.prod(self.axes[axis + 1 :])
@@ -125,3 +167,10 @@ def _chunk(box: Box, dim: int, count: int, index: int) -> Box:
     first = min(index * step, shape[dim])
     start[dim], shape[dim] = start[dim] + first, min(step, shape[dim] - first)
     return Box(tuple(start), tuple(shape))
+
+
+def _between(ranges: list[range], begin: int, end: int) -> Iterator[range]:
+    for each in ranges:
+        if found := each[max(begin, 0) : max(end, 0)]:
+            yield found
+        begin, end = begin - len(each), end - len(each)

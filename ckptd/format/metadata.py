@@ -14,13 +14,13 @@ from ckptd.errors import DamageError, UnsupportedError, UsageError
 from ckptd.format import keys, limits
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
-from ckptd.format.meshes import Mesh, Rank, RankRuns
+from ckptd.format.meshes import Flat, Mesh, Rank, RankRuns
 from ckptd.format.shard import Array, Count, Digest, digest
 
 T = TypeVar("T")
 
 VERSION = 2
-ADDITIONS = ("derived", "OmegaConf")
+ADDITIONS = ("derived", "OmegaConf", "flat", "interleave")
 """What a commit's `needs` may name."""
 
 Dimensions = Annotated[tuple[Count, ...], Meta(max_length=limits.DIMENSIONS)]
@@ -59,6 +59,10 @@ class Tensor(Struct, omit_defaults=True, gc=False):
     """A contiguous tensor of the same item that it was a view of, from the element `base_offset` on."""
     base_offset: Count = 0
     health: Health = None
+    flat: Flat | None = None
+    """Its place in a flat buffer, if its row's one split cuts that, and no dimension."""
+    master: str = ""
+    """The tensor, in a wider dtype, of which it is the rounded copy."""
 
     def box(self, piece: Piece) -> Box:
         return Box.whole(self.shape) if piece.start is None or piece.shape is None else Box(piece.start, piece.shape)

@@ -172,6 +172,10 @@ class Catalog:
             raise DamageError(f"{where} refers to a tensor {name!r:.200} that it does not list")
         return Source(name, tensor, rank)
 
+    def master(self, source: Source) -> Source:
+        """The master weights of which a tensor is the rounded copy, or else itself."""
+        return self.source_in(source.tensor.master, source.rank) if source.tensor.master else source
+
     def group(self, source: Source) -> frozenset[int]:
         return self.layout(source.rank).group(source.name)
 

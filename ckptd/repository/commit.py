@@ -155,7 +155,7 @@ class StoredSaves:
             tolerated_nan=tolerated,
             drifted=drifted,
             unbroken_since=unbroken_since,
-            needs=sorted({each for part in parts for item in part.items.values() for each in item.needs}),
+            needs=fit.needs(parts, self._structures.values()),
             **msgspec.structs.asdict(header),
         )
         self._publish(count, seal(commit, group=True), objects)

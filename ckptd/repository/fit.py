@@ -7,7 +7,7 @@ optimizer keeps no state for an empty shard, is looked at tensor by tensor.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ckptd.errors import SaveError, name_ranks, printable
@@ -45,6 +45,12 @@ def check_rows(layouts: Sequence[Layout]) -> _Rows:
     return set(uneven)
 
 
+def needs(parts: Sequence[Part], structures: Iterable[Structure]) -> list[str]:
+    """The additions to the format that the parts' items and tables use."""
+    of_items = {each for part in parts for item in part.items.values() for each in item.needs}
+    return sorted(of_items.union(*(row.needs for structure in structures for row in structure.rows)))
+
+
 def find_drift(
     parts: Sequence[Part], layouts: Sequence[Layout], uneven: _Rows, documents: Documents
 ) -> tuple[list[str], list[str]]:
@@ -60,7 +66,7 @@ def find_drift(
             group, first = layout.groups[row.group], row.mesh.first_replica(share.position)
             lots: dict[object, Collection[str]] = {(row.signature, first): row.indices}
             if (row.signature, group) in uneven:
-                lots = {(name, row.mesh.box(layout.tensors[name].shape, first)): [name] for name in row.names}
+                lots = {(name, row.boxes(name, first)): [name] for name in row.names}
             for key, names in lots.items() if len(row.mesh.replicas) > 1 else ():
                 replicas = found.setdefault((key, group), _Replicas(row, names, first))
                 replicas.fingerprints.add(decoded[stored][start : (start := start + 8 * len(names))])
@@ -79,7 +85,7 @@ def find_drift(
 def _is_mixed(replicas: _Replicas, name: str) -> bool:
     row, tensors = replicas.row, [structure.tensors[name] for structure in replicas.structures]
     kept = not row.shares or all(tensor.own for tensor in tensors)
-    return not kept and row.mesh.box(tensors[0].shape, replicas.position).size > 0
+    return not kept and row.boxes(name, replicas.position)[0].size > 0
 
 
 def _check_whole(name: str, group: RankRuns, layouts: Sequence[Layout]) -> None:

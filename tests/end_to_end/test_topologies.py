@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
@@ -18,9 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckptd.errors import MismatchError, UnsupportedError
 from ckptd.stores.local import LocalStore
-from ckptd_client import Loader
+from ckptd_client import Loader, Replicated
 from support.jobs import run_ranks
-from support.layouts import Net, contents, lay_out, mesh, sharded, step, whole
+from support.layouts import contents, lay_out, mesh, sharded, step
 from support.states import assert_same, make_model, seed_all, train
 
 WORLDS = {
@@ -250,16 +250,10 @@ def refusals(rank, runs):
         with pytest.raises(UnsupportedError, match=message):
             runs.save(state, "refused", **options)
 
-    for placement in (Partial(), _StridedShard(0, split_factor=2)):
-        odd = DTensor.from_local(torch.ones(4), mesh(), [placement], run_check=False)
-        refused({"odd": [odd]}, "odd/0 is a DTensor that ckptd cannot place.*Redistribute")
+    odd = DTensor.from_local(torch.ones(4), mesh(), [Partial()], run_check=False)
+    refused({"odd": [odd]}, "odd/0 is a DTensor that ckptd cannot place.*Redistribute")
     lopsided = DTensor.from_local(torch.ones(1 + 2 * rank), mesh(), [Shard(0)], shape=torch.Size([4]), stride=(1,))
     refused({"odd": lopsided}, "does not follow from its placements")
-
-    for use_orig_params in (False, True):
-        model = FullyShardedDataParallel(net := Net(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
-        for item in (model, nn.Sequential(model), net, torch.optim.Adam(model.parameters())):
-            refused({"item": item}, "item.*FSDP1.*fully_shard")
 
     state, _ = lay_out("zero", 0)
     overlapped = type(state["optimizer"])(state["model"].parameters(), torch.optim.SGD, overlap_with_ddp=True, lr=1)
@@ -279,8 +273,6 @@ def test_what_cannot_be_placed_is_refused(runs):
 
 
 def ready_made(rank, runs):
-    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
-
     state, net = lay_out("fsdp", 0)
     step(state)
     runs.save({name: item.state_dict() for name, item in state.items()}, "ready")
@@ -290,15 +282,40 @@ def ready_made(rank, runs):
         runs.restore(live, "ready")
         assert_same(contents(live, bare), expected)
 
-    # The way out of FSDP1.
-    model = FullyShardedDataParallel(Net(), device_id=torch.device("cpu"))
-    step(old := {"model": model, "optimizer": torch.optim.Adam(model.parameters())})
-    weights, moments = get_state_dict(*old.values(), options=StateDictOptions(full_state_dict=True))
-    runs.save({"model": weights, "optimizer": moments}, "fsdp1")
-    runs.restore(state, "fsdp1")
-    assert_same(whole(net.up.weight), weights["up.weight"])
-    assert_same(contents(state, net)["down.weight/exp_avg"], moments["state"]["down.weight"]["exp_avg"])
-
 
 def test_ready_made_state_dicts_of_sharded_jobs(runs):
     run_ranks(ready_made, 2, runs)
+
+
+def interleaved(rank, runs):
+    cases = [
+        (mesh(), [_StridedShard(0, split_factor=3)], (24, 5)),
+        (mesh(), [_StridedShard(1, split_factor=2)], (3, 16)),
+        (mesh(2, 2), [_StridedShard(1, split_factor=3), _StridedShard(0, split_factor=2)], (8, 12)),
+        (mesh(2, 2), [Replicate(), _StridedShard(1, split_factor=2)], (300, 1000)),
+    ]
+    cases += [(mesh(), [_StridedShard(1, split_factor=3)], (2, 17))] if torch.__version__ >= "2.10" else []
+
+    def spread(full, over, placements):
+        local = full
+        for axis, (each, index) in enumerate(zip(placements, over.get_coordinate(), strict=True)):
+            if not isinstance(each, Replicate):
+                stretches = [
+                    [*one.chunk(over.size(axis), each.dim)] for one in local.chunk(each.split_factor, each.dim)
+                ]
+                local = torch.cat([one[index] for one in stretches if index < len(one)] or [local[:, :0]], each.dim)
+        return DTensor.from_local(local, over, placements, run_check=False, shape=full.shape, stride=full.stride())
+
+    for number, (over, placements, shape) in enumerate(cases):
+        full = torch.arange(torch.Size(shape).numel(), dtype=torch.float32).view(shape)
+        saved = spread(full, over, placements)
+        runs.save({"x": saved}, run := f"interleaved{number}")
+        assert_same(runs.load(run)["x"], full)
+        runs.save({"x": Replicated(full)}, plain := f"whole{number}")
+        for source in (run, plain):
+            runs.restore(live := {"x": nn.Parameter(spread(torch.zeros(shape), over, placements))}, source)
+            assert_same(live["x"].to_local().detach(), saved.to_local())
+
+
+def test_interleaved_dtensors_are_several_boxes(runs):
+    run_ranks(interleaved, 4, runs)

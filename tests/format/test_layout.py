@@ -19,11 +19,21 @@ def random_layouts(chance):
     for row in range(3):
         cutting = chance.sample(range(len(axes)), chance.randint(0, len(axes)))
         mesh = Mesh(axes, tuple((axis, chance.randrange(2)) for axis in cutting))
+        kind = chance.choice(["plain", "flat" if len(cutting) == 1 else "plain", "interleaved"])
+        if kind == "interleaved":
+            mesh = Mesh(axes, mesh.splits, tuple(chance.randint(1, 3) for _ in cutting))
+        if kind == "flat":
+            mesh = Mesh(axes, ((cutting[0], 0),))
         table.rows.append(Rule(mesh, chance.randint(1, len(mesh.replicas))))
         for index in range(chance.randint(1, 4)):
             shape = tuple(chance.randint(0, 7) for _ in range(chance.randint(2, 3)))
-            table.tensors[f"{row}/{index}"] = Tensor("float32", shape, row=row)
+            flat = None
+            if kind == "flat":
+                shape, offset = shape[: chance.randint(0, 3)], chance.randint(0, 40)
+                flat = offset, (offset + math.prod(shape)) // axes[cutting[0]] + chance.randint(1, 9)
+            table.tensors[f"{row}/{index}"] = Tensor("float32", shape, row=row, flat=flat)
     structure = Structure(table)
+    assert all(row.fits(len(ranks)) for row in structure.rows)
     return table.tensors, {rank: Layout(structure, rank, [as_runs(ranks)]) for rank in ranks}
 
 
@@ -54,3 +64,17 @@ def test_pieces_fill_the_arrays_and_cover_the_tensors_and_any_box_is_found(seed)
             assert needed <= set(holders) <= set(asked.replicas(name, box))
             if len(asked.structure.rows[tensor.row].mesh.replicas) == 1:
                 assert needed == set(holders)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "flat"),
+    [
+        (Mesh((2,), ((0, 0),)), (1, 6)),  # the last element lies beyond both ranks
+        (Mesh((2,)), (0, 6)),
+        (Mesh((2,), ((0, 0),), (2,)), (0, 6)),
+        (Mesh((2,), ((0, 0),), (2, 2)), None),
+    ],
+)
+def test_a_rule_that_does_not_cover_its_tensors_does_not_fit(mesh, flat):
+    table = Table({"a": Tensor("float32", (3, 4), row=0, flat=flat)}, [Rule(mesh, 1)])
+    assert not Structure(table).rows[0].fits(2)

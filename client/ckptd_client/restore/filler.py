@@ -1,7 +1,7 @@
 """Turning saved trees into live values. Tensors are placed and their reads listed first, and filled later."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import msgspec
@@ -21,9 +21,10 @@ from ckptd_client.restore.uploads import Uploads
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.tensors import PLAIN, TORCH_DTYPES, Ties, strided_empty
 from ckptd_client.state import rng
+from ckptd_client.state.adapters import fsdp1
 from ckptd_client.state.attributes import attributes_of, is_object
 from ckptd_client.state.composites import put_together
-from ckptd_client.state.placement import Placements
+from ckptd_client.state.placement import Placement, Placements
 
 Place = Callable[[Source, Any], torch.Tensor]
 """Gives the tensor that a stored one goes into, given the live value in its position."""
@@ -39,6 +40,8 @@ class Filler(Decoder):
         """Mismatches, gathered so that one error can list them all."""
         self.targets: list[torch.Tensor] = []
         """The live tensors that are filled in place."""
+        self.masters: Mapping[int, torch.Tensor] = {}
+        """By a live parameter's `id`, the weights from which its engine overwrites it. They are filled with it."""
         self.devices: set[torch.device] = set()
         self._placements = Placements()
         self._filled = Ties[Source]()
@@ -77,8 +80,8 @@ class Filler(Decoder):
         return self.catalog.source(name, holders, (live is not None and self.sharers_of(live, name)) or sharers)
 
     def sharers_of(self, live: Any, path: str) -> frozenset[int]:
-        """The ranks that hold a live DTensor together."""
-        return self._placements.of(live, path).group if _torch.is_dtensor(live) else NOBODY
+        """The ranks that hold a live, spread tensor together."""
+        return self._placements.of(live, path).group if _torch.is_spread(live) else NOBODY
 
     def has_same_shard(self, name: str, live: Any) -> bool:
         """Whether this rank saved a tensor as a DTensor over the same ranks, and from within its box of `live`."""
@@ -86,19 +89,21 @@ class Filler(Decoder):
         if rank is None or not _torch.is_dtensor(live) or name not in self.catalog.layout(rank).tensors:
             return False
         layout, placement = self.catalog.layout(rank), self._placements.of(live, name)
-        if not placement.box or (layout.group(name), layout.tensors[name].shape) != (placement.group, live.shape):
+        if (layout.group(name), layout.tensors[name].shape) != (placement.group, live.shape):
             return False
-        return all(placement.box.meet(piece) == piece for _, piece in layout.pieces(name))
+        return all(any(box.meet(piece) == piece for box in placement.boxes) for _, piece in layout.pieces(name))
 
     def fill(self, source: Source, target: torch.Tensor, path: str) -> bool:
         """Have a stored tensor read into a live one, which keeps its dtype and device."""
+        if source.tensor.master and target.dtype != TORCH_DTYPES[source.tensor.dtype]:
+            source = self.catalog.master(source)
         stored = source.tensor
         if target.shape != stored.shape:
             self.problems.append(
                 f"{printable(path)} has shape {tuple(target.shape)}, but was saved with {stored.shape}"
             )
             return False
-        local, box = self._local(target, path)
+        local, placement = self._local(target, path)
         if local.is_meta:
             self.problems.append(f"{printable(path)} {ON_META}")
             return False
@@ -109,7 +114,10 @@ class Filler(Decoder):
             raise UnsupportedError(f"cannot restore into {printable(path)}: its storage has been freed")
         earlier = self._filled.first(target, address, source)
         if earlier is source:
-            self._read(self.reading, source, box, local)
+            for box, part in placement.parts(local) if placement else [(None, local)]:
+                self._read(self.reading, source, box, part)
+            if id(target) in self.masters:
+                self.fill(self.catalog.master(source), self.masters[id(target)], path)
             self.targets.append(target)
             self.devices.add(local.device)
         elif (earlier.name, earlier.rank) != (source.name, source.rank):
@@ -174,6 +182,9 @@ class Filler(Decoder):
 
     def as_value(self, source: Source, live: Any) -> torch.Tensor:
         """Plain data is replaced, but a parameter is filled in place, since an optimizer may hold it."""
+        if (sliced := fsdp1.as_slice(live, source.name)) is not live:
+            self.fill(source, sliced, source.name)
+            return live  # type: ignore[no-any-return]
         if isinstance(live, nn.Parameter) or (isinstance(live, torch.Tensor) and live.requires_grad and live.is_leaf):
             self.fill(source, live, source.name)
             return live
@@ -290,12 +301,12 @@ class Filler(Decoder):
             return current if current in used else min(used, key=str, default=current)
         return torch.device("cpu")
 
-    def _local(self, target: torch.Tensor, path: str) -> tuple[torch.Tensor, Box | None]:
-        """This rank's elements of a tensor, and their box unless they are all of it."""
+    def _local(self, target: torch.Tensor, path: str) -> tuple[torch.Tensor, Placement | None]:
+        """This rank's elements of a tensor, and their placement unless they are all of it."""
         if type(target) in PLAIN:
             return target, None
-        box = self._placements.of(target, path).box if _torch.is_dtensor(target) else None
-        return _torch.unmarked(_torch.local_tensor(target)), box
+        placement = self._placements.of(target, path) if _torch.is_spread(target) else None
+        return _torch.unmarked(_torch.local_tensor(target)), placement
 
     def _read(self, reading: Reading, source: Source, box: Box | None, local: torch.Tensor) -> None:
         reading.add(source, box, *self.uploads.destination(local, TORCH_DTYPES[source.tensor.dtype]))

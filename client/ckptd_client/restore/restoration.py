@@ -141,13 +141,17 @@ class Restoration:
         # They refer to the match. As a cycle, it would hold on to the tensors and keep the next save from deferring.
         match.changes.clear()
         with contextlib.nullcontext() if self._options.rng else rng.undisturbed():
-            for name, change in changes:
-                try:
-                    change()
-                except Exception as error:
-                    raise MismatchError(
-                        f"{name} would not take its saved state, and the other items are restored in part: {error!r}"
-                    ) from error
+            with match.shown.in_place():
+                for name, change in changes:
+                    try:
+                        change()
+                    except Exception as error:
+                        raise MismatchError(
+                            f"{name} would not take its saved state, and the other items are restored in part: "
+                            f"{error!r}"
+                        ) from error
+            for work in match.shown.after_restore:
+                work()
 
 
 def blaming_malformed(catalog: Catalog) -> contextlib.AbstractContextManager[None]:

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from ckptd_client.runtime.slices import Slice
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _USUAL = frozenset([torch.Tensor, nn.Parameter, type(None)])
@@ -62,12 +64,22 @@ def is_dtensor(value: object) -> bool:
     return type(value) not in _USUAL and isinstance(value, loaded("torch.distributed.tensor", "DTensor"))
 
 
+def is_spread(value: object) -> bool:
+    """Whether it stands for a tensor that several ranks hold together."""
+    return type(value) is Slice or is_dtensor(value)
+
+
 def local_tensor(tensor: Any) -> torch.Tensor:
-    """This rank's part of a DTensor, or a plain tensor itself."""
+    """This rank's part of a spread tensor, or a plain tensor itself."""
     if not is_dtensor(tensor):
-        return tensor  # type: ignore[no-any-return]
+        return tensor.local if type(tensor) is Slice else tensor
     local: torch.Tensor | None = getattr(tensor, "_local_tensor", None)
     return tensor.detach().to_local() if local is None else local
+
+
+def viewed(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if (base := getattr(tensor, "_base", None)) is None else base
 
 
 def dispatches(kind: type[torch.Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""What FSDP keeps in private: FSDP1's flat parameters, and the gradients that FSDP2 has yet to reduce."""
+"""What FSDP2 keeps in private: the gradients that it has yet to reduce."""
 
 import sys
 from typing import Any, NamedTuple
@@ -6,19 +6,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptd_client.runtime._torch import loaded
-
-
-def flat_wrappers() -> tuple[type, ...]:
-    return loaded("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
-
-
-def is_flat(tensor: torch.Tensor) -> bool:
-    return bool(getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False))
-
-
-def manages(module: torch.nn.Module) -> bool:
-    """Whether FSDP1 or FSDP2 does."""
-    return "_is_fsdp_managed_module" in vars(module)
 
 
 class Sharded(NamedTuple):

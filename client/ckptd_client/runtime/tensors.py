@@ -9,6 +9,7 @@ from ckptd.errors import UnsupportedError, printable
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.layout import extent
 from ckptd_client.runtime import _torch
+from ckptd_client.runtime.slices import Slice
 
 T = TypeVar("T")
 
@@ -100,6 +101,8 @@ class Ties(Generic[T]):
 
 def _identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are the same elements in memory: tied weights, or a parameter and its `detach()`."""
+    if type(tensor) is Slice:
+        return tensor.identity
     local = _torch.local_tensor(tensor)
     view = local.storage_offset(), local.stride(), local.is_conj(), local.is_neg()
     return _torch.storage_identity(local), tensor.shape, tensor.dtype, view

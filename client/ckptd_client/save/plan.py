@@ -92,7 +92,9 @@ class Plan:
         self.sizes = [self.arrays[shard.dtype].slot_bytes(shard.index) for shard in self.shards]
 
     def _tensor(self, index: int, row: int | None) -> Tensor:
-        _, dtype, shape, purpose, device, placement, strides, base, _ = msgspec.structs.astuple(self.leaves[index])
+        _, dtype, shape, purpose, device, placement, strides, base, _, master = msgspec.structs.astuple(
+            self.leaves[index]
+        )
         return Tensor(
             dtype=DTYPE_NAMES[dtype],
             shape=tuple(shape),
@@ -104,6 +106,8 @@ class Plan:
             base=base[0],
             base_offset=base[1],
             health=self._health[index],
+            flat=None if row is None else placement.flat,
+            master=master,
         )
 
     def _list(self, index: int, listed_at: int) -> tuple[Piece, ...]:
@@ -111,8 +115,11 @@ class Plan:
         leaf = self.leaves[index]
         if not (count := local_size(leaf)):
             return ()
-        offset, box = self._pack(index, 0, count) - listed_at, leaf.placement and leaf.placement.box
-        return (Piece(offset, *box) if box and box.shape != leaf.shape else Piece(offset),)
+        offset, pieces = self._pack(index, 0, count) - listed_at, []
+        for box in leaf.placement.boxes if leaf.placement else ():
+            pieces.append(Piece(offset, *box) if box.shape != leaf.shape else Piece(offset))
+            offset += box.size
+        return tuple(pieces) or (Piece(offset),)
 
     def _pack(self, index: int, begin: int, end: int) -> int:
         """Put a range of a leaf's local elements at the end of its array, and return where they begin."""
@@ -128,7 +135,8 @@ class Plan:
 
 
 def local_size(leaf: Leaf) -> int:
-    return leaf.placement.box.size if leaf.placement and leaf.placement.box else leaf.shape.numel()
+    boxes = leaf.placement and leaf.placement.boxes
+    return sum(box.size for box in boxes) if boxes else leaf.shape.numel()
 
 
 def _rows(leaves: list[Leaf], order: list[int]) -> list[list[int]]:
@@ -152,7 +160,7 @@ def _place_in_row(leaf: Leaf) -> tuple[list[int], str]:
     Then by name, so that nothing depends on the order in which a rank happened to create its tensors.
     """
     assert leaf.placement
-    return [leaf.shape[dim] for _, dim in leaf.placement.mesh.splits], leaf.name
+    return [] if leaf.placement.flat else [leaf.shape[dim] for _, dim in leaf.placement.mesh.splits], leaf.name
 
 
 def _rule(row: list[Leaf]) -> Rule:

@@ -10,15 +10,16 @@ import torch
 
 from ckptd.errors import UnsupportedError, some
 from ckptd.format.shard import digest
-from ckptd_client.state.items import live_items
+from ckptd_client.state.engines import Engines
+from ckptd_client.state.items import LiveItem
 from ckptd_client.state.naming import name_module
 from ckptd_client.state.optimizers import parameters_of
 
 
-def state_names(state: Mapping[str, Any]) -> Iterator[str]:
+def state_names(items: list[LiveItem]) -> Iterator[str]:
     """Of the items, their tensors, and the optimizers' parameters. No `state_dict` is called."""
     paths: dict[int, str] = {}
-    for item in live_items(state):
+    for item in items:
         yield item.name
         if item.kind == "module":
             for name, tensor in name_module(item.value, item.name).tensors():
@@ -56,7 +57,8 @@ class SoloNames:
             self.check("save")
 
     def show(self, call: str, state: Mapping[str, Any]) -> None:
-        names = sorted(state_names(state))
+        with Engines().show(state).in_place() as items:
+            names = sorted(state_names(items))
         key = digest(text := msgspec.json.encode(names))
         self._shown[call] = list(state), names, key
         if self._rank:

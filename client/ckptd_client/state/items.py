@@ -1,4 +1,4 @@
-"""The entries of a state, and what kind of thing each is. Saving and restoring both start here."""
+"""The entries of a state, and what kind of thing each is."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,7 +38,6 @@ _ORDER = ("module", "value", "scaler", "stateful", "optimizer")
 
 
 def live_items(state: Mapping[str, Any]) -> list[LiveItem]:
-    """Modules first and optimizers last, since an optimizer's parameters take their names from the other items."""
     if not isinstance(state, Mapping):
         raise UsageError(f"the state must be a dict, like {{'model': model}}, not {type(state).__name__}")
     items = []
@@ -48,6 +47,11 @@ def live_items(state: Mapping[str, Any]) -> list[LiveItem]:
         value = _torch.without_accelerate(entry.value if isinstance(entry, Replicated) else entry)
         if not transformers.is_processor(value):
             items.append(LiveItem(name, _kind_of(value), value, isinstance(entry, Replicated)))
+    return in_order(items)
+
+
+def in_order(items: list[LiveItem]) -> list[LiveItem]:
+    """Modules first and optimizers last, since an optimizer's parameters take their names from the other items."""
     return sorted(items, key=lambda item: _ORDER.index(item.kind))
 
 

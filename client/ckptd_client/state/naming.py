@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ckptd.errors import UnsupportedError, printable
-from ckptd_client.runtime import _torch, fsdp
+from ckptd_client.runtime import _torch, fsdp1
 from ckptd_client.state.placement import Placement, ddp_placement, flat_parameters
 
 _WRAPPER_NAMES = (_torch.PARALLEL, *_torch.PRIVATE_WRAPPERS)
@@ -89,8 +89,8 @@ def module_state(module: nn.Module) -> dict[str, Any]:
 
 
 def name_module(root: nn.Module, item: str) -> Naming:
-    naming, wrappers, fsdp1 = Naming(), _torch.wrapper_children(), fsdp.flat_wrappers()
-    special = (*fsdp1, *(kind for kinds, _ in wrappers for kind in kinds))
+    naming, wrappers, flattening = Naming(), _torch.wrapper_children(), fsdp1.wrappers()
+    special = (*flattening, *(kind for kinds, _ in wrappers for kind in kinds))
 
     def visit(module: nn.Module, bare: str, raw: set[str], ddp: tuple[Any, Placement, str] | None) -> None:
         naming.modules.append((bare, module))
@@ -104,7 +104,7 @@ def name_module(root: nn.Module, item: str) -> Naming:
                     naming.replicated[bare + name] = placement
         wrapped = None
         if isinstance(module, special):
-            if isinstance(module, fsdp1):
+            if isinstance(module, flattening):
                 raise flat_parameters(f"{item}/{bare}"[:-1])
             wrapped = next(name for kinds, name in wrappers if isinstance(module, kinds))
         for name, child in _torch.children(module).items():
@@ -123,8 +123,8 @@ def name_module(root: nn.Module, item: str) -> Naming:
 
     visit(root, "", {""}, None)
     # A module inside FSDP1's wrapper shows its parameters as slices of flat ones.
-    for name, parameter in naming.parameters() if fsdp.manages(root) else ():
-        if fsdp.is_flat(parameter):
+    for name, parameter in naming.parameters() if fsdp1.manages(root) else ():
+        if fsdp1.is_flat(parameter):
             raise flat_parameters(f"{item}/{name}")
     return naming
 

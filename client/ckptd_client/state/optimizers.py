@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from ckptd.errors import UnsupportedError
 from ckptd_client.runtime import _torch
+from ckptd_client.state.flat import FlatOptimizer
 
 EXECUTION_FLAGS = ("foreach", "fused", "capturable", "differentiable")
 """These say how a step runs, not what it computes. They belong to the live optimizer."""
@@ -14,6 +15,8 @@ EXECUTION_FLAGS = ("foreach", "fused", "capturable", "differentiable")
 
 def state_holder(optimizer: Optimizer, item: str) -> Optimizer:
     """The optimizer whose `state` is the real one: under ZeRO, this rank's partition."""
+    if isinstance(optimizer, FlatOptimizer):
+        return optimizer.inner
     if not _torch.is_zero(optimizer):
         return optimizer
     holder = getattr(optimizer, "optim", None)
@@ -70,7 +73,9 @@ def read_optimizer(optimizer: Optimizer, item: str) -> Contents:
         owned = {id(parameter): loose.pop(index) for parameter, index in pairs if index in loose}
         groups = saved if holder is optimizer else groups
     settings = [{name: value for name, value in group.items() if name != "params"} for group in groups]
-    return Contents(owned, settings, loose, extra)
+    return Contents(
+        optimizer.by_parameter(owned) if isinstance(optimizer, FlatOptimizer) else owned, settings, loose, extra
+    )
 
 
 def is_optimizer_state(value: Any) -> bool:

@@ -61,7 +61,7 @@ def test_the_jobs_of_all_ranks_copy_every_byte_once_and_stay_inside_their_slots(
 def test_the_tensors_of_a_row_that_are_cut_at_the_same_places_lie_together(splits, order):
     """Or a restore on another mesh would read all the chunks of every part that it needs a little of."""
     mesh, shapes = Mesh((4,), splits), {"d": (8, 4), "c": (16, 4), "b": (8, 12), "a": (16, 12)}
-    placed = {name: Placement(as_runs(range(4)), mesh, mesh.box(shape, 0)) for name, shape in shapes.items()}
+    placed = {name: Placement(as_runs(range(4)), mesh, mesh.boxes(shape, None, 0)) for name, shape in shapes.items()}
     leaves = [Leaf(f"m/{n}", torch.float32, torch.Size(shapes[n]), 1, torch.device("cpu"), placed[n]) for n in shapes]
     table = json.loads(Plan(leaves, [None] * 4, 0, SHARD, (), compress=False).table)
     assert list(table["tensors"]) == [f"m/{name}" for name in order]

@@ -9,6 +9,7 @@ from ckptd.errors import UsageError, some
 from ckptd.system import globs
 from ckptd_client.restore.filler import Filler
 from ckptd_client.runtime import fsdp
+from ckptd_client.state.adapters.shown import Shown
 
 
 class Options(NamedTuple):
@@ -27,6 +28,7 @@ class Options(NamedTuple):
 @dataclass
 class Match:
     filler: Filler
+    shown: Shown
     options: Options
     modules: Collection[str]
     """The names of the live modules."""

@@ -17,7 +17,6 @@ from ckptd_client.restore.match.findings import Match
 from ckptd_client.restore.match.module_loaders import ModuleLoaders
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN
-from ckptd_client.state.adapters import deepspeed
 from ckptd_client.state.attributes import attributes_of
 from ckptd_client.state.items import LiveItem
 from ckptd_client.state.naming import Naming, innermost, match_ready_made, module_state, name_module
@@ -43,7 +42,6 @@ def name_parameters(match: Match, item: LiveItem) -> tuple[Naming, dict[str, Any
 
 def match_module(match: Match, item: LiveItem, naming: Naming, live: dict[str, Any]) -> None:
     catalog, names = match.filler.catalog, dict(zip(naming.bare_keys(live, item.name), live, strict=True))
-    deepspeed.refuse_partitioned((f"{item.name}/{name}", live[key]) for name, key in names.items())
     saved, versions = _saved_entries(match, item.name, names)
     loaders = ModuleLoaders(match, item, naming, live)
     if names and saved and names.keys().isdisjoint(saved) and any(loaders.over(name) is None for name in names):
@@ -70,6 +68,13 @@ def match_module(match: Match, item: LiveItem, naming: Naming, live: dict[str, A
     _note_unsaved_buffers(match, item.name, naming)
     if loaders.loaded or loaders.needed:
         match.changes.append((item.name, loaders.run))
+    for key in (*loaders.loaded, *loaders.absent) if (masters := match.filler.masters) else ():
+        if id(weight := live.get(key)) in masters:
+            match.changes.append((item.name, functools.partial(_copy, masters[id(weight)], weight)))
+
+
+def _copy(master: torch.Tensor, weight: Any) -> None:
+    master.copy_(weight.detach())
 
 
 def _leave_to_loaders(
@@ -128,15 +133,16 @@ def _fill(loaders: ModuleLoaders, entries: dict[str, tuple[str, Held]]) -> None:
         node, holders = filler.catalog.pick(held)
         is_tensor = isinstance(value, torch.Tensor) and not name.endswith("_extra_state")
         in_place = is_tensor and id(value) in own and tag_of(node) in _DENSE and _is_dense(value)
-        if in_place and (len(node) > 3 or type(value) not in PLAIN) and not _torch.is_dtensor(value):
+        if in_place and (len(node) > 3 or type(value) not in PLAIN) and not _torch.is_spread(value):
             dressed.append((name, held, value))
         if in_place and not (loaders.prefixes and _is_for_loader(loaders, name, value)):
             source = filler.source(node[1], holders, value, match.sharers.get(id(value), NOBODY))
             filler.fill(source, value, path)
             match.written.add(path)
-            if DTYPE_NAMES.get(value.dtype) != source.tensor.dtype:
-                match.cast_from[id(value)] = source.tensor.dtype
-                cast.append(name)
+            # An optimizer's state has the dtype of the master weights, where there were any.
+            if (dtype := DTYPE_NAMES.get(value.dtype)) != (trained := filler.catalog.master(source).tensor.dtype):
+                match.cast_from[id(value)] = trained
+                cast += [name] if dtype != source.tensor.dtype else []
             continue
         # Whatever the module's hooks made up, or has no memory yet, goes through its load_state_dict.
         lazy = is_tensor and nn.parameter.is_lazy(value)

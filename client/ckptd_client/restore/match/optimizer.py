@@ -12,6 +12,7 @@ from ckptd.format.values import attributes_in
 from ckptd.reading.catalog import NOBODY, Held, Source
 from ckptd_client.restore.filler import Filler
 from ckptd_client.restore.match.findings import Match
+from ckptd_client.restore.match.flat import BufferState, match_engine
 from ckptd_client.restore.match.gradients import match_gradients
 from ckptd_client.restore.match.pairing import group_settings, pair_parameters
 from ckptd_client.restore.match.saved_optimizer import SavedOptimizer
@@ -19,6 +20,7 @@ from ckptd_client.restore.match.state_devices import counts_on_device, follow_pa
 from ckptd_client.runtime import _torch
 from ckptd_client.state import partitions
 from ckptd_client.state.adapters import deepspeed
+from ckptd_client.state.flat import FlatOptimizer
 from ckptd_client.state.items import LiveItem
 from ckptd_client.state.optimizers import groups_of, parameters_of, state_holder
 
@@ -27,7 +29,6 @@ _CPU = torch.device("cpu")
 
 def match_optimizer(match: Match, item: LiveItem) -> None:
     optimizer, holder = item.value, state_holder(item.value, item.name)
-    deepspeed.refuse_optimizer(optimizer, item.name)
     saved = SavedOptimizer(match.filler.catalog, item.name)
     kind = saved.type.rpartition(".")[2]
     if saved.type.startswith("torch.optim.") and _torch.is_stock(holder) and kind != type(holder).__name__:
@@ -46,8 +47,11 @@ def match_optimizer(match: Match, item: LiveItem) -> None:
         _match_opaque(match, item, saved, saved.opaque, parameters)
     else:
         _match_by_parameter(match, item, saved, keys, parameters)
-    match.changes.append((item.name, lambda: follow_parameters(holder)))
-    match_gradients(match, item, saved, parameters)
+    if isinstance(optimizer, FlatOptimizer):
+        match_engine(match, item, saved)
+    else:
+        match.changes.append((item.name, lambda: follow_parameters(holder)))
+        match_gradients(match, item, saved, parameters)
 
 
 def _match_opaque(match: Match, item: LiveItem, saved: SavedOptimizer, whole: Held, parameters: dict[str, Any]) -> None:
@@ -92,16 +96,20 @@ def _match_by_parameter(
 ) -> None:
     optimizer, holder = item.value, state_holder(item.value, item.name)
     settings = [group_settings(match, item, index, saved, keys) for index in range(len(optimizer.param_groups))]
-    held_here = {id(parameter) for parameter in parameters_of(holder)}
+    flat = optimizer if isinstance(optimizer, FlatOptimizer) else None
+    # By the `id` of each parameter whose state this rank holds whole: the one under which it does.
+    held_here = flat.whole if flat else {id(parameter): parameter for parameter in parameters_of(holder)}
     # What has no counterpart in the snapshot stays. For the rest, state that was absent is absent again.
-    live = getattr(holder, "state", {})
-    state = {key: value for key, value in live.items() if isinstance(key, torch.Tensor) and id(key) not in keys}
+    live, matched = getattr(holder, "state", {}), {id(held_here[each]) for each in keys.keys() & held_here.keys()}
+    state = {key: value for key, value in live.items() if isinstance(key, torch.Tensor) and id(key) not in matched}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             key = keys.get(id(parameter))
-            if key in saved.state and id(parameter) in held_here:
-                state[parameter] = _parameter_state(match, saved, key, parameter, group, holder)
-    if _torch.is_stock(holder) and any(keys[each] in saved.state for each in keys.keys() & match.cast_from.keys()):
+            if key in saved.state and (real := held_here.get(id(parameter))) is not None:
+                state[real] = _parameter_state(match, saved, key, parameter, group, holder, live.get(real))
+    buffers = [BufferState(match, saved, keys, holder, *each) for each in flat.divided_buffers()] if flat else []
+    cast = keys.keys() & match.cast_from.keys() - match.filler.masters.keys()
+    if _torch.is_stock(holder) and any(keys[each] in saved.state for each in cast):
         match.note(f"the state of {item.name} is cast with its parameters, since a step needs one dtype for both")
     state |= _build_beside(match, saved, saved.loose, parameters)
     extra = _build_beside(match, saved, saved.extra, parameters)
@@ -112,6 +120,10 @@ def _match_by_parameter(
     def install() -> None:
         for each in (optimizer, holder):
             _follow_replacements(each, match.replaced)
+        for buffer in buffers:
+            buffer.finish(state)
+        for each in state.values() if deepspeed.counts_in_integers(holder) else ():
+            each.update({"step": int(each["step"])} if "step" in each else {})
         moved = {match.replaced.get(id(key), key): value for key, value in state.items()} if match.replaced else state
         _install(optimizer, holder, moved, settings, extra)
         partitions.note_handed(holder, None if idle is None else [parameters[key] for key in idle & parameters.keys()])
@@ -133,9 +145,15 @@ def _restore_unnamed(match: Match, item: LiveItem, saved: SavedOptimizer, key: s
 
 
 def _parameter_state(
-    match: Match, saved: SavedOptimizer, key: str, parameter: torch.Tensor, group: dict[str, Any], holder: Optimizer
+    match: Match,
+    saved: SavedOptimizer,
+    key: str,
+    parameter: torch.Tensor,
+    group: dict[str, Any],
+    holder: Optimizer,
+    live: Any,
 ) -> Any:
-    filler, held, live = match.filler, saved.state[key], getattr(holder, "state", {}).get(parameter)
+    filler, held = match.filler, saved.state[key]
     sharers = filler.sharers_of(parameter, key) or match.sharers.get(id(parameter), NOBODY)
     node, _ = filler.catalog.pick(held)
     counter = node["step"][1:2] if type(node) is dict and type(node.get("step")) is list else []

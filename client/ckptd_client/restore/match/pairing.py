@@ -6,6 +6,7 @@ from ckptd.errors import some
 from ckptd.reading.catalog import Held
 from ckptd_client.restore.match.findings import Match
 from ckptd_client.restore.match.saved_optimizer import SavedOptimizer
+from ckptd_client.state.flat import FlatOptimizer
 from ckptd_client.state.items import LiveItem
 from ckptd_client.state.optimizers import EXECUTION_FLAGS, parameters_of
 
@@ -14,8 +15,9 @@ def pair_parameters(match: Match, item: LiveItem, saved: SavedOptimizer) -> dict
     """The saved key of each live parameter, by `id`. None if they cannot be told."""
     parameters = list({id(parameter): parameter for parameter in parameters_of(item.value)}.values())
     free, keys, left = dict.fromkeys(saved.keys), {}, []
+    names_of = match.parameter_keys if saved.type else _without_items(match, parameters)
     for parameter in parameters:
-        key = next((name for name in match.parameter_keys.get(id(parameter), ()) if name in free), None)
+        key = next((name for name in names_of.get(id(parameter), ()) if name in free), None)
         if key is None:
             left.append(parameter)
         else:
@@ -55,17 +57,30 @@ def pair_parameters(match: Match, item: LiveItem, saved: SavedOptimizer) -> dict
     def excluded(names: list[str]) -> bool:
         return bool(match.options.exclude) and match.excludes(*(f"{item.name}/state/{name}" for name in names), *names)
 
-    missing = []
+    # An engine leaves frozen parameters out of its optimizer, where they would have had no state.
+    lenient, missing = bool(saved.counters) or isinstance(item.value, FlatOptimizer), []
     for position, parameter in enumerate(parameters):
         names = match.parameter_keys.get(id(parameter)) or [keys.get(id(parameter), f"#{position}")]
         if excluded(names):
             keys.pop(id(parameter), None)
-        elif id(parameter) not in keys:
+        elif id(parameter) not in keys and (parameter.requires_grad or not lenient):
             missing.append(f"{item.name}/state/{names[0]}")
     match.unmatched(missing, "not in the snapshot")
-    unused = [key for key in free if match.collective or key in saved.own]
+    unused = [key for key in free if (match.collective or key in saved.own) and (key in saved.state or not lenient)]
     match.unclaimed[item.name] = [f"{item.name}/state/{key}" for key in unused if not excluded([key])]
     return keys
+
+
+def _without_items(match: Match, parameters: list[Any]) -> dict[int, list[str]]:
+    """The keys that they have in a ready-made state_dict that goes by name, as those of FSDP and DCP do."""
+    paths = {id(each): match.parameter_keys.get(id(each), []) for each in parameters}
+    owners = {each[0].partition("/")[0] for each in paths.values() if each}
+    if len(owners) > 1 or not owners.issubset(match.modules):
+        return {}
+    return {
+        parameter: [key for key in (f"#{path.partition('/')[2]}" for path in each) if not key[1:].isdigit()]
+        for parameter, each in paths.items()
+    }
 
 
 def group_settings(

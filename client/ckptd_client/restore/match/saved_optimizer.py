@@ -37,10 +37,15 @@ class SavedOptimizer:
         """If the ranks held different state: the keys that this reader gets without knowing them to be its own."""
         self.params = sections["params"].entries()
         """The values of the parameters that were saved with the optimizer."""
+        self.counters = sections.get("counters")
+        """Those of its engine, if it was saved from one that steps flat buffers."""
         self.loose, self.extra = sections["loose"], sections["extra"]
         self.groups = _merge_groups(catalog, sections["param_groups"])
         self.group_of = {key: index for index, group in enumerate(self.groups) for key in group.keys}
         self.keys = list(self.group_of)
+        nameless = bool(self.keys) and self.params.keys() >= set(self.keys)
+        self.undivided = not held.versions[0][0].get("divided", not nameless)
+        """Whether its parameters may be each rank's flat buffers. Earlier releases did not say."""
         self.own = set(self.keys)
         """The keys in the optimizer that this rank saved, or all of them if it saved none."""
         if len(held.versions) > 1 and held.has(catalog.rank):

@@ -19,13 +19,16 @@ from ckptd.reading.catalog import Catalog, Held, names_in
 from ckptd_client.data.loader import Loader
 from ckptd_client.restore.filler import Filler
 from ckptd_client.restore.match.findings import Match, Options
+from ckptd_client.restore.match.flat import follow_saved_form
 from ckptd_client.restore.match.module import match_module, name_parameters
 from ckptd_client.restore.match.optimizer import match_optimizer
 from ckptd_client.restore.match.saved_optimizer import SavedOptimizer
 from ckptd_client.runtime import _torch
 from ckptd_client.state import rng
 from ckptd_client.state.adapters import deepspeed
-from ckptd_client.state.items import LiveItem, check_has_state, live_items, load_state
+from ckptd_client.state.engines import Engines
+from ckptd_client.state.flat import FlatOptimizer
+from ckptd_client.state.items import LiveItem, check_has_state, load_state
 from ckptd_client.state.naming import loose_parameters
 
 
@@ -33,14 +36,26 @@ def match_state(
     catalog: Catalog, state: MutableMapping[str, Any], options: Options, place: tuple[int, int], *, collective: bool
 ) -> Match:
     """`place` is this rank and the world size."""
-    items = live_items(state)
-    match = Match(Filler(catalog), options, {item.name for item in items if item.kind == "module"}, collective)
+    shown = Engines().show(state)
+    with shown.in_place() as items:
+        modules = {item.name for item in items if item.kind == "module"}
+        match = Match(Filler(catalog), shown, options, modules, collective)
+        _match_items(match, items, state, place)
+    return match
+
+
+def _match_items(match: Match, items: list[LiveItem], state: MutableMapping[str, Any], place: tuple[int, int]) -> None:
+    catalog = match.filler.catalog
     modules = {item.name: name_parameters(match, item) for item in items if item.kind == "module"}
     for item in items:
         for path, parameter in loose_parameters(item.value, item.name) if item.kind == "value" else ():
             match.parameter_keys.setdefault(id(parameter), []).append(path)
     restored = [item for item in items if not match.excludes(item.name)]
     names, objects = {item.name for item in restored}, {id(item.value) for item in restored}
+    objects |= {
+        id(each) for item in restored if isinstance(item.value, FlatOptimizer) for each in item.value.stands_for
+    }
+    follow_saved_form(match, restored)
     # Optimizers before schedulers, whatever the order of the state.
     for item in sorted(restored, key=lambda item: item.kind not in ("module", "optimizer")):
         if item.kind == "scaler":
@@ -55,28 +70,12 @@ def match_state(
             _match_stateful(match, item, objects, place[1])
         else:
             _match_value(match, item, state, place)
-    _check_engines(match, restored)
+    deepspeed.refuse_partitioned(("a parameter in the state", each) for each in match.filler.targets)
     flagged = [name for name, holders in catalog.parts.index.items.items() if holders.item.lacks_gradients]
     if lacking := [name for name in flagged if name in names]:
         match.note(
             f"the resume may not be exact: {some(lacking)} was saved between the micro-batches of a step, "
             "without the gradients so far"
-        )
-    return match
-
-
-def _check_engines(match: Match, restored: list[LiveItem]) -> None:
-    if not deepspeed.in_use():
-        return
-    deepspeed.refuse_partitioned(("a parameter in the state", each) for each in match.filler.targets)
-    for item in restored:
-        deepspeed.refuse_optimizer(item.value, item.name)
-    changed = {*map(id, match.filler.targets), *match.through_loaders, *(id(item.value) for item in restored)}
-    if not match.filler.problems and deepspeed.LiveEngines().splits_masters(changed):
-        match.problem(
-            "DeepSpeed keeps fp32 masters of these weights in its optimizer, as ZeRO-1, ZeRO-2 and mixed precision do, "
-            "and its next step would undo the restore. Restore the whole model with the optimizer that was given to "
-            "deepspeed.initialize, or restore the model before that call"
         )
 
 

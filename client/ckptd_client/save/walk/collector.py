@@ -14,10 +14,11 @@ from ckptd.errors import UnsupportedError, printable
 from ckptd.format import limits
 from ckptd.format.layout import extent
 from ckptd.format.values import Encoder, Node, is_text
-from ckptd_client.runtime import _torch, fsdp
+from ckptd_client.runtime import _torch
+from ckptd_client.runtime.fsdp1 import is_flat
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN, Ties
 from ckptd_client.state import rng
-from ckptd_client.state.adapters import deepspeed
+from ckptd_client.state.adapters import deepspeed, fsdp1
 from ckptd_client.state.attributes import attributes_of, is_object
 from ckptd_client.state.composites import STORAGES, is_composite, take_apart
 from ckptd_client.state.items import Replicated, is_stateful
@@ -47,6 +48,8 @@ class Leaf(msgspec.Struct, gc=False):
     """The leaf that it is a view of, and its offset there."""
     drifts: bool = False
     """Whether each rank writes to its own copy outside an optimizer step."""
+    master: str = ""
+    """The leaf that it is the rounded copy of."""
 
 
 class Section(NamedTuple):
@@ -95,7 +98,7 @@ class Collector(Encoder):
     def other(self, value: Any, path: str, depth: int) -> Node:
         kind = type(value)
         if isinstance(value, torch.Tensor):
-            return self._tensor(value, path, depth)
+            return self._tensor(fsdp1.as_slice(value, path), path, depth)
         if kind in STORAGES:
             return self._composite(value, path)
         if kind is torch.Size:
@@ -143,7 +146,9 @@ class Collector(Encoder):
                 f"{limits.DIMENSIONS} dimensions at most"
             )
         self._names.add(path)
-        strides = () if local.is_contiguous() or (placement and placement.box) else local.stride()
+        strides = () if local.is_contiguous() or (placement and placement.boxes) else local.stride()
+        if placement and placement.mesh.interleave:
+            local = placement.packed(local)
         placement = None if self._solo else placement
         self.leaves.append(Leaf(path, local.dtype, shape, purpose, local.device, placement, strides))
         self.tensors.append(local)
@@ -151,7 +156,7 @@ class Collector(Encoder):
 
     def with_attributes(self, node: Node, tensor: torch.Tensor, path: str, depth: int = 0) -> Node:
         """A tensor's node. A subclass is whole or refused, while a plain tensor keeps what is plain data."""
-        if _torch.is_dtensor(tensor) or id(tensor) in self._open:
+        if _torch.is_spread(tensor) or id(tensor) in self._open:
             return node
         attributes = self._attributes(tensor, f"{path}/attributes", depth, strict=type(tensor) not in PLAIN)
         return [*node[:2], len(node) > 2 and node[2], attributes] if attributes else node
@@ -170,7 +175,7 @@ class Collector(Encoder):
         sharing: defaultdict[object, list[int]] = defaultdict(list)
         for index, tensor in enumerate(self.tensors[first:], first):
             placement = self.leaves[index].placement
-            if tensor.numel() and not (tensor.is_conj() or tensor.is_neg() or (placement and placement.box)):
+            if tensor.numel() and not (tensor.is_conj() or tensor.is_neg() or (placement and placement.boxes)):
                 sharing[_torch.storage_identity(tensor), tensor.dtype].append(index)
         for indices in sharing.values():
             largest = max(indices, key=lambda index: (not self.leaves[index].strides, self.tensors[index].numel()))
@@ -222,7 +227,7 @@ class Collector(Encoder):
         learns, parameter = tensor.requires_grad and tensor.is_leaf, isinstance(tensor, nn.Parameter)
         name = self.leaves[self.add(tensor, path, TRAINABLE if learns else self.purpose, self.placement)].name
         node = ["parameter" if parameter else "tensor", name, *[learns] * (learns or parameter)]
-        if (kind := type(tensor)) in PLAIN or _torch.is_dtensor(tensor):
+        if (kind := type(tensor)) in PLAIN or _torch.is_spread(tensor):
             return self.with_attributes(node, tensor, path, depth) if vars(tensor) else node
         attributes = self.with_attributes(node, tensor, path, depth)[3:] or [{}]
         return [*node[:2], learns, *attributes, f"{kind.__module__}:{kind.__qualname__}"]
@@ -260,9 +265,9 @@ class Collector(Encoder):
     ) -> tuple[torch.Tensor, Placement | None]:
         if nn.parameter.is_lazy(tensor):
             self.refuse(tensor, path, "it has no values yet; run a forward pass first")
-        if fsdp.is_flat(tensor):
+        if is_flat(tensor):
             raise flat_parameters(path)
-        if _torch.is_dtensor(tensor):
+        if _torch.is_spread(tensor):
             placement = self._placements.of(tensor, path)
             if self._solo and placement.is_sharded:
                 self.refuse(tensor, path, "it is sharded, and with solo=True only rank 0 saves; save on every rank")

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 
 from ckptd.errors import UnsupportedError
 from ckptd.format.values import Node
-from ckptd_client.runtime import _torch, fsdp
+from ckptd_client.runtime import _torch, fsdp, fsdp1
 from ckptd_client.runtime.tensors import PLAIN
 from ckptd_client.save import gate
 from ckptd_client.save.walk.collector import FROZEN, GRADIENT, OPTIMIZER, TRAINABLE, VALUE, Collector
 from ckptd_client.state import gradients, partitions
+from ckptd_client.state.flat import FlatOptimizer
 from ckptd_client.state.items import LiveItem
 from ckptd_client.state.naming import loose_parameters, name_module
 from ckptd_client.state.optimizers import Contents, groups_of, parameters_of, read_optimizer, state_holder
@@ -29,14 +30,23 @@ _READY_MADE = "its optimizer is not in the state as a live object"
 
 
 class OptimizerWalk:
-    def __init__(self, items: list[LiveItem], collector: Collector, *, solo: bool, defer: bool) -> None:
+    def __init__(
+        self,
+        items: list[LiveItem],
+        collector: Collector,
+        masters: Mapping[int, torch.Tensor],
+        *,
+        solo: bool,
+        defer: bool,
+    ) -> None:
+        self._masters = masters
         self._items, self._collector, self._solo, self._defer = items, collector, solo, defer
         self._optimizers = [item.value for item in items if item.kind == "optimizer"]
         self.ddp: dict[str, list[Any]] = {}
         """The DDP wrappers in each module that has any."""
         self.deferrable: set[int] = set()
         self.gated: list[Optimizer] = []
-        self.hooked = [each for each in self._optimizers if _torch.runs_hooks(each)]
+        self.hooked = [each for each in map(_hook_holder, self._optimizers) if _torch.runs_hooks(each)]
         self.stepped: set[int] = set()
         self.unhooked: set[int] = set()
         """The leaves of the parameters of those in `hooked`, and of the others."""
@@ -56,14 +66,19 @@ class OptimizerWalk:
         owners = {key.partition("/")[0] for key, _ in keys.values()} if self.ddp else ()
         modules = {name for name in owners if name in self.ddp}
         apart = holder is optimizer and bool(modules) and not declared and self._is_apart(item, contents, keys, modules)
-        if self._solo and holder is not optimizer:
+        flat = optimizer if isinstance(optimizer, FlatOptimizer) else None
+        if self._solo and (flat.is_sharded if flat else holder is not optimizer):
             collector.refuse(optimizer, item.name, "it is sharded, and with solo=True only rank 0 saves")
-        shared = {key: (leaves[i].placement or declared) if holder is optimizer else None for key, i in keys.values()}
+        alike = flat.divided if flat else holder is optimizer
+        shared = {key: (leaves[i].placement or declared) if alike else None for key, i in keys.values()}
         if apart:
-            shared = {key: like if like and like.box else None for key, like in shared.items()}
+            shared = {key: like if like and like.boxes else None for key, like in shared.items()}
         tree = {} if contents.opaque else {"state": self._states(item.name, contents, keys, shared)}
-        deferrable = {i for i in range(first, len(leaves)) if id(collector.tensors[i]) in alone} if alone else set()
-        (self.stepped if _torch.runs_hooks(optimizer) else self.unhooked).update([index for _, index in keys.values()])
+        tensors = map(_torch.viewed, collector.tensors[first:]) if flat else collector.tensors[first:]
+        deferrable = {index for index, each in enumerate(tensors, first) if id(each) in alone} if alone else set()
+        hooked = _torch.runs_hooks(_hook_holder(optimizer))
+        (self.stepped if hooked else self.unhooked).update([index for _, index in keys.values()])
+        tree |= self._engine(item.name, flat, keys) if flat else {}
         self._held.update(keys)
         self.deferrable |= deferrable
         self.gated += [holder] if deferrable else []
@@ -90,15 +105,18 @@ class OptimizerWalk:
             tree["like"] = like
         if apart:
             tree["idle"] = ["list", *sorted(keys[each][0] for each in partitions.idle(holder) if each in keys)]
-        return tree | self._gradients(item, keys, modules) if gradients.wanted.get() else tree
+        if flat or not gradients.wanted.get():
+            return tree
+        return tree | self._gradients(item, keys, modules)
 
-    def lacking_gradients(self, *, everywhere: bool) -> dict[str, str]:
+    def lacking_gradients(self) -> dict[str, str]:
         """The items whose gradients await a step and have not been stored, each with the reason."""
         if not gradients.wanted.get():
             return {}
-        if everywhere:
-            return {item.name: "DeepSpeed holds them" for item in self._items if item.kind != "scaler"}
-        collector, ours = self._collector, {id(each) for each in self._optimizers}
+        collector, ours = (
+            self._collector,
+            {id(each) for one in self._optimizers for each in (one, state_holder(one, ""))},
+        )
         others = (parameters_of(each) for each in gradients.known_optimizers() if id(each) not in ours)
         parameters = [each for each in itertools.chain.from_iterable(others) if id(each) not in self._held]
         if not self._optimizers and not parameters and any(map(_is_ready_made, self._items)):  # before any step
@@ -109,6 +127,22 @@ class OptimizerWalk:
                 if tensor.data_ptr() in addresses:
                     self._lacking.setdefault(leaf.name.partition("/")[0], _READY_MADE)
         return self._lacking
+
+    def _engine(self, item: str, flat: FlatOptimizer, keys: Keys) -> dict[str, Node]:
+        """The master weights that are more than their working copies, and the counters."""
+        collector, masters = self._collector, {}
+        for parameter, (key, index) in keys.items():
+            master, leaf = self._masters.get(parameter), collector.leaves[index]
+            if master is not None and master.dtype != leaf.dtype:
+                name = collector.leaves[collector.add(master, f"{item}/masters/{key}", OPTIMIZER, None)].name
+                collector.leaves[index], masters[key] = msgspec.structs.replace(leaf, master=name), ["tensor", name]
+        progress = flat.progress
+        if gradients.wanted.get() and (
+            progress.is_accumulating() if progress else gradients.unused(parameters_of(flat.inner))
+        ):
+            self._lacking[item] = "its engine holds them"
+        counters = collector.encode(progress.counters() if progress else {}, f"{item}/counters")
+        return {"divided": flat.divided, "masters": masters, "counters": counters}
 
     def _states(self, item: str, contents: Contents, keys: Keys, shared: dict[str, Placement | None]) -> Node:
         states = {key: contents.owned[parameter] for parameter, (key, _) in keys.items() if parameter in contents.owned}
@@ -154,11 +188,11 @@ class OptimizerWalk:
     def _sharded_like(self, first: int, keys: Keys) -> dict[str, str]:
         """For each DTensor from the leaf `first` on, a parameter by which a fresh optimizer can lay it out."""
         leaves = self._collector.leaves
-        if not (sharded := [leaf for leaf in leaves[first:] if leaf.placement and leaf.placement.box]):
+        if not (sharded := [leaf for leaf in leaves[first:] if leaf.placement and leaf.placement.boxes]):
             return {}
         # Whole on every rank, it needs only the mesh.
         alike = {(leaves[i].shape, leaves[i].placement): key for key, i in keys.values()}
-        meshes = {placement.group: key for (_, placement), key in alike.items() if placement and placement.box}
+        meshes = {placement.group: key for (_, placement), key in alike.items() if placement and placement.boxes}
         like = {}
         for leaf in sharded:
             assert leaf.placement
@@ -223,7 +257,7 @@ class OptimizerWalk:
                 continue
             key = self._other_names.get(id(parameter), f"#{len(unnamed)}")
             path = f"{item.name}/params/{key}"
-            if fsdp.is_flat(parameter):
+            if fsdp1.is_flat(parameter):
                 raise flat_parameters(path)
             purpose = TRAINABLE if parameter.requires_grad else FROZEN
             index = collector.add(parameter, path, purpose, collector.placement)
@@ -237,6 +271,11 @@ def raw(tree: Node) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(tree))
 
 
+def _hook_holder(optimizer: Optimizer) -> Optimizer:
+    """An engine may step an optimizer of its own making without a call of `step`."""
+    return optimizer.inner if isinstance(optimizer, FlatOptimizer) and _torch.is_stock(optimizer.inner) else optimizer
+
+
 def _encode_states(
     item: str, states: dict[str, Any], shared: dict[str, Placement | None], collector: Collector
 ) -> msgspec.Raw:
@@ -245,8 +284,8 @@ def _encode_states(
     collector.purpose = OPTIMIZER
     for key, state in states.items():
         path, like = f"{item}/state/{key}", shared[key]
-        if not like or not like.box or type(state) is not dict or not all(type(name) is str for name in state):
-            collector.placement = None if like and like.box else like
+        if not like or not like.boxes or type(state) is not dict or not all(type(name) is str for name in state):
+            collector.placement = None if like and like.boxes else like
             tree[key] = collector.encode(state, path)
             continue
         # Beside a DTensor, a plain counter is the same on the whole mesh, but any other plain tensor is a rank's own.

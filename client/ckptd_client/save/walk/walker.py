@@ -21,7 +21,8 @@ from ckptd_client.save.walk.collector import BUFFER, FROZEN, TRAINABLE, VALUE, C
 from ckptd_client.save.walk.optimizer import OptimizerWalk, raw
 from ckptd_client.state import rng
 from ckptd_client.state.adapters import deepspeed
-from ckptd_client.state.items import LiveItem, live_items, state_of
+from ckptd_client.state.engines import Engines
+from ckptd_client.state.items import LiveItem, state_of
 from ckptd_client.state.naming import module_state, name_module
 from ckptd_client.state.optimizers import state_holder
 from ckptd_client.state.placement import Placement, Placements, replicated_over
@@ -66,17 +67,21 @@ class Walker:
         self._placements = Placements()
         self._modules: dict[str, _ModuleNames] = {}
         self._sections: dict[str, Section] = {}
-        self._engines = deepspeed.LiveEngines()
+        self._engines = Engines()
         self._has_warned = False
 
     def walk(self, state: Mapping[str, Any]) -> Walked:
-        items = live_items(state)
+        shown = self._engines.show(state)
+        with shown.in_place() as items:
+            return self._walk(items, list(state), shown.masters)
+
+    def _walk(self, items: list[LiveItem], order: list[str], masters: Mapping[int, torch.Tensor]) -> Walked:
         collector = Collector(self._placements, solo=self._solo, sections=self._sections)
         walked = Walked(collector.leaves, collector.tensors, collector.state_dicts)
         foreign = any(
             item.kind == "stateful" and not type(item.value).__module__.startswith("torch.") for item in items
         )
-        optimizers = OptimizerWalk(items, collector, solo=self._solo, defer=self._defer)
+        optimizers = OptimizerWalk(items, collector, masters, solo=self._solo, defer=self._defer)
         trees, needs = {}, {}
         with rng.undisturbed() if foreign else contextlib.nullcontext():
             for item in items:
@@ -85,13 +90,13 @@ class Walker:
                 needs[item.name], collector.needs = sorted(collector.needs), set()
         if deepspeed.in_use():
             pairs = zip(walked.leaves, walked.tensors, strict=True)
-            self._engines.refuse_hollow({leaf.name: tensor for leaf, tensor in pairs if leaf.shape == (0,)})
-        lacking = optimizers.lacking_gradients(everywhere=self._engines.are_accumulating())
+            self._engines.deepspeed.refuse_hollow({leaf.name: tensor for leaf, tensor in pairs if leaf.shape == (0,)})
+        lacking = optimizers.lacking_gradients()
         self._warn(lacking)
         encoded = {
             item.name: _describe(item, trees[item.name], item.name in lacking, needs[item.name]) for item in items
         }
-        walked.items = {name: encoded[name] for name in state if name in encoded}
+        walked.items = {name: encoded[name] for name in order if name in encoded}
         walked.optimizers, walked.stepped = optimizers.hooked, optimizers.stepped - optimizers.unhooked
         walked.deferrable, walked.gated = optimizers.deferrable, optimizers.gated
         if any(_torch.averages_now_and_then(item.value) for item in items):
@@ -109,7 +114,6 @@ class Walker:
                 optimizers.ddp[item.name] = [each() for each in wrappers]
             collector.link_views(len(collector.leaves))  # a module is filled in place, and so keeps its own
             return tree
-        deepspeed.refuse_optimizer(item.value, item.name)
         if item.kind == "optimizer":
             tree = optimizers.encode(item)
         else:
@@ -130,7 +134,7 @@ class Walker:
     def _module(self, item: LiveItem, collector: Collector) -> Node:
         known, naming = self._modules.get(item.name), None
         if not known or known.module() is not item.value:
-            # Before state_dict, which under FSDP1 would start a collective.
+            # Before state_dict, which would hide that a module lies inside FSDP1.
             known, naming = None, name_module(item.value, item.name)
         entries = module_state(item.value)
         if not known or known.keys != list(entries):
@@ -150,7 +154,6 @@ class Walker:
                 [*map(weakref.ref, naming.ddp)],
             )
         declared, values = collector.placement, list(entries.values())
-        deepspeed.refuse_partitioned((entry[1], value) for entry, value in zip(known.entries, values, strict=True))
         tree, parameters = collector.section(
             item.name, (known, declared), values, lambda: _encode_module(known, values, declared, collector), bare=True
         )

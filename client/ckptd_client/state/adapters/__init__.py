@@ -1,4 +1,4 @@
-"""What other libraries' objects hold out of a module's sight. One file serves one library.
+"""What other libraries' objects hold out of a module's sight. One file serves one library, and never imports it.
 
-It may import `runtime`, and never the library itself.
+An adapter has no I/O, format or matching of its own. That of an engine changes what `shown.Shown` shows.
 """

@@ -1,18 +1,34 @@
-"""What DeepSpeed keeps out of a module's sight. Where that would make a snapshot or a restore wrong, it is refused."""
+"""DeepSpeed: its partitions as slices of the parameters, its master weights, and its counters."""
 
+import functools
 import gc
 import sys
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
 
 from ckptd.errors import UnsupportedError, printable
 from ckptd_client.runtime import _torch
+from ckptd_client.runtime.slices import Slice
+from ckptd_client.state.adapters.shown import Shown, stand_in
+from ckptd_client.state.flat import Buffer, FlatOptimizer, Member
+from ckptd_client.state.items import LiveItem, in_order
+from ckptd_client.state.placement import Grid
 
-_WORKING_WEIGHTS = ("bit16_groups", "bf16_groups", "fp16_groups")
-"""Where DeepSpeed's optimizers list the weights that they overwrite from fp32 masters."""
+_FLAT_GROUPS = {
+    "DeepSpeedZeroOptimizer": ("bit16_groups", "bit16_groups_flat", "single_partition_of_fp32_groups"),
+    "BF16_Optimizer": ("bf16_groups", "bf16_groups_flat", "fp32_groups_flat_partition"),
+    "FP16_Optimizer": ("fp16_groups", "fp16_groups_flat", "fp32_groups_flat"),
+}
+"""Where each wrapper lists its groups' parameters, the buffers that those lie in, and this rank's masters."""
+_STAGE_3, _UNFUSED = "DeepSpeedZeroOptimizer_Stage3", "FP16_UnfusedOptimizer"
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+_LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 def in_use() -> bool:
@@ -20,75 +36,227 @@ def in_use() -> bool:
     return getattr(sys.modules.get("deepspeed.comm.comm"), "cdb", None) is not None
 
 
+def counts_in_integers(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("deepspeed.ops.")
+
+
 def refuse_partitioned(tensors: Iterable[tuple[str, Any]]) -> None:
     """ZeRO-3 leaves a small parameter its shape, but that is only a copy which the next step replaces."""
     for path, tensor in tensors if in_use() else ():
-        if "ds_id" in getattr(tensor, "__dict__", ()):
-            raise _zero_3(path)
+        if _is_partitioned(tensor):
+            raise _outside_module(path)
 
 
-class LiveEngines:
-    """Nothing leads from a module to its engine, so the process's objects are searched, as seldom as can be."""
-
+class Adapter:
     def __init__(self) -> None:
-        self._engines: list[weakref.ref[Any]] = []
+        self._searched: tuple[list[int], list[weakref.ref[Any]]] = [], []
         self._harmless: set[str] = set()
 
-    def alive(self) -> list[Any]:
+    def show(self, shown: Shown) -> None:
         if not in_use():
-            return []
-        if not self._engines or any(engine() is None for engine in self._engines):
-            kinds = _torch.loaded("deepspeed.runtime.engine", "DeepSpeedEngine")
-            self._engines = [weakref.ref(each) for each in _instances(kinds)]
-        return [engine for reference in self._engines if (engine := reference()) is not None]
-
-    def are_accumulating(self) -> bool:
-        """Whether an engine is between the micro-batches of a step, whose count and gradients are its own."""
-        return any(engine.micro_steps % engine.gradient_accumulation_steps() for engine in self.alive())
+            return
+        items, kinds = shown.items, _torch.loaded("deepspeed.runtime.engine", "DeepSpeedEngine")
+        engines, partitions = self._engines(items, kinds), _Partitions(shown)
+        for index, item in enumerate(items):
+            if item.kind == "module":
+                items[index] = item._replace(value=shown.unwrap(item.value, kinds)[0])
+                partitions.show(items[index])
+        for engine in engines:
+            _show_engine(shown, engine, partitions)
+        shown.items = in_order(items)
 
     def refuse_hollow(self, empty: dict[str, torch.Tensor]) -> None:
         """Of these tensors of shape [0], those that stand for a weight in a ready-made state_dict of ZeRO-3."""
         if empty.keys() <= self._harmless:
             return
-        hollow = {_torch.storage_identity(each) for each in _instances((torch.Tensor,)) if "ds_id" in vars(each)}
+        hollow = {_torch.storage_identity(each) for each in _instances((torch.Tensor,)) if _is_partitioned(each)}
         for path, tensor in empty.items() if hollow else ():
             if _torch.storage_identity(tensor) in hollow or path.endswith(("weight", "bias")):
-                raise _zero_3(path)
+                raise _outside_module(path)
         self._harmless.update(empty)
 
-    def splits_masters(self, restored: Collection[int]) -> bool:
-        """Whether these tensors and items, by `id`, are only some of an engine's weights and their masters."""
-        for wrapper in (engine.optimizer for engine in self.alive()):
-            groups = next((vars(wrapper)[name] for name in _WORKING_WEIGHTS if name in dir(wrapper)), None)
-            if not groups:
-                continue
-            masters = [each for group in wrapper.optimizer.param_groups for each in group["params"]]
-            tied = [*(each for group in groups for each in group), *([wrapper] if id(wrapper) in restored else masters)]
-            if len({id(each) in restored for each in tied}) > 1:
-                return True
-        return False
+    def _engines(self, items: list[LiveItem], kinds: tuple[type, ...]) -> list[Any]:
+        """Nothing leads from a module to its engine, so the process's objects are searched, as seldom as can be."""
+        given: list[Any] = list(
+            {id(each.value): each.value for each in items if isinstance(each.value, kinds)}.values()
+        )
+        known = {id(each) for engine in given for each in (engine, *_optimizers(engine))}
+        others = [
+            id(each.value) for each in items if each.kind in ("module", "optimizer") and id(each.value) not in known
+        ]
+        if given and not others:
+            return given
+        engines = [reference() for reference in self._searched[1]]
+        if others != self._searched[0] or not engines or any(each is None for each in engines):
+            engines = [each for each in _instances(kinds) if "optimizer" in vars(each)]
+            self._searched = others, list(map(weakref.ref, engines))
+        return engines
 
 
-def refuse_optimizer(optimizer: Any, item: str) -> None:
-    """ZeRO-3 takes the parameters out of its optimizer's groups between steps."""
-    if not in_use():
+class _Progress:
+    def __init__(self, engine: Any) -> None:
+        self._engine, wrapper = engine, vars(engine.optimizer)
+        scaler = wrapper.get("loss_scaler") or wrapper.get("loss_scale_config")
+        self._scaler = scaler if getattr(scaler, "dynamic", getattr(scaler, "dynamic_loss_scale", False)) else None
+
+    def counters(self) -> dict[str, Any]:
+        engine, size = self._engine, self._engine.gradient_accumulation_steps()
+        scale = {name: getattr(self._scaler, name) for name in _LOSS_SCALE} if self._scaler else {}
+        counts = {name: getattr(engine, name) for name in _COUNTERS}
+        return counts | {"micro_batches": [engine.micro_steps % size, size], "loss_scale": scale}
+
+    def restore(self, counters: dict[str, Any], step: int) -> None:
+        engine, size = self._engine, self._engine.gradient_accumulation_steps()
+        for name, otherwise in zip(_COUNTERS, (step, step * engine.train_batch_size(), 0), strict=True):
+            setattr(engine, name, int(counters.get(name, otherwise)))
+        # A step begins where the size divides this count, and another world size mostly comes with another size.
+        done, saved_size = counters.get("micro_batches", (0, size))
+        engine.micro_steps = engine.global_steps * size + (int(done) if saved_size == size else 0)
+        for name in _LOSS_SCALE if self._scaler and counters.get("loss_scale") else ():
+            setattr(self._scaler, name, counters["loss_scale"][name])
+
+    def is_accumulating(self) -> bool:
+        told = vars(self._engine).get("_is_gradient_accumulation_boundary")  # as accelerate does
+        return bool(self._engine.micro_steps % self._engine.gradient_accumulation_steps()) if told is None else not told
+
+
+class _Partitions:
+    """The stand-ins for ZeRO-3's parameters, which know their partitions even before there is an engine."""
+
+    def __init__(self, shown: Shown) -> None:
+        self._shown, self._slices = shown, dict[int, Slice]()
+
+    def show(self, item: LiveItem) -> None:
+        for module in item.value.modules():
+            for name, parameter in _torch.registered(module)[0].items():
+                if _is_partitioned(parameter):
+                    self._shown.parameters(module)[name] = self.of(parameter, item.name)
+
+    def of(self, parameter: Any, item: str) -> Slice:
+        if id(parameter) not in self._slices:
+            part, shape = parameter.ds_tensor, tuple(parameter.ds_shape)
+            ranks = dist.get_process_group_ranks(parameter.ds_process_group or dist.group.WORLD)
+            obstacles = {
+                "quantized weights": hasattr(part, "ds_quant_scale"),
+                "parameters on NVMe": part.final_location == "nvme",
+                "MiCS or model parallelism": len(ranks) != dist.get_world_size(),
+            }
+            _refuse(item, obstacles)
+            placement, start, stop = Grid.of(ranks).place(shape, (0, part.ds_numel or 1))
+            self._slices[id(parameter)] = stand_in(part.detach()[start:stop], shape, placement, parameter)
+            self._shown.after_restore.append(functools.partial(_drop_gathered, parameter))
+        return self._slices[id(parameter)]
+
+
+def _drop_gathered(parameter: Any) -> None:
+    """A copy, such as one below the persistence threshold, would outlast a restore. No other rank takes part."""
+    if parameter.ds_status.name == "AVAILABLE":
+        parameter.ds_active_sub_modules.clear()
+        parameter.partition()
+    parameter.ds_secondary_tensor = None
+
+
+def _show_engine(shown: Shown, engine: Any, partitions: _Partitions) -> None:
+    items, own, optimizers = shown.items, set(map(id, engine.module.parameters())), set(map(id, _optimizers(engine)))
+    modules = [i for i, each in enumerate(items) if each.kind == "module" and _has_any(each.value, own)]
+    stepping = [i for i, each in enumerate(items) if id(each.value) in optimizers]
+    if concerned := modules + stepping:
+        _refuse(items[concerned[0]].name, _obstacles(engine))
+    elif any(_obstacles(engine).values()) or type(engine.optimizer).__name__ == _STAGE_3:
         return
-    partitioned = _torch.loaded("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3")
-    emptied = isinstance(optimizer, torch.optim.Optimizer) and not any(
-        group["params"] for group in getattr(optimizer, "param_groups", ())
-    )
-    if isinstance(optimizer, partitioned) or (
-        emptied and any(w.optimizer is optimizer for w in _instances(partitioned))
-    ):
-        raise _zero_3(item)
+    # Otherwise a plain value may still hold its parameters, whose masters a restore must fill.
+    for index in modules:  # data parallelism keeps them equal, or they are slices
+        if own.issuperset(map(id, items[index].value.parameters())):
+            items[index] = items[index]._replace(replicated=True)
+    if not optimizers:
+        return
+    inner = vars(engine.optimizer).get("optimizer", engine.optimizer)
+    buffers = {id(each.stepped): each for each in _buffers(engine.optimizer, partitions)}
+    for buffer in buffers.values():
+        shown.masters |= {id(member.parameter): member.within(buffer.elements) for member in buffer.members}
+    stepped = [list(group["params"]) for group in inner.param_groups]
+    if type(engine.optimizer).__name__ == _STAGE_3:  # which empties the groups between steps
+        stepped = [[] for _ in stepped]
+        for number, masters in enumerate(engine.optimizer.fp32_partitioned_groups_flat):
+            stepped[engine.optimizer.sub_group_to_group_id[number]].append(masters)
+        for group, masters in zip(inner.param_groups, stepped, strict=True):
+            shown.swap(group, "params", masters)
+    for index in stepping:
+        optimizer = FlatOptimizer(inner, stepped, buffers, _Progress(engine), _optimizers(engine))
+        items[index] = LiveItem(items[index].name, "optimizer", optimizer, optimizer.divided)
+
+
+def _buffers(wrapper: Any, partitions: _Partitions) -> Iterable[Buffer]:
+    kind, everyone = type(wrapper).__name__, list(range(dist.get_world_size()))
+    if kind == _STAGE_3:
+        for parameters, masters in zip(wrapper.fp16_groups, wrapper.fp32_partitioned_groups_flat, strict=True):
+            members, start = [], 0
+            for each in parameters:
+                shown = partitions.of(each, "the optimizer")
+                members.append(Member(shown, shown.placement, start, start + len(shown.local)))
+                start += each.ds_tensor.ds_numel
+            yield Buffer(masters, masters.detach(), members)
+    elif kind == _UNFUSED:
+        grid = Grid.of(replicas=everyone)
+        for parameters, copies in zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True):
+            for each, master in zip(parameters, copies, strict=True):
+                yield Buffer(master, master.detach(), [Member(each, *grid.place(tuple(each.shape), (0, 1)))])
+    elif kind in _FLAT_GROUPS:
+        groups = zip(*(getattr(wrapper, name) for name in _FLAT_GROUPS[kind]), strict=True)
+        for number, (parameters, working, masters) in enumerate(groups):
+            grid = Grid.of(replicas=everyone)
+            if kind != "FP16_Optimizer":
+                grid = Grid.of(dist.get_process_group_ranks(wrapper.real_dp_process_group[number] or dist.group.WORLD))
+            flats = ((each.storage_offset() - working.storage_offset(), len(masters) or 1) for each in parameters)
+            members = [Member(each, *grid.place(tuple(each.shape), next(flats))) for each in parameters]
+            yield Buffer(masters, masters.detach(), members)
+
+
+def _obstacles(engine: Any) -> dict[str, object]:
+    wrapper = engine.optimizer
+    kind, attributes = type(wrapper).__name__, vars(wrapper) if wrapper is not None else {}
+    return {
+        "pipeline parallelism": engine.pipeline_parallelism,
+        "expert parallelism": engine.has_moe_layers,
+        "tensor parallelism": engine.mp_world_size > 1 or engine.autotp_size() > 1,
+        "optimizer state on NVMe": attributes.get("swap_optimizer"),
+        "an offload ratio below 1": attributes.get("backup_optimizer"),
+        "offload_states in force": attributes.get("offloaded_states"),
+        kind: isinstance(attributes.get("optimizer"), Optimizer)
+        and _optimizers(engine)
+        and kind not in (*_FLAT_GROUPS, _STAGE_3, _UNFUSED),
+    }
+
+
+def _optimizers(engine: Any) -> list[Any]:
+    """What a user may call the engine's optimizer. An engine for inference has none."""
+    if engine.basic_optimizer is None or type(engine.basic_optimizer).__name__ == "DummyOptim":
+        return []
+    return [engine.optimizer, engine.basic_optimizer, vars(engine.optimizer).get("optimizer", engine.optimizer)]
+
+
+def _refuse(item: str, features: dict[str, object]) -> None:
+    if feature := next((name for name, is_there in features.items() if is_there), None):
+        raise UnsupportedError(
+            f"{item} belongs to DeepSpeed with {feature}, which ckptd cannot save or restore. "
+            "Use the engine's save_checkpoint and load_checkpoint"
+        )
+
+
+def _has_any(module: nn.Module, parameters: set[int]) -> bool:
+    return not parameters.isdisjoint(map(id, module.parameters()))
+
+
+def _is_partitioned(tensor: Any) -> bool:
+    return "ds_id" in getattr(tensor, "__dict__", ())
 
 
 def _instances(kinds: tuple[type, ...]) -> list[Any]:
     return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
 
 
-def _zero_3(path: str) -> UnsupportedError:
+def _outside_module(path: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{printable(path)} belongs to DeepSpeed ZeRO-3, whose partitions ckptd cannot save or restore. "
-        "Use the engine's save_checkpoint and load_checkpoint, or ZeRO stage 1 or 2"
+        f"{printable(path)} belongs to DeepSpeed ZeRO-3, which keeps its values elsewhere. "
+        "Put the engine itself in the state, and not its parameters or a state_dict"
     )
