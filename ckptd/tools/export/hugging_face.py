@@ -13,11 +13,11 @@ from ckptd.format.decoder import blaming
 from ckptd.format.meshes import lowest, rank_set
 from ckptd.format.metadata import parse
 from ckptd.format.pretrained import Pretrained, Weight
-from ckptd.reading.catalog import Catalog
+from ckptd.reading.catalog import Catalog, Source
 from ckptd.reading.reader import read_arrays
 from ckptd.tools.export import safetensors_files
 from ckptd.tools.export.folders import Folder
-from ckptd.tools.export.rearranging import Made
+from ckptd.tools.export.rearranging import Between, Made
 from ckptd.tools.export.request import CASTABLE, Request
 from ckptd.tools.export.schedule_free import evaluation_weights
 from ckptd.tools.export.tensors import Chosen, choose_tensors
@@ -121,55 +121,56 @@ def _with_dtype(config: dict[str, Any], dtype: str | None) -> dict[str, Any]:
 
 
 def _weights(request: Request, item: str, documents: list[Pretrained]) -> dict[str, dict[str, Chosen]]:
-    catalog, path = request.catalog, request.wanted[0]
-    stored = {
-        each.path.removeprefix(f"{item}/"): each for each in choose_tensors(request, safetensors_files.written_as)
-    }
-    sources = {each.source.name: each.values for each in stored.values()}
-    values = {key: Made.of(source) for key, source in sources.items()}
-    for optimizer in {name for each in documents for name in each.optimizers}:
-        moved = evaluation_weights(catalog, optimizer, sources)
-        values |= {key: Made.of(each) for key, each in moved.items()}
-        request.notes.append(f"{optimizer} is schedule-free, so these are the weights that its eval() would give")
-    made = {name: values[each.source.name] for name, each in stored.items()}
+    """By file, and by the name there."""
+    snapshot, tensors = request.catalog.snapshot, choose_tensors(request, safetensors_files.written_as)
+    stored = {each.path.removeprefix(f"{item}/"): each for each in tensors}
     files = {file: weights for each in documents for file, weights in each.weights.items()}
     if not files or not all(pretrained.is_path(file) and file.endswith(_MODEL) for file in files):
-        raise DamageError(f"{catalog.snapshot} puts the weights of {some([path])} in {some(files) or 'no file'}")
-    with blaming(f"the description of {some([path])} in {catalog.snapshot} is malformed"):
+        raise DamageError(f"{snapshot} puts the weights of {some(request.wanted)} in {some(files) or 'no file'}")
+    with blaming(f"the description of {some(request.wanted)} in {snapshot} is malformed"):
         used = {name for each in files.values() for w in each.values() for name in pretrained.names_used(w.elements)}
-    unused = {name for each in documents for name in each.unused}
-    if odd := sorted(
-        (used - stored.keys())
-        | {name for name in stored.keys() - used - unused if name.partition("/")[0] not in unused}
-    ):
-        raise UsageError(
-            f"rank 0 and the others held different tensors of {some([path])}, as pipeline stages do, so the names to "
-            f"publish them under are not known: {some(odd, 3)}. Export safetensors"
-        )
-    kept = {stored[name].source.name for name in used}
-    lost = [each for each in stored.values() if each.source.tensor.role == "trainable" and each.source.name not in kept]
-    if lost:
-        request.left_out.append(f"{some((each.path for each in lost), 3)} (trainable, but save_pretrained drops it)")
+    _check_names(request, stored, used, {name for each in documents for name in each.unused})
+    values = _values(request, stored, {name for each in documents for name in each.optimizers})
 
     def chosen(name: str, weight: Weight) -> Chosen:
-        elements = Made.checked(weight.elements, made, name)
+        made = Made.checked(weight.elements, values, name)
         parts = [stored[each] for each in pretrained.names_used(weight.elements)]
         dtypes = {each.source.tensor.dtype for each in parts}
         mixed = len(dtypes) > 1 and not dtypes <= {*CASTABLE}
-        if name == "__metadata__" or not parts or mixed or elements.size != math.prod(weight.shape):
-            raise DamageError(f"{catalog.snapshot} describes an impossible weight {some([name])}")
+        if name == "__metadata__" or not parts or mixed or made.size != math.prod(weight.shape):
+            raise DamageError(f"{snapshot} describes an impossible weight {some([name])}")
         first = parts[0]
-        narrowed = weight.precise and first.dtype not in ("float32", "float64")
-        return first._replace(
-            dtype=first.source.tensor.dtype if narrowed else first.dtype, made=(weight.shape, elements)
-        )
+        dtype = first.source.tensor.dtype if weight.precise and first.width < 4 else first.dtype
+        return first._replace(dtype=dtype, made=(weight.shape, made))
 
     found = {file: {name: chosen(name, weight) for name, weight in each.items()} for file, each in files.items()}
-    if sum(tensor.size for each in found.values() for tensor in each.values()) > _GROWTH * sum(
-        each.size for each in stored.values()
-    ):
-        raise DamageError(f"{catalog.snapshot} describes far more weights than it holds")
+    written = sum(tensor.size for each in found.values() for tensor in each.values())
+    if written > _GROWTH * sum(tensor.size for tensor in tensors):
+        raise DamageError(f"{snapshot} describes far more weights than it holds")
     return found
+
+
+def _check_names(request: Request, stored: dict[str, Chosen], used: set[str], unused: set[str]) -> None:
+    unknown = {name for name in stored.keys() - used - unused if name.partition("/")[0] not in unused}
+    if odd := sorted(unknown | (used - stored.keys())):
+        raise UsageError(
+            f"rank 0 and the others held different tensors of {some(request.wanted)}, as pipeline stages do, so the "
+            f"names to publish them under are not known: {some(odd, 3)}. Export safetensors"
+        )
+    kept = {stored[name].source.name for name in used}
+    trained = (each for each in stored.values() if each.source.tensor.role == "trainable")
+    if lost := [each.path for each in trained if each.source.name not in kept]:
+        request.left_out.append(f"{some(lost, 3)} (trainable, but save_pretrained drops it)")
+
+
+def _values(request: Request, stored: dict[str, Chosen], optimizers: set[str]) -> dict[str, Made]:
+    """What to publish for each name. `optimizers` are the schedule-free ones that were in training mode."""
+    sources = {each.source.name: each.values for each in stored.values()}
+    values: dict[str, Source | Between] = dict(sources)
+    for optimizer in optimizers:
+        values |= evaluation_weights(request.catalog, optimizer, sources)
+        request.notes.append(f"{optimizer} is schedule-free, so these are the weights that its eval() would give")
+    return {name: Made.of(values[each.source.name]) for name, each in stored.items()}
 
 
 def _clash(names: Iterable[str]) -> bool:

@@ -7,6 +7,7 @@ from ckptd.format.decoder import blaming
 from ckptd.format.values import TENSOR_TAGS, tag_of
 from ckptd.reading.catalog import Catalog, Source, names_in
 from ckptd.tools.export.rearranging import Between
+from ckptd.tools.export.request import CASTABLE
 
 
 def evaluation_weights(catalog: Catalog, optimizer: str, weights: dict[str, Source]) -> dict[str, Source | Between]:
@@ -27,8 +28,9 @@ def evaluation_weights(catalog: Catalog, optimizer: str, weights: dict[str, Sour
                     name = "x" if "x" in state else "z"
                     if key in weights and key not in found and tag_of(state.get(name)) in TENSOR_TAGS:
                         other = catalog.source(state[name][1], ranks)
-                        if other.tensor.shape != weights[key].tensor.shape:
-                            raise ValueError(f"the state of {some([key])} has another shape")
+                        a, b = other.tensor, weights[key].tensor
+                        if a.shape != b.shape or a.dtype not in CASTABLE or b.dtype not in CASTABLE:
+                            raise ValueError(f"the state of {some([key])} does not fit it")
                         found[key] = other if name == "x" else Between(weights[key], other, _weight(settings))
     return found
 
