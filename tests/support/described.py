@@ -14,7 +14,7 @@ def save_described(store, tensors, *documents):
     """A snapshot for each document, by their refs."""
     model, refs = torch.nn.ParameterDict(tensors), []
 
-    def add(_, state, walked):
+    def add(_, state, shown, walked):
         encoded = document if isinstance(document, bytes) else msgspec.json.encode(document)
         data = torch.frombuffer(bytearray(encoded), dtype=torch.uint8)
         walked.leaves.append(Leaf("/described", data.dtype, data.shape, VALUE, data.device, None))

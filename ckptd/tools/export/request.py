@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from ckptd.errors import DisagreementError, NotFoundError, some
 from ckptd.format.floats import WIDER, widen
 from ckptd.format.values import TENSOR_TAGS, tag_of
-from ckptd.reading.catalog import Catalog, names_in
+from ckptd.reading.catalog import Catalog, Source, names_in
 from ckptd.reading.targets import Elements
 
 CASTABLE = ("bfloat16", "float16", "float32", "float64")
@@ -61,6 +61,12 @@ class Request:
             self._uncast[item_of(path)] = None
             return stored
         return self.dtype
+
+    def best_of(self, path: str, source: Source) -> Source:
+        """A cast begins from the master weights, where there are any, and not from their rounded copy."""
+        stored = source.tensor.dtype
+        master = source if self.dtype_for(path, stored) == stored else self.catalog.master(source)
+        return master if master.tensor.dtype in CASTABLE else source
 
     def convert(self, elements: Elements, stored: str, dtype: str, path: str) -> Elements:
         """Only a cast that rounds needs torch."""

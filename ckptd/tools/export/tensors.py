@@ -25,16 +25,14 @@ class Chosen(NamedTuple):
     source: Source
     dtype: str
     """What it is written as."""
+    values: Source
+    """The source, or a more exact copy of it."""
     made: tuple[Shape, Made] | None = None
     """Its shape and elements, where those are not just the source's."""
 
     @property
     def shape(self) -> Shape:
         return self.made[0] if self.made else self.source.tensor.shape
-
-    @property
-    def values(self) -> Source:
-        return self.source
 
     @property
     def size(self) -> int:
@@ -85,7 +83,7 @@ def choose_tensors(request: Request, written_as: Callable[[str], str | None]) ->
         if not agreed:
             request.conflict(path)
         elif dtype := written_as(request.dtype_for(path, source.tensor.dtype)):
-            chosen.append(Chosen(path, source, dtype))
+            chosen.append(Chosen(path, source, dtype, request.best_of(path, source)))
         elif request.is_model(item_of(path)):
             raise UsageError(f"{some([path])} is {source.tensor.dtype}, which this format lacks; export a .pt")
         else:

@@ -13,6 +13,7 @@ from torch import nn
 from ckptd.errors import DisagreementError, UsageError, printable, some
 from ckptd.format import configs, derived
 from ckptd.format.values import NAMESPACES
+from ckptd.reading.catalog import Source
 from ckptd.reading.reader import check_matches
 from ckptd.reading.targets import Elements
 from ckptd.tools.export.request import Request, item_of, within
@@ -89,6 +90,15 @@ def _is_lightning(items: dict[str, Any]) -> bool:
     return items.keys() == {"model", "lightning", *rest.get("optimizer_states", ())}
 
 
+class _Filler(Filler):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.catalog, cpu_only=True)
+        self._request = request
+
+    def as_value(self, source: Source, live: Any) -> torch.Tensor:
+        return super().as_value(self._request.best_of(source.name, source), live)
+
+
 def _read(request: Request) -> dict[str, Any]:
     catalog, items = request.catalog, []
     for item in request.items:  # a trial, which allocates tensors but touches none
@@ -100,7 +110,7 @@ def _read(request: Request) -> dict[str, Any]:
         except DisagreementError:
             catalog.must_match.clear()
             request.conflict(item)
-    filler = Filler(catalog, cpu_only=True)
+    filler = _Filler(request)
     values = {item: plain_value(filler, item) for item in items}
     request.notes += filler.notes
     request.begin(2 * sum(span.nbytes for span, _ in filler.reading.spans()))

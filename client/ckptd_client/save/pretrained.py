@@ -26,7 +26,7 @@ from ckptd_client.save.walk.collector import VALUE, Leaf
 from ckptd_client.save.walk.walker import Walked
 from ckptd_client.state import gradients, rng
 from ckptd_client.state.adapters import peft, schedulefree, transformers
-from ckptd_client.state.items import live_items, processors_in
+from ckptd_client.state.items import LiveItem, live_items, processors_in
 from ckptd_client.state.naming import name_module
 
 log = logging.getLogger("ckptd")
@@ -53,11 +53,11 @@ class Publishing:
         self._documents: dict[str, tuple[object, torch.Tensor]] = {}
         """By name, with all that each depends on."""
 
-    def add(self, state: Mapping[str, Any], walked: Walked) -> None:
+    def add(self, state: Mapping[str, Any], shown: list[LiveItem], walked: Walked) -> None:
         if not transformers.in_use():
             return
         items, processors = {item.name: item.value for item in live_items(state)}, processors_in(state)
-        modules = {name: each for name, each in items.items() if isinstance(each, nn.Module)}
+        modules = {item.name: item.value for item in shown if item.kind == "module"}
         self._found = {name: self._find(name, module, walked) for name, module in modules.items()}
         holders = {name: found for name, found in self._found.items() if found.models}
         if processors and not holders:

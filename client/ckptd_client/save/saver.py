@@ -1,6 +1,7 @@
 """A client's saves, and what carries over from one to the next: names, the plan, and warm slots."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Mapping
@@ -113,10 +114,7 @@ class Saver:
             hook.remove()
 
     def _walk(self, state: Mapping[str, Any]) -> Walked:
-        walked = self._walker.walk(state)
-        if self._link.rank == 0:
-            self._publishing.add(state, walked)
-        return walked
+        return self._walker.walk(state, None if self._link.rank else functools.partial(self._publishing.add, state))
 
     def _expect(self, state: Mapping[str, Any]) -> Footprint:
         walked = self._walk(state)

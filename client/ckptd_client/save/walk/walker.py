@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -70,10 +70,14 @@ class Walker:
         self._engines = Engines()
         self._has_warned = False
 
-    def walk(self, state: Mapping[str, Any]) -> Walked:
+    def walk(self, state: Mapping[str, Any], then: Callable[[list[LiveItem], Walked], None] | None = None) -> Walked:
+        """`then` is called while the items are still shown without their engines."""
         shown = self._engines.show(state)
         with shown.in_place() as items:
-            return self._walk(items, list(state), shown.masters)
+            walked = self._walk(items, list(state), shown.masters)
+            if then:
+                then(items, walked)
+        return walked
 
     def _walk(self, items: list[LiveItem], order: list[str], masters: Mapping[int, torch.Tensor]) -> Walked:
         collector = Collector(self._placements, solo=self._solo, sections=self._sections)

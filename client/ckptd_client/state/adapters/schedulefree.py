@@ -7,6 +7,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from ckptd_client.runtime.slices import Slice
+from ckptd_client.state.adapters import deepspeed
+from ckptd_client.state.optimizers import groups_of, parameters_of
+
 
 def in_training_mode(module: nn.Module, items: Mapping[str, Any], others: Iterable[Optimizer]) -> list[str]:
     """The names of the items that are such optimizers of `module`, with '' for one among `others`."""
@@ -17,14 +21,15 @@ def in_training_mode(module: nn.Module, items: Mapping[str, Any], others: Iterab
     known = {id(each): (name, each) for name, each in [*(("", each) for each in others), *optimizers]}
     training = [(name, each) for name, each in wrappers.items() if each.train_mode]
     for name, optimizer in known.values():
-        if any(group.get("train_mode") for group in getattr(optimizer, "param_groups", ())):
+        if any(group.get("train_mode") for group in groups_of(optimizer)):
             training.append((name, optimizer))
         elif id(optimizer) not in wrapped and _is_wrapped(optimizer):
             training.append(("", optimizer))
-    own = set(map(id, module.parameters())) if training else set()
-    return [
-        name for name, each in training if any(id(p) in own for group in each.param_groups for p in group["params"])
-    ]
+    parameters = list(module.parameters()) if training else []
+    if deepspeed.in_use() or any(isinstance(each, Slice) for each in parameters):  # it steps buffers that they lie in
+        return [name for name, _ in training]
+    own = set(map(id, parameters))
+    return [name for name, each in training if not own.isdisjoint(map(id, parameters_of(each)))]
 
 
 def _is_wrapper(value: object) -> bool:

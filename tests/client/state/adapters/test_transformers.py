@@ -12,6 +12,7 @@ from ckptd.export import export
 from ckptd_client import Client, load
 from support.cli import ckptd
 from support.frameworks import call, frameworks  # noqa: F401
+from support.jobs import run_ranks
 
 
 def publish_each_family(store):
@@ -72,7 +73,8 @@ def test_the_files_are_made_once_follow_changes_and_stay_out_of_a_restore(store)
 def publish_wrapped(store):
     import torch.distributed as dist
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
     from torch.optim.swa_utils import AveragedModel
 
     from support.pretrained import assert_as_stock, tiny
@@ -82,12 +84,14 @@ def publish_wrapped(store):
     for module in (*sharded.model.layers, sharded):
         fully_shard(module, mesh=mesh)
     ddp = torch.compile(torch.nn.parallel.DistributedDataParallel(tiny(family)))
-    state = {"ddp": ddp, "fsdp": sharded, "ema": AveragedModel(tiny(family))}
+    cpu, layers = torch.device("cpu"), ModuleWrapPolicy([type(tiny(family).model.layers[0])])
+    flat = FullyShardedDataParallel(tiny(family), auto_wrap_policy=layers, device_id=cpu)
+    state = {"ddp": ddp, "fsdp": sharded, "flat": flat, "ema": AveragedModel(tiny(family))}
     with Client("run", store=store) as client:
         client.save(state, step=1).wait()
         assert all("non-persistent" in note for note in client.restore(state).notes)
     if dist.get_rank() == 0:
-        with pytest.raises(UsageError, match=r"several models.*ddp, fsdp, ema"):
+        with pytest.raises(UsageError, match=r"several models.*ddp, fsdp, flat, ema"):
             export("run", "out", store=store, format="hf")
         for item in state:
             export("run", item, store=store, format="hf", items=item)
@@ -99,6 +103,33 @@ def publish_wrapped(store):
 
 def test_wrappers_and_shards_make_no_difference(store):
     call(publish_wrapped, 2, store)
+
+
+def publish_from_deepspeed(rank, store):
+    from support.engines import Zero
+    from support.pretrained import TOKENS, contents, tiny
+
+    for stage in (2, 3):
+        job = Zero(0, stage, config={"bf16": {"enabled": True}}, net=tiny())
+        job.model.backward(job.model(TOKENS, labels=TOKENS).loss)
+        job.model.step()
+        with Client(run := f"stage{stage}", store=store) as client:
+            client.save(job.state, step=1)
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        masters = {name: safe_get_full_fp32_param(each) for name, each in job.net.named_parameters()}
+        assert any(not torch.equal(each, each.bfloat16().float()) for each in masters.values())
+        for dtype in ("bfloat16", "float32") if rank == 0 else ():
+            expected = {name: each.to(getattr(torch, dtype)) for name, each in masters.items()}
+            export(run, "out", store=store, format="hf", dtype=dtype, force=True)
+            export(run, "out.pt", store=store, items="model", dtype=dtype, force=True)
+            for found in ({name: each for (_, name), each in contents("out")[0].items()}, torch.load("out.pt")):
+                torch.testing.assert_close(dict(found), expected, rtol=0, atol=0)
+
+
+@pytest.mark.engines
+def test_a_wider_dtype_takes_deepspeeds_master_weights(store):
+    run_ranks(publish_from_deepspeed, 2, store)
 
 
 def publish_the_unpublishable(store):
