@@ -20,7 +20,7 @@ from ckptd.format.shard import Array, Count, Digest, digest
 T = TypeVar("T")
 
 VERSION = 2
-ADDITIONS = ("derived", "OmegaConf", "flat", "interleave")
+ADDITIONS = ("derived", "OmegaConf", "item", "flat", "interleave")
 """What a commit's `needs` may name."""
 
 Dimensions = Annotated[tuple[Count, ...], Meta(max_length=limits.DIMENSIONS)]
@@ -97,6 +97,8 @@ class Item(Struct, omit_defaults=True):
     """It was saved between the micro-batches of a step, whose gradients could not be reached."""
     needs: list[str] = []
     """The later additions to the format that its tree uses."""
+    within: str = ""
+    """The path at which it lay inside another item, whose tree refers to it."""
     pretrained: tuple[str, ...] = ()
     """Tensors of this part's table, each the bytes of a document that `ckptd.format.pretrained` describes."""
 

@@ -105,6 +105,10 @@ REBUILT: dict[str, Callable[[Any], Any]] = {tag: rebuild for tag, _, rebuild in 
     "numpy.scalar": _inline_scalar,
 }
 NAMESPACES: dict[str, Any] = {kind.__name__: kind for kind in (argparse.Namespace, types.SimpleNamespace)}
+INSTANCE_TAGS = ("namedtuple", "dataclass", "object", "derived")
+"""Nodes of the form [tag, members, name of the class, ...]."""
+RECORD_TAGS = ("OrderedDict", "Counter", "defaultdict", "OmegaConf", *INSTANCE_TAGS, *NAMESPACES)
+"""Nodes of the form [tag, members, ...]."""
 
 
 def is_text(text: str) -> bool:

@@ -114,6 +114,11 @@ class Catalog:
             raise UsageError(f"{snapshot} has no rank {rank!r}; it has {snapshot.commit.part_count}")
         return cls(repository, snapshot, rank)
 
+    @property
+    def outer_items(self) -> list[str]:
+        """The state's own entries, without the objects that lay inside them."""
+        return [name for name, item in self.items.items() if not item.within]
+
     def item(self, name: str, *, own: bool = False) -> Held:
         """With `own`, a reader that saved the item itself is spared the other ranks' versions."""
         if not (holders := self.parts.index.items.get(name)):
@@ -217,7 +222,8 @@ class Catalog:
         return (
             f"{name_ranks(ranks)} saved different values of {printable(path)}, so there is no one value to use here. "
             f"Resume on the layout that saved it ({len(self.parts)} ranks), leave it out with "
-            f"exclude=[{path.partition('/')[0]!r}], or put it in Replicated(...) if it is meant to be the same on all"
+            f"exclude=[{path.partition('/')[0]!r}], put it in Replicated(...) if it is meant to be the same on all, or "
+            "restore it into PerRank(value, merge='mean') to say how the ranks' values become one"
         )
 
     def notes(self) -> list[str]:

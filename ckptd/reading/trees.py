@@ -12,8 +12,9 @@ from ckptd.format.shard import digest
 from ckptd.format.values import (
     COMPOSITE_TAGS,
     GENERATOR_TAGS,
-    NAMESPACES,
+    INSTANCE_TAGS,
     REBUILT,
+    RECORD_TAGS,
     SEQUENCES,
     TENSOR_TAGS,
     Node,
@@ -25,8 +26,7 @@ Members = Mapping[str, Node]
 
 _ATTRIBUTES = "attributes"
 """The member of a tensor that has any, and its tag, which is in no stored tree."""
-_INSTANCES = ("namedtuple", "dataclass", "object", "derived")
-_RECORDS = ("OrderedDict", "Counter", "defaultdict", "OmegaConf", *_INSTANCES, *NAMESPACES)
+_RECORDS = (*RECORD_TAGS, "state_dict")
 _CONTAINERS = {*TENSOR_TAGS, *SEQUENCES, *_RECORDS, *COMPOSITE_TAGS, "pairs", "deque"}
 _COMPOUND = {dict, list}
 _BRACKETS = {"list": "[]", "tuple": "()", "set": "{}", "frozenset": "{}"}
@@ -90,9 +90,11 @@ def opened(node: Node) -> tuple[str | Branch, Members] | None:
         return Branch(f"deque(maxlen={node[2]})"), inner[1]
     if tag in (*COMPOSITE_TAGS, _ATTRIBUTES):
         return Branch(f"{node[2]} {node[3]}" if tag in ("sparse", "quantized") else str(tag), whole=True), inner[1]
+    if tag == "state_dict":
+        return Branch(f"state_dict of item({node[2]!r})"), inner[1]
     if tag == "derived" and (own := node[3]["own"]):
         inner = inner[0], {**inner[1], unused(_ATTRIBUTES, inner[1]): own}
-    return Branch(node[2].rpartition(":")[2] if tag in _INSTANCES else str(tag)), inner[1]
+    return Branch(node[2].rpartition(":")[2] if tag in INSTANCE_TAGS else str(tag)), inner[1]
 
 
 def has_tensors(trees: Iterable[bytes]) -> bool:

@@ -11,7 +11,7 @@ from ckptd_client.data.workers import shield_worker
 from ckptd_client.job.pending import PendingSave
 from ckptd_client.load import load, load_into
 from ckptd_client.restore.restoration import Restored
-from ckptd_client.state.items import Replicated
+from ckptd_client.state.items import PerRank, Replicated
 
 if TYPE_CHECKING:
     from ckptd_client.client import Client
@@ -20,6 +20,7 @@ __all__ = [
     "Client",
     "Loader",
     "PendingSave",
+    "PerRank",
     "Replicated",
     "Restored",
     "Snapshot",

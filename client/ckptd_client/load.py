@@ -11,7 +11,7 @@ from ckptd.stores import Location
 from ckptd_client.job.ranks import Ranks, my_place
 from ckptd_client.restore.filler import Filler
 from ckptd_client.restore.match.findings import Options
-from ckptd_client.restore.match.state import plain_value
+from ckptd_client.restore.match.values import plain_value
 from ckptd_client.restore.restoration import Restoration, Restored, announce, blaming_malformed
 from ckptd_client.runtime.gc_pause import collection_paused
 
@@ -28,7 +28,7 @@ def load(
     """
     catalog = Catalog.open(ref, store, rank)
     snapshot = catalog.snapshot
-    names = list(catalog.items) if items is None else [items] if isinstance(items, str) else list(items)
+    names = catalog.outer_items if items is None else [items] if isinstance(items, str) else list(items)
     if unknown := [name for name in names if name not in catalog.items]:
         raise NotFoundError(f"{snapshot} has no item {some(unknown)}; it has {some(catalog.items)}")
     filler = Filler(catalog, cpu_only=True)
@@ -39,7 +39,7 @@ def load(
     except MismatchError as error:
         error.add_note("With load, choose the items with items=[...], or one rank's values with rank=0.")
         raise
-    filler.reading.run()
+    filler.read()
     for note in snapshot.notes + filler.notes + catalog.notes():
         log.warning("ckptd: %s", note)
     return values

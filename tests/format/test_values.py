@@ -198,7 +198,7 @@ def cycle():
         (lambda: np.array([None]), "ndarray"),
         (lambda: np.ma.array([1]), "MaskedArray"),
         (cycle, "contains itself"),
-        (lambda: nn.Linear(1, 1), "Linear: give it a name of its own"),
+        (lambda: {nn.Linear(1, 1)}, "Linear: give it a name of its own"),
         (lambda: torch.empty(2, device="meta"), "meta device"),
         (nn.UninitializedParameter, "forward pass"),
         (Codes, "Codes"),

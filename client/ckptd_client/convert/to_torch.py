@@ -19,7 +19,7 @@ from ckptd.reading.targets import Elements
 from ckptd.tools.export.request import Request, item_of, within
 from ckptd_client.convert import lightning_items
 from ckptd_client.restore.filler import Filler
-from ckptd_client.restore.match.state import plain_value
+from ckptd_client.restore.match.values import plain_value
 from ckptd_client.restore.restoration import blaming_malformed
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN, TORCH_DTYPES
@@ -101,7 +101,9 @@ class _Filler(Filler):
 
 def _read(request: Request) -> dict[str, Any]:
     catalog, items = request.catalog, []
-    for item in request.items:  # a trial, which allocates tensors but touches none
+    for item in (
+        request.items if request.wanted else catalog.outer_items
+    ):  # a trial, which allocates tensors but touches none
         try:
             with blaming_malformed(catalog):
                 plain_value(Filler(catalog, cpu_only=True), item)
@@ -114,7 +116,7 @@ def _read(request: Request) -> dict[str, Any]:
     values = {item: plain_value(filler, item) for item in items}
     request.notes += filler.notes
     request.begin(2 * sum(span.nbytes for span, _ in filler.reading.spans()))
-    filler.reading.run(progress=request.advance)
+    filler.read(request.advance)
     return values
 
 

@@ -62,6 +62,12 @@ class Filler(Decoder):
         finally:
             self._place = None  # a cycle would leave every tensor's records to the collector
 
+    def read(self, progress: Callable[[int], object] = lambda _: None) -> None:
+        """Complete the values that have been built, for a reader that is no part of a restore."""
+        self.uploads.run(self.reading, lambda lender: self.reading.run(None, progress, lender))
+        for update in self.updates:
+            update()
+
     def fill_attributes(self, held: Held, tensor: torch.Tensor, shown: Collection[int] = ()) -> None:
         """Give a live tensor its saved attributes. Those at the addresses `shown` are in their module's state_dict."""
         node, self._holders = self.catalog.pick(held)

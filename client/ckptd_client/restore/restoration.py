@@ -175,7 +175,7 @@ def _add_notes(match: Match, live_items: set[str]) -> None:
     match.filler.notes += catalog.notes()
     if match.skipped:
         match.note(f"excluded: {some(dict.fromkeys(match.skipped))}")
-    if left := [name for name in catalog.items if name not in live_items and not match.excludes(name)]:
+    if left := [name for name in catalog.outer_items if name not in live_items and not match.excludes(name)]:
         match.note(f"saved but not restored: {some(left)}")
     if idle := [pattern for pattern in match.options.exclude if pattern not in match.used_patterns]:
         match.note(f"exclude matches nothing: {some(idle)}")

@@ -14,6 +14,7 @@ from ckptd_client.state.engines import Engines
 from ckptd_client.state.items import LiveItem
 from ckptd_client.state.naming import name_module
 from ckptd_client.state.optimizers import parameters_of
+from ckptd_client.state.wrappers import with_inner
 
 
 def state_names(items: list[LiveItem]) -> Iterator[str]:
@@ -57,7 +58,7 @@ class SoloNames:
             self.check("save")
 
     def show(self, call: str, state: Mapping[str, Any]) -> None:
-        with Engines().show(state).in_place() as items:
+        with Engines().show(state, lambda items: with_inner(items, ask=False)).in_place() as items:
             names = sorted(state_names(items))
         key = digest(text := msgspec.json.encode(names))
         self._shown[call] = list(state), names, key

@@ -1,8 +1,8 @@
 """The entries of a state, and what kind of thing each is."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch.optim.swa_utils import SWALR
@@ -25,11 +25,54 @@ class Replicated:
     value: Any
 
 
+_Named = Literal["first", "mean", "sum", "share", "reset"]
+Merge = _Named | Callable[[list[Any]], Any]
+
+
+@dataclass
+class PerRank:
+    """Says what becomes of a value that each rank has for itself, such as a running loss, on another world size.
+
+    Every rank then gets the "first" rank's value, the "mean", the "sum", its "share" of the sum, or what a function
+    makes of the list of saved values. With "reset" it keeps what it has. A restore fills the object inside in place, or
+    replaces `value` if that is plain data.
+    """
+
+    value: Any
+    merge: Merge
+
+    def __post_init__(self) -> None:
+        if not callable(self.merge) and self.merge not in get_args(_Named):
+            raise UsageError(f"merge is one of {get_args(_Named)} or a function, not {self.merge!r:.100}")
+
+
+class Reference(NamedTuple):
+    """Stands in a tree for an object that is saved as the item `name`, or for that object's state_dict."""
+
+    name: str
+    attribute: tuple[str, ...] | None = None
+    own: tuple[str, ...] = ()
+    """For a state_dict: where the wrapper keeps the object, and the entries that are the object's."""
+
+
 class LiveItem(NamedTuple):
     name: str
     kind: Kind
     value: Any
     replicated: bool
+    entry: Any = None
+    """As the state has it, with its wrapper."""
+    within: str = ""
+    """Its path, if it lies inside another item."""
+    objects: Mapping[tuple[str, ...], Any] = {}
+    """In a restore, those that lie inside it, by their paths."""
+    references: Mapping[int, Reference] = {}
+    state: Any = None
+    """In a save: the same by `id`, and its state_dict if that had to be called to find them."""
+
+    @property
+    def per_rank(self) -> bool:
+        return type(self.entry) is PerRank
 
 
 _EPOCH = "accelerate_iteration"
@@ -44,10 +87,14 @@ def live_items(state: Mapping[str, Any]) -> list[LiveItem]:
     for name, entry in state.items():
         if not (isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= limits.NAME) or "/" in name:
             raise UsageError(f"{name!r:.200} is not an item name: use up to {limits.NAME} bytes of text, without '/'")
-        value = _torch.without_accelerate(entry.value if isinstance(entry, Replicated) else entry)
-        if not transformers.is_processor(value):
-            items.append(LiveItem(name, _kind_of(value), value, isinstance(entry, Replicated)))
+        if not transformers.is_processor((item := live_item(name, entry)).value):
+            items.append(item)
     return in_order(items)
+
+
+def live_item(name: str, entry: Any) -> LiveItem:
+    value = _torch.without_accelerate(entry.value if isinstance(entry, Replicated | PerRank) else entry)
+    return LiveItem(name, _kind_of(value), value, isinstance(entry, Replicated), entry)
 
 
 def in_order(items: list[LiveItem]) -> list[LiveItem]:
@@ -73,6 +120,8 @@ def _kind_of(value: Any) -> Kind:
 
 def state_of(item: LiveItem) -> Any:
     """The state_dict of an item that is neither a module nor an optimizer."""
+    if item.state is not None:
+        return item.state
     check_has_state(item)
     try:
         state = item.value.state_dict()

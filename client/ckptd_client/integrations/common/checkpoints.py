@@ -214,7 +214,7 @@ class Checkpoints:
         filler = Filler(catalog, cpu_only=True)
         with blaming_malformed(catalog):
             value = filler.build(held)
-        filler.reading.run()
+        filler.read()
         return value
 
     def _repository_of(self, pointer: Pointer | None) -> Repository:

@@ -223,6 +223,11 @@ def _install(
     groups = [group | {"params": [index[id(p)] for p in group["params"]]} for group in holder.param_groups]
     by_index = {index[id(key)] if isinstance(key, torch.Tensor) else key: value for key, value in state.items()}
     holder.load_state_dict({"state": by_index, "param_groups": groups, **extra})
+    undo_casts(holder, state)
+
+
+def undo_casts(holder: Optimizer, state: dict[Any, Any]) -> None:
+    """After its `load_state_dict`, which was given `state`."""
     for key, saved in state.items():
         loaded: Any = getattr(holder, "state", {}).get(key)
         for name, value in saved.items() if type(saved) is dict and type(loaded) is dict else ():

@@ -18,6 +18,8 @@ class SavedOptimizer:
 
     def __init__(self, catalog: Catalog, name: str) -> None:
         held, item = catalog.item(name), catalog.items[name]
+        if tag_of(whole := held.versions[0][0]) == "state_dict":  # a wrapper's, which was that of its optimizer
+            held, item = catalog.item(whole[2]), catalog.items[whole[2]]
         self.type = item.type if item.kind == "optimizer" else ""
         if item.kind != "optimizer":
             trees = [(_from_state_dict(node), ranks) for node, ranks in held.versions]

@@ -2,7 +2,7 @@
 
 import operator
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -21,7 +21,7 @@ from ckptd_client.state import rng
 from ckptd_client.state.adapters import deepspeed, fsdp1
 from ckptd_client.state.attributes import attributes_of, is_object
 from ckptd_client.state.composites import STORAGES, is_composite, take_apart
-from ckptd_client.state.items import Replicated, is_stateful
+from ckptd_client.state.items import PerRank, Reference, Replicated, is_stateful
 from ckptd_client.state.placement import Placement, Placements, flat_parameters
 
 FROZEN, TRAINABLE, BUFFER, VALUE, GRADIENT, OPTIMIZER = range(6)
@@ -74,6 +74,8 @@ class Collector(Encoder):
         self.parameter_names: dict[int, tuple[str, int]] = {}
         """The first path and the leaf of each module's parameter, by `id`."""
         self.state_dicts: set[str] = set()
+        self.references: Mapping[int, Reference] = {}
+        """By `id`, what is saved as an item of its own."""
         self._placements, self._solo = placements, solo
         self._sections = {} if sections is None else sections
         self._names: set[str] = set()
@@ -91,6 +93,8 @@ class Collector(Encoder):
             and not (value.requires_grad or value.__dict__ or value.is_nested)
         ):
             return ["tensor", self.leaves[self._add(value, value, path, self.purpose, self.placement)].name]
+        if self.references and id(value) in self.references:
+            return self._reference(value, path, depth)
         if type(value) is OrderedDict and hasattr(value, "_metadata"):
             self.state_dicts.add(path)
         return super().encode(value, path, depth)
@@ -107,6 +111,8 @@ class Collector(Encoder):
             return [f"torch.{kind.__name__}", str(value).removeprefix("torch.")]
         if kind is torch.Generator:
             return ["torch.Generator", self.encode([value.device.type, rng.state_bytes(value)], path)]
+        if kind is PerRank:
+            return self.encode(value.value, path, depth)
         if kind is Replicated or is_stateful(value):
             self.refuse(value, path, "give it a name of its own in the state, or have its owner store its state_dict()")
         return super().other(value, path, depth)
@@ -219,6 +225,14 @@ class Collector(Encoder):
             earlier = Section(signature, leaves, {leaf.name for leaf in leaves}, self._has_views, result)
         self._sections[name] = earlier
         return earlier.result  # type: ignore[no-any-return]
+
+    def _reference(self, value: Any, path: str, depth: int) -> Node:
+        self.needs.add("item")
+        name, attribute, own = self.references[id(value)]
+        if attribute is None:
+            return ["item", name]
+        added = self.encode({key: each for key, each in value.items() if key not in own}, path, depth)
+        return ["state_dict", added, name, ["list", *attribute]]
 
     def _tensor(self, tensor: torch.Tensor, path: str, depth: int) -> Node:
         if is_composite(tensor):

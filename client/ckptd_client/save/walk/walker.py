@@ -26,6 +26,7 @@ from ckptd_client.state.items import LiveItem, state_of
 from ckptd_client.state.naming import module_state, name_module
 from ckptd_client.state.optimizers import state_holder
 from ckptd_client.state.placement import Placement, Placements, replicated_over
+from ckptd_client.state.wrappers import with_inner
 
 log = logging.getLogger("ckptd")
 
@@ -72,9 +73,9 @@ class Walker:
 
     def walk(self, state: Mapping[str, Any], then: Callable[[list[LiveItem], Walked], None] | None = None) -> Walked:
         """`then` is called while the items are still shown without their engines."""
-        shown = self._engines.show(state)
+        shown = self._engines.show(state, with_inner)
         with shown.in_place() as items:
-            walked = self._walk(items, list(state), shown.masters)
+            walked = self._walk(items, [*state, *(item.name for item in items if item.within)], shown.masters)
             if then:
                 then(items, walked)
         return walked
@@ -90,6 +91,7 @@ class Walker:
         with rng.undisturbed() if foreign else contextlib.nullcontext():
             for item in items:
                 collector.purpose, collector.placement = VALUE, self._everyone if item.replicated else None
+                collector.references = item.references
                 trees[item.name] = raw(self._item(item, collector, optimizers))
                 needs[item.name], collector.needs = sorted(collector.needs), set()
         if deepspeed.in_use():
@@ -168,7 +170,9 @@ class Walker:
 
 def _describe(item: LiveItem, tree: msgspec.Raw, lacks_gradients: bool, needs: list[str]) -> Item:
     kind = type(state_holder(item.value, item.name) if item.kind == "optimizer" else item.value)
-    return Item(item.kind, tree, f"{kind.__module__}.{kind.__name__}", item.replicated, lacks_gradients, needs)
+    return Item(
+        item.kind, tree, f"{kind.__module__}.{kind.__name__}", item.replicated, lacks_gradients, needs, item.within
+    )
 
 
 def _encode_module(

@@ -183,7 +183,7 @@ def _show_engine(shown: Shown, engine: Any, partitions: _Partitions) -> None:
             shown.swap(group, "params", masters)
     for index in stepping:
         optimizer = FlatOptimizer(inner, stepped, buffers, _Progress(engine), _optimizers(engine))
-        items[index] = LiveItem(items[index].name, "optimizer", optimizer, optimizer.divided)
+        items[index] = items[index]._replace(kind="optimizer", value=optimizer, replicated=optimizer.divided)
 
 
 def _buffers(wrapper: Any, partitions: _Partitions) -> Iterable[Buffer]:
