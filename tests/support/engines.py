@@ -127,6 +127,7 @@ class Zero(Plain):
         sizes = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000, "stage3_param_persistence_threshold": 80}
         config = {
             "train_micro_batch_size_per_gpu": 4,
+            "gradient_clipping": 0,
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
             "zero_optimization": {"stage": stage, **sizes, **zero},

@@ -45,7 +45,9 @@ def resume_each(rank, runs):
         state = live.state | {"model": live.net, "optimizer": live.given} if number % 2 else live.state
         assert "exact" not in runs.restore(state, run)
         assert counters(live) == counters(saved), case
-        found[run] = saved.contents() if case["stage"] else None
+        # DeepSpeed's calls cannot gather the state without ZeRO, and misplace it in round-robin order.
+        gathers = case["stage"] and "round_robin_gradients" not in case
+        found[run] = saved.contents() if gathers else {n: p.detach().clone() for n, p in saved.net.named_parameters()}
         assert live.train(range(8, 14)) == saved.train(range(8, 14)), case
         assert counters(live) == counters(saved), case
     return found
@@ -54,7 +56,10 @@ def resume_each(rank, runs):
 def continue_elsewhere(rank, runs, expected):
     for run, contents in expected.items():
         runs.restore((plain := Plain(1)).state, run)
-        assert_same(plain.contents(), contents or plain.contents(), run)  # fp32 takes the masters
+        if "lr" in contents:
+            assert_same(plain.contents(), contents, run)  # fp32 takes the masters
+        else:
+            assert_same({name: plain.contents()[name].to(each.dtype) for name, each in contents.items()}, contents, run)
         runs.restore((halves := Plain(1, dtype=torch.bfloat16)).state, run)
         halves.train([0])
         zero = Zero(1, 3 if run < "case7" else 2, config=BF16 | {"gradient_accumulation_steps": 3})
@@ -102,12 +107,12 @@ def unusual(rank, runs):
 
     import deepspeed
 
-    stages = deepspeed.PipelineModule([nn.Linear(4, 4) for _ in range(2)], num_stages=2, loss_fn=nn.MSELoss())
-    with pytest.raises(UnsupportedError, match="model belongs to DeepSpeed with pipeline parallelism"):
-        runs.save(Zero(0, 0, net=stages).state, "refused")
     experts = nn.Sequential(nn.Linear(4, 4), deepspeed.moe.layer.MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2))
     with pytest.raises(UnsupportedError, match="model belongs to DeepSpeed with expert parallelism"):
         runs.save(Zero(0, 0, net=experts).state, "refused")
+    stages = deepspeed.PipelineModule([nn.Linear(4, 4) for _ in range(2)], num_stages=2, loss_fn=nn.MSELoss())
+    with pytest.raises(UnsupportedError, match="model belongs to DeepSpeed with pipeline parallelism"):
+        runs.save(Zero(0, 0, net=stages).state, "refused")
 
 
 def test_warm_starts_state_that_cannot_be_divided_and_refusals(runs):
