@@ -15,11 +15,25 @@ import psutil
 from benchmarks.measure import Settings
 from benchmarks.ours import stop_all
 from benchmarks.processes import CORES, launch
-from benchmarks.rows import commands, compression, gpu, long_runs, nodes, ranks, resources, s3, scale, shapes, training
+from benchmarks.rows import (
+    commands,
+    compression,
+    engines,
+    gpu,
+    long_runs,
+    nodes,
+    ranks,
+    resources,
+    s3,
+    scale,
+    shapes,
+    training,
+)
 
 HEADLINE = [shapes.gpt2, shapes.overlap, shapes.many, shapes.small, training.lora]
 OTHERS = [
     *(training.first, training.loop, ranks.ddp, ranks.fsdp),
+    *(engines.fsdp1, engines.zero1, engines.zero2, engines.zero3),
     *(shapes.resnet, shapes.bfloat16, shapes.huge, shapes.tiny, shapes.budget, shapes.dcp),
     *(resources.memory, resources.daemon, resources.growth, s3.s3, s3.s3_slow, s3.s3_ddp, nodes.nodes_ddp),
     *(commands.commands, compression.compression, scale.scale, long_runs.history, long_runs.should_stop, gpu.gpu),

@@ -1,5 +1,6 @@
 """Calling a function in new processes: for a clean start, for several ranks, or without a network."""
 
+import multiprocessing
 import os
 import pickle
 import subprocess
@@ -36,17 +37,40 @@ def launch(
             subprocess.Popen([*host, *command, str(rank)], env=environment, stdout=sys.stderr)
             for rank, host in enumerate(hosts or [()] * (ranks or 1))
         ]
-        try:
-            while None in (codes := [process.poll() for process in processes]) and not any(codes):
-                time.sleep(0.1)
-        finally:
-            for process in processes:
-                process.kill()
-                process.wait()
-        if any(codes):
-            raise ChildProcessError(f"{function.__name__} failed: its processes ended with {codes}")
-        result: _Result = pickle.loads(Path(folder, "result").read_bytes())
-        return result
+        return _result(function, folder, processes, subprocess.Popen.poll, subprocess.Popen.wait)
+
+
+def forked(function: Callable[..., _Result], *arguments: Any, ranks: int, preload: list[str]) -> _Result:
+    """As `launch`, but the ranks are forked from a process that has done nothing but import these modules."""
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS=str(max(1, CORES // ranks)))
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(preload)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "call").write_bytes(pickle.dumps((function, arguments, False)))
+        processes = [context.Process(target=_serve, args=(Path(folder), ranks, rank)) for rank in range(ranks)]
+        for process in processes:
+            process.start()
+        return _result(function, folder, processes, lambda process: process.exitcode, lambda process: process.join())
+
+
+def _result(
+    function: Callable[..., _Result],
+    folder: str,
+    processes: Sequence[Any],
+    code_of: Callable[[Any], int | None],
+    reap: Callable[[Any], object],
+) -> _Result:
+    try:
+        while None in (codes := list(map(code_of, processes))) and not any(codes):
+            time.sleep(0.1)
+    finally:
+        for process in processes:
+            process.kill()
+            reap(process)
+    if any(codes):
+        raise ChildProcessError(f"{function.__name__} failed: its processes ended with {codes}")
+    result: _Result = pickle.loads(Path(folder, "result").read_bytes())
+    return result
 
 
 def _serve(folder: Path, ranks: int, rank: int) -> None:

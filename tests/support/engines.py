@@ -120,6 +120,7 @@ class Zero(Plain):
         import deepspeed
 
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo will do, and needs no compiler
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it asks for a CPU that is fast at it
         deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
         torch.manual_seed(seed)
         self.net = net or Net()
