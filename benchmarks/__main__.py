@@ -1,6 +1,7 @@
 """Run rows of the benchmark, each in a new process, and print them as Markdown."""
 
 import argparse
+import compileall
 import dataclasses
 import importlib.metadata
 import json
@@ -12,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+import ckptd
+import ckptd_client
 from benchmarks.measure import Settings
 from benchmarks.ours import stop_all
 from benchmarks.processes import CORES, launch
@@ -73,6 +76,8 @@ def main() -> int:
     for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTD_", "FSSPEC_"))]:
         del os.environ[name]
     os.environ.update(s3.ENVIRONMENT, FSSPEC_CONFIG_DIR=os.devnull)
+    for package in ckptd, ckptd_client:  # as installing does, and as the peers have been
+        compileall.compile_dir(package.__path__[0], quiet=2)
     chosen = list(ROWS) if "all" in options.rows else options.rows or [n for n, row in ROWS.items() if row in HEADLINE]
     rounds = options.rounds or (1 if options.quick else 5)
     setup = {
