@@ -3,6 +3,7 @@
 Only the two ways in at the top, `cli` and `export`, load the client, and only to convert torch's files.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from ckptd.errors import (
@@ -20,6 +21,8 @@ from ckptd.errors import (
 from ckptd.version import __version__
 
 if TYPE_CHECKING:
+    from ckptd.tools.following import follow
+    from ckptd.tools.records import report, snapshots, tag, untag
     from ckptd.tools.view import open_zarr
 
 __all__ = [
@@ -34,13 +37,23 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "__version__",
+    "follow",
     "open_zarr",
+    "report",
+    "snapshots",
+    "tag",
+    "untag",
 ]
+
+_MODULES = {
+    "follow": "tools.following",
+    "open_zarr": "tools.view",
+    **dict.fromkeys(["report", "snapshots", "tag", "untag"], "tools.records"),
+}
+"""They are loaded on first use, since the daemon and each command import this, and zarr above all is slow."""
 
 
 def __getattr__(name: str) -> object:
-    if name != "open_zarr":
+    if name not in _MODULES:
         raise AttributeError(f"module 'ckptd' has no attribute {name!r}")
-    from ckptd.tools.view import open_zarr  # zarr is slow to import, and nothing else here needs it
-
-    return open_zarr
+    return getattr(importlib.import_module(f"ckptd.{_MODULES[name]}"), name)

@@ -20,6 +20,7 @@ COMMANDS = {
     "show": "show",
     **dict.fromkeys(["diff", "verify"], "checking"),
     **dict.fromkeys(["tag", "untag", "rm", "prune"], "managing"),
+    **dict.fromkeys(["follow", "report"], "following"),
     **dict.fromkeys(["cp", "import", "export"], "moving"),
     **dict.fromkeys(["serve", "status", "stop"], "daemons"),
 }

@@ -1,6 +1,7 @@
 """`tag`, `untag`, `rm` and `prune`."""
 
 import sys
+import time
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -19,10 +20,12 @@ from ckptd.cli.options import (
 )
 from ckptd.cli.output import complain, counted, print_json, say, table
 from ckptd.errors import CkptdError, NotFoundError, UsageError, printable, some
+from ckptd.format import leases
 from ckptd.format.keys import Ref, check_tag
 from ckptd.system.units import format_size
 
 if TYPE_CHECKING:
+    from ckptd.repository import Repository
     from ckptd.repository.snapshot import Snapshot
 
 Doomed = dict[str, Any]
@@ -47,7 +50,7 @@ def tag(
     check_tag(name)
     repository = open_repository(store)
     snapshot = find_snapshot(repository, ref)
-    holder = next((id for tag, id in repository.tags(snapshot.run) if tag == name and id != snapshot.id), None)
+    holder = repository.other_holder(snapshot, name)
     if holder and not force:
         raise CkptdError(f"the tag {name!r} is on {snapshot.run}@{holder}; to move it, add --force")
     if not dry_run:
@@ -187,10 +190,26 @@ def prune(
             complain(f"run {run!r} has {lineages} lineages, and the policy applies to each")
     doomed: list[Doomed] = []
     for run in dict.fromkeys(runs):
-        pruned = removal.prune(repository, run, policy, dry_run=dry_run, warn=complain)
+        if policy.deletes:
+            _outwait_leases(repository, run)
+        pruned = removal.prune(repository, run, policy, dry_run=dry_run, warn=complain, spared=_name_spared)
         doomed += [_doomed(run, snapshot.id, "committed", snapshot) for snapshot in pruned]
         doomed += [_doomed(run, id, "uncommitted", None) for id in removal.sweep(repository, run, dry_run=dry_run)]
     _report(doomed, dry_run, as_json, quiet)
+
+
+def _outwait_leases(repository: "Repository", run: str) -> None:
+    """A lease that looks old is a dead follower's, or comes from a slow clock. Only watching it can tell."""
+    old = {lease for lease in repository.claims(run).leases if abs(time.time() - lease.time) > leases.TERM}
+    if old:
+        complain(f"waiting up to {leases.TERM:g} s to see whether a follower of run {run!r} is still alive")
+    while old:
+        time.sleep(leases.TERM / 60)
+        old.intersection_update(repository.claims(run).leases)
+
+
+def _name_spared(snapshots: list["Snapshot"]) -> None:
+    complain(f"spared, since a follower holds a lease: {some(snapshots, 4)}")
 
 
 def _doomed(run: str, id: str, state: str, snapshot: "Snapshot | None") -> Doomed:

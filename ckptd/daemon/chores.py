@@ -25,15 +25,22 @@ class Chores:
     """The public methods are called with the lock held, except `do`."""
 
     def __init__(
-        self, repository: Repository, run: str, changed: Condition, warn: Callable[[str], None], moved_on: Work
+        self,
+        repository: Repository,
+        run: str,
+        launch: str,
+        changed: Condition,
+        warn: Callable[[str], None],
+        moved_on: Work,
     ) -> None:
-        self._repository, self._run = repository, run
+        self._repository, self._run, self._launch = repository, run, launch
         self._history, self._commits = ShortReader(repository, run, Policy(), None), 0
         self._changed, self._warn, self._moved_on = changed, warn, moved_on
         self.policy, self.swept, self.progress = Policy(), False, 0
         self.lineage: str | None = None
         self._queue: deque[Chore] = deque()
         self._warned = ""
+        self._deferred: tuple[Policy, str | None] | None = None
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -92,7 +99,14 @@ class Chores:
             if (self._history.policy, self._history.lineage) != (policy, lineage):
                 self._history = ShortReader(repository, run, policy, lineage)
             removal.prune(
-                repository, run, policy, lineage, reader=self._history, warn=self._warn_once, removed=self._pruned
+                repository,
+                run,
+                policy,
+                lineage,
+                reader=self._history,
+                warn=self._warn_once,
+                removed=self._pruned,
+                spared=self._spared,
             )
         if not self.swept:
             removal.sweep(repository, run, reader=ShortReader(repository, run, policy, lineage))
@@ -102,6 +116,14 @@ class Chores:
         log_event("pruned", logging.DEBUG, run=self._run, id=snapshot.id, step=snapshot.step)
         with self._changed:
             self.progress += 1  # or a long prune would pass for a stall, and fail the saves that wait behind it
+
+    def _spared(self, _: list[Snapshot]) -> None:
+        """Look again afterwards, since a follower that has just let go may have missed the policy."""
+        if self._deferred != (deferred := (self._history.policy, self._history.lineage)):
+            removal.defer_policy(self._repository, self._run, self._launch, *deferred)
+            self._deferred = deferred
+            with self._changed:
+                self._queue.append((0, self._tidy))
 
     def _warn_once(self, text: str) -> None:
         if text != self._warned:

@@ -41,7 +41,7 @@ class Launch:
         self.finished = False
         self._changed = threading.Condition(resources.lock)
         self._stored = StoredSaves(resources.repository, run, id)
-        self.chores = Chores(resources.repository, run, self._changed, self._warn, moved_on)
+        self.chores = Chores(resources.repository, run, id, self._changed, self._warn, moved_on)
         self._departed: dict[int, tuple[int, str]] = {}
         """By rank: the first save that it has no part for, and why."""
         self._failed_writers: list[PartWriter] = []

@@ -125,6 +125,10 @@ def launch_key(run: str, launch: str, *, imported: bool = False) -> str:
     return under(run, LAUNCHES, launch + IMPORTED if imported else launch)
 
 
+def policy_key(run: str, launch: str) -> str:
+    return under(run, LAUNCHES, f"{launch}.policy")
+
+
 def commit_key(run: str, snapshot: str) -> str:
     return under(run, snapshot, ZARR_JSON)
 

@@ -8,12 +8,13 @@ import msgspec
 
 from ckptd.errors import DamageError
 from ckptd.format import limits
+from ckptd.format.leases import Lease
 from ckptd.format.metadata import Commit, Metrics, load_metrics, unseal
-from ckptd.repository.runs import Runs
+from ckptd.repository.runs import Claims, Runs
 from ckptd.repository.snapshot import Snapshot
 
-_Beside = tuple[list[tuple[str, str]], list[tuple[str, str]], set[str]]
-"""A run's tags, late reports and marks of damage."""
+_Beside = tuple[Claims, list[tuple[str, str]], set[str]]
+"""A run's tags and leases, late reports and marks of damage."""
 
 
 @dataclass
@@ -23,6 +24,11 @@ class History:
     damaged: dict[str, str] = field(default_factory=dict)
     """What is wrong, by id, where a commit or a late metric cannot be read."""
     uncommitted: list[str] = field(default_factory=list)
+    leases: list[Lease] = field(default_factory=list)
+    lapsed: list[Lease] = field(default_factory=list)
+
+    def is_leased(self, id: str) -> bool:
+        return any(lease.covers(id) for lease in self.leases)
 
 
 @dataclass
@@ -75,8 +81,9 @@ class HistoryReader:
         return self._assemble([commit.id], {}, self._list_beside(commit.id))
 
     def _list_beside(self, prefix: str = "") -> _Beside:
-        tags, self._reports = self._runs.tags(self._run), self._runs.reports(self._run, prefix)
-        return tags, self._reports, self._runs.found_damaged(self._run, prefix)
+        # The leases before the late metrics, since a follower reports before it lets go.
+        claims, self._reports = self._runs.claims(self._run), self._runs.reports(self._run, prefix)
+        return claims, self._reports, self._runs.found_damaged(self._run, prefix)
 
     def _read_commits(self, ids: list[str]) -> dict[str, str]:
         """Returns what is wrong with the damaged ones. Neither they nor the uncommitted are remembered."""
@@ -94,8 +101,8 @@ class HistoryReader:
         return {id: damaged[id] for id in ids if id in damaged}
 
     def _assemble(self, ids: list[str], damaged: dict[str, str], beside: _Beside) -> History:
-        tags, reports, marked = beside
-        history, records, runs = History(damaged=dict(damaged)), self._records, self._runs
+        (tags, leases, lapsed), reports, marked = beside
+        history, records, runs = History(damaged=dict(damaged), leases=leases, lapsed=lapsed), self._records, self._runs
 
         def read(report: tuple[str, str]) -> None:
             id, key = report

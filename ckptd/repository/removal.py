@@ -1,11 +1,15 @@
 """Deleting snapshots and debris, in an order that leaves no commit without its objects, whoever else is at work."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 
+import msgspec
+
 from ckptd.errors import StoreError, UsageError
 from ckptd.format import keys, limits
+from ckptd.format.metadata import seal, unseal
 from ckptd.repository.history import History, HistoryReader
 from ckptd.repository.inventory import is_complete, loss
 from ckptd.repository.lookup import Repository
@@ -17,6 +21,11 @@ from ckptd.stores import Store
 
 _BATCH = 32
 """How many small snapshots are deleted together, each step for all of them before the next."""
+
+
+class _Deferred(msgspec.Struct):
+    policy: Policy
+    lineage: str | None
 
 
 def remove(repository: Repository, run: str, *ids: str) -> None:
@@ -56,7 +65,9 @@ def remove_launches(repository: Repository, run: str) -> None:
     for imported in (False, True):
         repository.store.delete([keys.launch_key(run, launch, imported=imported) for launch in launches])
     _remove_failures(repository, run, lambda launch: launch in launches)
-    repository.store.delete(repository.shortlists(run))
+    _, live, lapsed = repository.claims(run)
+    leases, policies = (each.key(run) for each in live + lapsed), (keys.policy_key(run, each) for each in launches)
+    repository.store.delete([*repository.shortlists(run), *leases, *policies])
 
 
 def prune(
@@ -69,16 +80,25 @@ def prune(
     reader: HistoryReader | None = None,
     warn: Callable[[str], object] = log.warning,
     removed: Callable[[Snapshot], object] = lambda _: None,
+    spared: Callable[[list[Snapshot]], object] = lambda _: None,
+    since: str | None = None,
 ) -> list[Snapshot]:
-    """Apply `policy`, and return what it removes. Whoever prunes a run repeatedly keeps a `reader` for it."""
+    """Apply `policy`, and return what it removes. Whoever prunes a run repeatedly keeps a `reader` for it.
+
+    `spared` is told at the end of those that only a lease has kept, if any. Those older than `since` are left alone.
+    """
     reader = reader or HistoryReader(repository, run)
     complete: dict[str, bool] = {}
 
     def snapshots_in(history: History) -> list[Snapshot]:
         return [s if complete.get(s.id, True) else dataclasses.replace(s, damaged=True) for s in history.snapshots]
 
+    def unwanted_in(history: History) -> list[Snapshot]:
+        found = (s for s in expired(snapshots_in(history), policy, lineage) if s.id not in history.damaged)
+        return [s for s in found if not since or keys.order(s.id) >= keys.order(since)]
+
     def doomed_in(history: History) -> list[Snapshot]:
-        return [s for s in expired(snapshots_in(history), policy, lineage) if s.id not in history.damaged]
+        return [s for s in unwanted_in(history) if not history.is_leased(s.id)]
 
     def relied_on(history: History) -> list[Snapshot]:
         if not (doomed := doomed_in(history)):
@@ -96,9 +116,13 @@ def prune(
             break
         for id in () if dry_run else lost:
             repository.record_damage(run, id)
-    if warning := missing_metric(history.snapshots, policy, lineage):
+    # A follower may be working on the first score.
+    if not history.leases and (warning := missing_metric(history.snapshots, policy, lineage)):
         warn(f"run {run!r}: {warning}")
+    leased = [s for s in unwanted_in(history) if history.is_leased(s.id)] if history.leases else []
     if dry_run:
+        if leased:
+            spared(leased)
         return doomed
     # A commit whose save failed, or is just ending, can be seen before it is durable.
     for id in way_back:
@@ -107,12 +131,32 @@ def prune(
         _drop_shortlists(repository, run, min((snapshot.id for snapshot in doomed), key=keys.order))
     gone = []
     for batch in _batches(doomed):
-        taken = _remove_untagged(repository, run, [snapshot.id for snapshot in batch])
+        taken, just_leased = _remove_unclaimed(repository, run, [snapshot.id for snapshot in batch])
+        leased += [snapshot for snapshot in batch if snapshot.id in just_leased]
         for snapshot in batch:
             if snapshot.id in taken:
                 gone.append(snapshot)
                 removed(snapshot)
+    if history.lapsed:
+        with contextlib.suppress(StoreError):  # they may be another user's, and keep nothing
+            repository.store.delete([lease.key(run) for lease in history.lapsed])
+    if leased:
+        spared(leased)
     return gone
+
+
+def defer_policy(repository: Repository, run: str, launch: str, policy: Policy, lineage: str | None) -> None:
+    """Leave a launch's policy for its followers, which apply it to what their leases have spared."""
+    repository.store.publish(keys.policy_key(run, launch), seal(_Deferred(policy, lineage)))
+
+
+def deferred_policy(repository: Repository, run: str) -> tuple[Policy, str | None] | None:
+    """Only that of the last launch, which may want to keep what an earlier one did not."""
+    for launch in repository.launches(run)[-1:]:
+        if data := repository.store.read(key := keys.policy_key(run, launch), limits.COMMIT_BYTES):
+            found = unseal(data, _Deferred, repository.where(key))
+            return found.policy, found.lineage
+    return None
 
 
 def sweep(repository: Repository, run: str, *, dry_run: bool = False, reader: HistoryReader | None = None) -> list[str]:
@@ -170,19 +214,24 @@ def _remove_uncommitted(repository: Repository, run: str, ids: Sequence[str]) ->
     repository.store.delete([keys.under(run, keys.COPIES, id) for id in repository.copies(run) if id in ids])
 
 
-def _remove_untagged(repository: Repository, run: str, ids: list[str]) -> list[str]:
-    """A tag may arrive at any moment. Either `tag` finds the commit gone, or the second look here finds the tag."""
+def _remove_unclaimed(repository: Repository, run: str, ids: list[str]) -> tuple[list[str], set[str]]:
+    """Returns those that have gone, and those that have been leased meanwhile.
+
+    A tag may arrive at any moment. Either `tag` finds the commit gone, or the second look here finds the tag.
+    """
     store = repository.store
     read = repository.each(lambda id: store.read(keys.commit_key(run, id), limits.COMMIT_BYTES), ids)
-    tagged = _tagged(repository, run)
-    documents = {id: data for id, data in zip(ids, read, strict=True) if data is not None and id not in tagged}
+    claims = repository.claims(run)
+    leased = {id for id in ids if any(lease.covers(id) for lease in claims.leases)}
+    claimed = leased | {id for _, id in claims.tags}
+    documents = {id: data for id, data in zip(ids, read, strict=True) if data is not None and id not in claimed}
     try:
         store.delete([keys.commit_key(run, id) for id in documents])
     finally:  # a deletion that fails may have taken some of them
         kept = _put_back_tagged(repository, run, documents)
     if gone := [id for id in documents if id not in kept]:
         _remove_uncommitted(repository, run, gone)
-    return gone
+    return gone, leased
 
 
 def _put_back_tagged(repository: Repository, run: str, commits: dict[str, bytes]) -> set[str]:

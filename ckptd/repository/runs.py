@@ -1,22 +1,34 @@
-"""The objects of a store's runs, a kind at a time: commits, parts, launches, tags, late metrics, marks of damage."""
+"""The objects of a store's runs, a kind at a time: commits, parts, launches, tags and leases, late metrics, damage."""
 
 import logging
 import secrets
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ckptd.errors import DamageError, NotFoundError, StoreError, printable
 from ckptd.format import keys, limits
+from ckptd.format.leases import Lease
 from ckptd.format.metadata import Commit, Metrics, seal, unseal
+from ckptd.repository.leasing import Sightings
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Store
 
 log = logging.getLogger("ckptd")
 
 
+class Claims(NamedTuple):
+    """What keeps snapshots from retention, from one listing."""
+
+    tags: list[tuple[str, str]]
+    leases: list[Lease]
+    lapsed: list[Lease]
+
+
 class Runs:
     def __init__(self, store: Store) -> None:
         self.store, self.each = store, store.each
+        self._sightings = Sightings()
 
     def where(self, key: str) -> str:
         return printable(f"{self.store.url}/{key}")
@@ -128,9 +140,16 @@ class Runs:
 
     def tags(self, run: str) -> list[tuple[str, str]]:
         """Each tag with its snapshot's id. Both are in the object's name, so a tag cannot be damaged."""
-        pairs = (name.partition("@")[::2] for name in self._names(run, keys.TAGS))
+        return self.claims(run).tags
+
+    def claims(self, run: str) -> Claims:
+        began, names = time.monotonic(), self._names(run, keys.TAGS)
+        pairs = (name.partition("@")[::2] for name in names)
         found = [(tag, id) for tag, id in pairs if keys.is_name(tag) and keys.ID.fullmatch(id)]
-        return sorted(found, key=lambda pair: (keys.order(pair[1]), pair[0]))
+        found.sort(key=lambda pair: (keys.order(pair[1]), pair[0]))
+        leases = list(filter(None, map(Lease.parse, names)))
+        live = self._sightings.live(run, leases, began)
+        return Claims(found, live, [lease for lease in leases if lease not in live])
 
     def tag(self, snapshot: Snapshot, tag: str) -> None:
         """Put a tag on a snapshot, and take it off any other."""
@@ -141,6 +160,10 @@ class Runs:
             raise NotFoundError(f"{snapshot} was deleted before it could be tagged")
         self.delete_tags(run, lambda name, id: name == tag and id != snapshot.id)
 
+    def other_holder(self, snapshot: Snapshot, tag: str) -> str | None:
+        """The id of the snapshot that `tag` would take a tag from."""
+        return next((id for name, id in self.tags(snapshot.run) if name == tag and id != snapshot.id), None)
+
     def untag(self, run: str, tag: str) -> None:
         if not self.delete_tags(keys.check_run(run), lambda name, _: name == tag):
             raise self._not_found(run, f"tag {tag!r}")
@@ -150,9 +173,11 @@ class Runs:
         self.store.delete(found := [keys.tag_key(run, *pair) for pair in self.tags(run) if chosen(*pair)])
         return bool(found)
 
-    def report(self, run: str, id: str, metrics: Metrics) -> None:
+    def report(self, run: str, id: str, metrics: Metrics) -> str:
+        """Returns the report's key."""
         number = sum(reported == id for reported, _ in self.reports(run, id))
-        self.store.publish(keys.report_key(run, id, number, secrets.token_hex(4)), seal(metrics))
+        self.store.publish(key := keys.report_key(run, id, number, secrets.token_hex(4)), seal(metrics))
+        return key
 
     def reports(self, run: str, prefix: str = "") -> list[tuple[str, str]]:
         """The id and key of each late report, in the order they were made, for the ids that begin with `prefix`."""

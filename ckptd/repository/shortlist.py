@@ -112,7 +112,8 @@ class ShortReader(HistoryReader):
 
     def _settling(self, ids: list[str], history: History) -> list[Snapshot]:
         spared = {*ids[-RECENT:], *history.damaged, *(each.id for each in self._needed(history.snapshots))}
-        return [each for each in history.snapshots if self._lasts(each) and each.id not in spared]
+        lasting = (each for each in history.snapshots if self._lasts(each) and each.id not in spared)
+        return [each for each in lasting if not history.is_leased(each.id)]  # its score may be yet to come
 
     def _needed(self, snapshots: list[Snapshot]) -> list[Snapshot]:
         sets_best = [each for each in snapshots if each.commit.best][-1:] if self.policy.deletes else []

@@ -5,6 +5,7 @@ All that knows torch is here. Of `ckptd`, it imports neither the daemon nor the 
 
 from typing import TYPE_CHECKING, Any
 
+import ckptd
 from ckptd.repository.snapshot import Snapshot
 from ckptd_client.data.loader import Loader
 from ckptd_client.data.workers import shield_worker
@@ -14,6 +15,7 @@ from ckptd_client.restore.restoration import Restored
 from ckptd_client.state.items import PerRank, Replicated
 
 if TYPE_CHECKING:
+    from ckptd import follow, report, snapshots, tag, untag
     from ckptd_client.client import Client
 
 __all__ = [
@@ -24,9 +26,14 @@ __all__ = [
     "Replicated",
     "Restored",
     "Snapshot",
+    "follow",
     "load",
     "load_into",
+    "report",
     "shield_worker",
+    "snapshots",
+    "tag",
+    "untag",
 ]
 
 
@@ -38,4 +45,6 @@ def __getattr__(name: str) -> Any:
 
         gradients.watch_steps()  # now, since a program may train before it opens one
         return Client
+    if name in __all__:
+        return getattr(ckptd, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
