@@ -21,6 +21,7 @@ from ckptd.errors import (
 from ckptd.version import __version__
 
 if TYPE_CHECKING:
+    from ckptd.averaging import average
     from ckptd.tools.following import follow
     from ckptd.tools.records import report, snapshots, tag, untag
     from ckptd.tools.view import open_zarr
@@ -37,6 +38,7 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "__version__",
+    "average",
     "follow",
     "open_zarr",
     "report",
@@ -46,6 +48,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "average": "averaging",
     "follow": "tools.following",
     "open_zarr": "tools.view",
     **dict.fromkeys(["report", "snapshots", "tag", "untag"], "tools.records"),

@@ -30,6 +30,8 @@ def commands(settings: Settings) -> Table:
     table.within(_LARGE, _READ, 2, "verify")
     table.within(_LARGE, _WRITE, 2, "cp")
     table.within(_LARGE, _WRITE, 2, "export, safetensors")
+    table.within(_LARGE, _READ_FIVE, 1.5, _AVERAGE)
+    table.at_most(f"{_AVERAGE}: peak memory, with its daemon", table.median(_MEMORY, _LARGE), 1000, " MB")
     return table
 
 

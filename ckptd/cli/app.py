@@ -21,6 +21,7 @@ COMMANDS = {
     **dict.fromkeys(["diff", "verify"], "checking"),
     **dict.fromkeys(["tag", "untag", "rm", "prune"], "managing"),
     **dict.fromkeys(["follow", "report"], "following"),
+    "average": "averaging",
     **dict.fromkeys(["cp", "import", "export"], "moving"),
     **dict.fromkeys(["serve", "status", "stop"], "daemons"),
 }

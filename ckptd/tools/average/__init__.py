@@ -1,0 +1,1 @@
+"""The mean of several snapshots' weights: which tensors go together, and their arithmetic."""
