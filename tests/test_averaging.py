@@ -18,7 +18,6 @@ from ckptd_client import Client, load, load_into
 from support.cli import ckptd as command
 from support.cli import flip, folder_of
 from support.jobs import run_ranks
-from support.runs import runs  # noqa: F401
 from support.states import assert_same
 
 
@@ -39,7 +38,9 @@ def mean(states, weights):
         if not (newest.is_floating_point() or newest.is_complex()):
             return newest
         wide = torch.complex128 if newest.is_complex() else torch.float64
-        return (sum(w * each[name].to(wide) for each, w in zip(states, weights, strict=True)) / sum(weights)).to(newest.dtype)
+        return (sum(w * each[name].to(wide) for each, w in zip(states, weights, strict=True)) / sum(weights)).to(
+            newest.dtype
+        )
 
     return {name: of(name, tensor) for name, tensor in states[-1].items()}
 
@@ -59,7 +60,9 @@ def _sharded_and_replicated(rank, runs):
 def test_snapshots_of_any_layout_give_their_mean_with_its_ties_and_sources(runs):
     run_ranks(_sharded_and_replicated, 2, runs)
     with runs.client("layouts", compress=True) as client:
-        client.save({"model": (model := model_at(3)), "optimizer": torch.optim.Adam(model.parameters())}, step=3, epoch=1)
+        client.save(
+            {"model": (model := model_at(3)), "optimizer": torch.optim.Adam(model.parameters())}, step=3, epoch=1
+        )
     script = "import sys; sys.modules['torch'] = None; from ckptd.cli import main; sys.exit(main())"
     words = ["average", "layouts@3", "layouts@1", "layouts@2", "--weights", "4,1,3", "--store", runs.store]
     subprocess.run([sys.executable, "-c", script, *words], check=True)
@@ -123,7 +126,10 @@ def test_last_means_those_that_led_up_to_it(runs):
     with runs.client("line") as client:
         client.restore({"model": {}}, 2)
         client.save(at(6), step=4)
-    assert "averaged 3 snapshots as mean@" in command("average", "line", "--last", 3, "--into", "mean", store=runs.store).out
+    assert (
+        "averaged 3 snapshots as mean@"
+        in command("average", "line", "--last", 3, "--into", "mean", store=runs.store).out
+    )
     assert runs.load("mean")["model"]["w"] == 3
     assert runs.load(ckptd.average("line@2", last=2, weights=[3, 1], store=runs.store))["model"]["w"] == 1.25
     with pytest.raises(NotFoundError, match="only 3 of 4"):
@@ -184,4 +190,6 @@ def test_misuse_and_damage_leave_no_snapshot(runs):
     flip(folder_of("job@1", runs.store) / "rank-00000/float32/c.0", 4100)
     assert "does not match its digest" in command("average", "job@1", "job@2", store=runs.store, code=4).err
     assert ckptd.snapshots("job-average", store=runs.store) == []
-    assert ckptd.average(["job@2", *save(runs, "other", {"model": model})], into="job-average", store=runs.store).step == 1
+    assert (
+        ckptd.average(["job@2", *save(runs, "other", {"model": model})], into="job-average", store=runs.store).step == 1
+    )

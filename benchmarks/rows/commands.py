@@ -1,7 +1,12 @@
 """The command line and the readers that need no daemon, with Python's start-up included in each command."""
 
+import contextlib
 import shutil
+import threading
+import time
 from pathlib import Path
+
+import psutil
 
 import ckptd
 import ckptd_client
@@ -14,6 +19,8 @@ from benchmarks.table import Table
 
 _SMALL, _LARGE = "6 MB (ms)", "GPT-2 with AdamW (ms)"
 _READ, _WRITE = "the disk alone, reading", "the disk alone, reading and writing"
+_AVERAGE, _READ_FIVE = "average of 5, weights only", "the disk alone, reading 5 sets of weights"
+_MEMORY = "average of 5: peak memory with its daemon, in MB"
 
 
 def commands(settings: Settings) -> Table:
@@ -24,14 +31,14 @@ def commands(settings: Settings) -> Table:
         root.mkdir()
         disk = Disk(root, job.bytes)
         for step in settings.steps:
-            figures = _turn(root, job, disk)
+            figures = _turn(root, job, disk) | _average(root / "five", job)
             for who, value in figures.items() if step > 1 else ():
                 table.add(who, metric, value)
     table.within(_LARGE, _READ, 2, "verify")
     table.within(_LARGE, _WRITE, 2, "cp")
     table.within(_LARGE, _WRITE, 2, "export, safetensors")
     table.within(_LARGE, _READ_FIVE, 1.5, _AVERAGE)
-    table.at_most(f"{_AVERAGE}: peak memory, with its daemon", table.median(_MEMORY, _LARGE), 1000, " MB")
+    table.at_most(_MEMORY, table.median(_MEMORY, _LARGE), 1000, " MB")
     return table
 
 
@@ -74,3 +81,36 @@ def _turn(root: Path, job: Job, disk: Disk) -> dict[str, float]:
     settle()
     written, figures[_READ] = timed(disk.write), timed(disk.read)
     return figures | {_WRITE: written + figures[_READ]}
+
+
+def _average(work: Path, job: Job) -> dict[str, float]:
+    """The time includes the start of a daemon."""
+    work.mkdir()
+    store = str(work / "store")
+    daemon, line = Daemon(store, work / "store"), ["average", RUN, "--last", 5, "--store", store]
+    daemon.start()
+    with ckptd_client.Client(RUN, store=store) as client:
+        for step in range(5):
+            job.change()
+            size = client.save({"model": job.model}, step=step).wait().bytes
+    daemon.stop()
+    settle()
+    figures = {"verify of those 5": timed(command, "verify", RUN, "--store", store)}
+    settle()
+    figures[_AVERAGE] = timed(command, *line)
+    daemon.stop()
+    daemon.start()  # as a child, so that it is counted
+    running, peak = threading.Thread(target=command, args=line), 0
+    running.start()
+    while running.is_alive():
+        with contextlib.suppress(psutil.Error):
+            ours = [each for each in psutil.Process().children() if store in each.cmdline()]
+            peak = max(peak, sum(each.memory_full_info().pss for each in ours))
+        time.sleep(0.02)
+    daemon.stop()
+    disk = Disk(work, 5 * size)
+    disk.write()
+    settle()
+    figures |= {_READ_FIVE: timed(disk.read), _MEMORY: peak / 1e6}
+    shutil.rmtree(work)
+    return figures

@@ -1,4 +1,4 @@
-"""A launch of one rank that saves what no process holds: its elements are made in the daemon's slots, a few at a time."""
+"""A launch of one rank that saves what no process holds: it is made in the daemon's slots, a few at a time."""
 
 import contextlib
 import os
@@ -46,7 +46,7 @@ class Stream(contextlib.AbstractContextManager["Stream"]):
         return {dtype: Array.holding(count, largest) for dtype, count in nbytes.items() if count}
 
     def save(self, part: Part, header: bytes, fill: Callable[[str, int, memoryview], object]) -> Commit:
-        """Once. `fill` gets a dtype, an offset in that array and memory for its bytes from there on, in several threads."""
+        """Once. Several threads call `fill` with a dtype, an offset in its array, and memory for the bytes there."""
         call, reserving, slots = self._attachment.call, threading.Lock(), list[memoryview]()
         shards = [
             pb.Shard(dtype=dtype, index=index, checked_stop=array.shard_bytes)
@@ -67,7 +67,8 @@ class Stream(contextlib.AbstractContextManager["Stream"]):
 
         def work(_: object) -> None:
             with reserving:
-                if (number := next(numbers)) == len(slots):
+                number = next(numbers)
+                while number >= len(slots):
                     slots.extend(self._attachment.map(slot, None).view for slot in self._wait(reserve))
             shard, array = shards[number], part.arrays[shards[number].dtype]
             offset = shard.index * array.shard_bytes

@@ -70,6 +70,15 @@ def test_finetune_kill_resume_reshard_and_export(s3_url):
     assert_same(exported, {name: after["model"][name] for name in exported})
 
 
+def test_a_second_process_scores_and_a_third_publishes_the_best():
+    call(make_tiny_gpt2, None)
+    output = run("beside_training.py", None, "--model", "tiny", "--steps", 6, "--save-every", 2)
+    assert "ms of CPU" in output and "val_loss" in ckptd_client.snapshots("beside")[-1].metrics
+    published, best = load_file("best/model.safetensors"), load("beside@best")["model"]
+    assert all(torch.equal(published[name], best[name]) for name in published) and len(published) == len(best) - 1
+    assert {"config.json", "tokenizer.json"} <= set(os.listdir("best"))
+
+
 def preempted(*arguments):
     """A scheduler signals the whole job, loader workers included: here, when the second epoch has taken a step."""
     os.setpgid(0, 0)

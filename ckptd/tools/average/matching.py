@@ -1,4 +1,4 @@
-"""What an average holds, and what each of its tensors is made from. Its names, ties and values are the newest input's."""
+"""What an average holds, and what each tensor is made from. Its names, ties and values are the newest input's."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -95,7 +95,9 @@ def _open(catalog: Catalog, name: str) -> tuple[Node, dict[str, _Found]]:
                 names[key] = node
             for number, (path, tensor) in enumerate(tensor_nodes(node, entry.path)):
                 packed = tag_of(node) in COMPOSITE_TAGS or "/attributes/" in path[len(entry.path) :]
-                found[f"{path}#{number}" if path in found else path] = _Found(catalog.source(tensor[1], holders), packed)
+                found[f"{path}#{number}" if path in found else path] = _Found(
+                    catalog.source(tensor[1], holders), packed
+                )
     return tree, found
 
 
