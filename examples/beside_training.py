@@ -59,7 +59,9 @@ def train():
             wall.append(time.perf_counter() - began)
             cpu.append(time.process_time() - used)
     for name, average in [("median", statistics.median), ("mean", statistics.mean)] if wall else []:
-        print(f"{name} step, with saves: {average(wall) * 1000:.0f} ms, {average(cpu) * 1000:.0f} ms of CPU", flush=True)
+        print(
+            f"{name} step, with saves: {average(wall) * 1000:.0f} ms, {average(cpu) * 1000:.0f} ms of CPU", flush=True
+        )
 
 
 def score():

@@ -70,7 +70,7 @@ def _read(stretches: Sequence[Stretch], index: int, sums: Elements) -> None:
 
 
 def _add(term: Term, sums: Elements, onto: bool, where: tuple[slice, ...], elements: Elements) -> None:
-    place, dtype = sums[(*where, ...)], term.source.tensor.dtype
+    place, dtype = sums[where] if where else sums, term.source.tensor.dtype
     values = widen(elements, dtype) if dtype in SUMMED_AS else elements
     with np.errstate(invalid="ignore"):  # opposite infinities give a NaN, which the snapshot's health tells of
         if term.weight != 1:
