@@ -70,6 +70,27 @@ def test_the_files_are_made_once_follow_changes_and_stay_out_of_a_restore(store)
     assert call(change_between_saves, None, store)[0] == [(1, 6, 40)]
 
 
+def publish_an_average(store):
+    from support.pretrained import assert_as_stock, tiny, tokenizer
+
+    model, words = tiny("MixtralForCausalLM"), tokenizer()
+    with Client("run", store=store) as client:
+        for step in (1, 3):
+            scaled = tiny("MixtralForCausalLM").bfloat16().float()
+            for parameter in scaled.parameters():
+                parameter.data *= step
+            client.save({"model": scaled, "tokenizer": words}, step=step)
+    ckptd("average", "run", "--last", "2", "--into", "soup", store=store)
+    export("soup", "out", store=store, format="hf")
+    for parameter in model.bfloat16().float().parameters():
+        parameter.data *= 2
+    assert_as_stock("out", model, words)
+
+
+def test_an_average_is_published_like_any_snapshot(store):
+    call(publish_an_average, None, store)
+
+
 def publish_wrapped(store):
     import torch.distributed as dist
     from torch.distributed.device_mesh import init_device_mesh
