@@ -57,6 +57,15 @@ def serve(
         str | None,
         _setting("CKPTD_METRICS", "[HOST:]PORT", "Serve Prometheus metrics, on 127.0.0.1 unless a host is given."),
     ] = None,
+    scratch: Annotated[
+        str | None, _setting("CKPTD_SCRATCH", "DIR", "A folder on this node's disk, for holds that exceed the budget.")
+    ] = None,
+    interface: Annotated[
+        str | None, _setting("CKPTD_INTERFACE", "NAME", "The network for holds. Default: that of the host name.")
+    ] = None,
+    port: Annotated[
+        str | None, _setting("CKPTD_PORT", "PORT", "Where other nodes reach the holds. Default: any free port.")
+    ] = None,
 ) -> None:
     """Run a daemon for a store, in the foreground.
 
@@ -67,6 +76,7 @@ def serve(
       ckptd serve --store /data/checkpoints --budget 16GiB --metrics 9464
     """
     from ckptd.daemon import server
+    from ckptd.daemon.holds.keeper import Options
     from ckptd.daemon.memory.budget import choose_budget
     from ckptd.ipc.addresses import Address, default_address
     from ckptd.stores import store_url
@@ -79,6 +89,7 @@ def serve(
         drain=None if drain is None else parse_duration(drain),
         group=group,
         metrics=None if metrics is None else _endpoint(metrics),
+        holds=Options.of(scratch, interface, port),
     )
     logging.basicConfig(level=logging.INFO, format="%(message)s", force=True)
     os._exit(0 if server.serve(settings, _notify_ready) else 1)

@@ -68,6 +68,7 @@ def _lines(daemon: Daemon) -> list[str]:
         ("saves", f"{daemon['commits']:,} committed, {daemon['failures']:,} failed, {len(daemon['saves'])} in flight"),
         *(("run", _run(run)) for run in daemon["runs"]),
         *(("saving", _save(save)) for save in daemon["saves"]),
+        *(("held", _hold(hold)) for hold in daemon["holds"]),
         *(("client", _clients(run, clients)) for run, clients in by_run.items()),
     ]
     return [styled(daemon["address"], bold=True), *table([(styled(k, dim=True), v) for k, v in facts], "<<")]
@@ -86,6 +87,15 @@ def _save(save: dict[str, Any]) -> str:
     durable = f"{format_size(save['durable_bytes'])} of {format_size(save['bytes'])} durable"
     awaited = f", awaiting {rank_list(sorted(save['awaited']))}" if save["awaited"] else ""
     return f"{save['run']}@{save['id']}{step} {durable} after {duration(save['age_seconds'])}{awaited}"
+
+
+def _hold(hold: dict[str, Any]) -> str:
+    sizes = [
+        f"{format_size(hold[f'{place}_bytes'])} in {place}" for place in ("memory", "scratch") if hold[f"{place}_bytes"]
+    ]
+    copies = f" and a copy of {rank_list(hold['copies'])}" if hold["copies"] else ""
+    facts = [f"step {hold['step']}", f"{duration(hold['age_seconds'])} old", rank_list(hold["ranks"]) + copies, *sizes]
+    return f"{hold['run']}@{hold['id']} {', '.join(facts)}{', committed since' * hold['committed']}"
 
 
 def _clients(run: str, clients: list[dict[str, Any]]) -> str:

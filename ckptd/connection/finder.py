@@ -75,7 +75,9 @@ def _unmet(greeting: Greeting) -> list[str]:
 
 def _environment(store: str) -> dict[str, str]:
     """With which a daemon finds the same modules, sockets and store as this process."""
+    scratch = os.environ.get("CKPTD_SCRATCH")
     return daemon_environment(store) | {
+        **({"CKPTD_SCRATCH": os.path.abspath(os.path.expanduser(scratch))} if scratch else {}),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
         "CKPTD_RUNTIME_DIR": str(addresses.runtime_folder()),
         "OPENBLAS_NUM_THREADS": "1",

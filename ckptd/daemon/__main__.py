@@ -17,6 +17,7 @@ def main(store: str, socket_path: str) -> None:
         os._exit(0)
 
     from ckptd.daemon.claim import remove_leftovers
+    from ckptd.daemon.holds.keeper import Options
     from ckptd.daemon.memory.budget import choose_budget
     from ckptd.daemon.server import Settings, serve
     from ckptd.errors import CkptdError
@@ -34,7 +35,9 @@ def main(store: str, socket_path: str) -> None:
         budget = choose_budget(os.environ.get("CKPTD_BUDGET"))
         drain = parse_duration(setting) if (setting := os.environ.get("CKPTD_DRAIN")) else None
         remove_leftovers()
-        finished = serve(Settings(store, Address(socket_path), budget, drain, private=True), lambda: answer(None))
+        holds = Options.of(*(os.environ.get(f"CKPTD_{name}") for name in ("SCRATCH", "INTERFACE", "PORT")))
+        settings = Settings(store, Address(socket_path), budget, drain, private=True, holds=holds)
+        finished = serve(settings, lambda: answer(None))
     except CkptdError as error:
         answer([type(error).__name__, str(error)])
         finished = False

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ckptd.daemon.memory.pool import Arena, Slot
 from ckptd.daemon.resources import Resources
@@ -14,6 +14,7 @@ from ckptd.format.shard import HEADER, SHARD
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.reading.spans import Span
 
+_Read = Callable[[str, int, memoryview], int]
 _ROOM_PATIENCE = 5.0
 """Seconds that a rank waits for slower ones to make room, before it reads for itself."""
 
@@ -39,7 +40,8 @@ class Fetcher:
             shared = (needs & others) - found.keys() | {d for d, (slot, _) in found.items() if slot in self._pinned}
             return pb.LocateResponse(places=_places(found), shared=shared)
 
-    def fetch(self, session: Session, span: pb.FetchRequest) -> pb.FetchResponse:
+    def fetch(self, session: Session, span: pb.FetchRequest, held: _Read | None = None) -> pb.FetchResponse:
+        """`held` reads from a hold, in the store's place."""
         run, _, rest = span.key.partition("/")
         if not (run == session.run and keys.ID.fullmatch(rest.partition("/")[0]) and "/" in rest):
             raise UsageError(f"{span.key!r} is not in a snapshot of run {session.run!r}")
@@ -60,7 +62,7 @@ class Fetcher:
             arena = self._arenas[session.user]
         try:
             whole = Span(span.key, span.offset, span.chunk_bytes, list(span.digests), list(span.lengths))
-            self._load(arena, whole.cut(missing[0], missing[-1] + 1))
+            self._load(arena, whole.cut(missing[0], missing[-1] + 1), held)
         finally:
             with self._changed:
                 self._loading -= claims
@@ -83,7 +85,7 @@ class Fetcher:
     def _wake(self, _: bytes = b"") -> None:
         self._changed.notify_all()
 
-    def _load(self, arena: Arena, span: Span) -> None:
+    def _load(self, arena: Arena, span: Span, held: _Read | None) -> None:
         length, deadline = len(span.digests) * span.chunk_bytes, time.monotonic() + _ROOM_PATIENCE
         if length > self._pool.budget // 2:
             return
@@ -96,10 +98,13 @@ class Fetcher:
         count = 0
         try:
             with contextlib.suppress(CkptdError):  # the client reads for itself, and meets the fault at first hand
-                count = span.fetch(self._resources.store, slots[0].view[HEADER:])
+                if held:
+                    count = held(span.key, span.offset, slots[0].view[HEADER : HEADER + length]) // span.chunk_bytes
+                else:
+                    count = span.fetch(self._resources.store, slots[0].view[HEADER:])
         finally:
             with self._changed:
-                self._resources.totals.fetched_bytes += span.stored_bytes(count)
+                self._resources.totals.fetched_bytes += 0 if held else span.stored_bytes(count)
                 self._pool.remember(slots[0], span.digests[:count], span.chunk_bytes)
                 self._pinned.add(slots[0])
 

@@ -1,5 +1,6 @@
 """A launch's ranks on this node, and the thread that takes its saves in order."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -10,6 +11,11 @@ from collections.abc import Callable
 import msgspec
 
 from ckptd.daemon.chores import Chores
+from ckptd.daemon.holds.holding import Record, Terms
+from ckptd.daemon.holds.keeper import Keeper
+from ckptd.daemon.holds.queue import HoldQueue
+from ckptd.daemon.holds.sealing import Here
+from ckptd.daemon.holds.writer import HoldWriter
 from ckptd.daemon.resources import Resources, explain, log_event
 from ckptd.daemon.saving.committer import Committer, NodeSave
 from ckptd.daemon.saving.writer import PartWriter
@@ -20,19 +26,31 @@ from ckptd.format.metadata import Commit, Metrics
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.repository import removal
 from ckptd.repository.commit import StoredSaves, overtaken_by
+from ckptd.repository.parts import Parts
+from ckptd.repository.retention import Policy
 
 _ORPHAN_PATIENCE = 20.0
 """Seconds that a restarted job waits for the other nodes of the launch that it replaces."""
+_HOLD_PATIENCE = 3.0
+"""The same for a hold, which is a single step ahead of the last."""
+_MIXED = "the ranks disagree on whether to commit it. Every rank must call save with the same value of commit"
 
 
 class Launch:
     """The public methods are called with the lock held."""
 
     def __init__(
-        self, resources: Resources, run: str, id: str, parts: int, timeout: float, moved_on: Callable[[], None]
+        self,
+        resources: Resources,
+        keeper: Keeper,
+        run: str,
+        id: str,
+        parts: int,
+        timeout: float,
+        moved_on: Callable[[], None],
     ) -> None:
         self._resources, self.run, self.id, self.parts, self._timeout = resources, run, id, parts, timeout
-        self._moved_on = moved_on
+        self._moved_on, self._keeper = moved_on, keeper
         self.members: dict[int, Session] = {}
         self.saves: dict[int, NodeSave] = {}
         self.outcomes: dict[int, pb.Outcome] = {}
@@ -42,6 +60,10 @@ class Launch:
         self._changed = threading.Condition(resources.lock)
         self._stored = StoredSaves(resources.repository, run, id)
         self.chores = Chores(resources.repository, run, id, self._changed, self._warn, moved_on)
+        here = Here(self._changed, self._expected_here, self._hold_patience, lambda: self.parts_here, self._policy)
+        self.holds = HoldQueue(resources, keeper, run, id, here, self._conclude_hold)
+        self.parts_here = 0
+        self._crashed = False
         self._departed: dict[int, tuple[int, str]] = {}
         """By rank: the first save that it has no part for, and why."""
         self._failed_writers: list[PartWriter] = []
@@ -65,7 +87,7 @@ class Launch:
             save.began < before
             and all(writer.staged for writer in save.writers.values())
             and all(member.saves >= save.count for member in self.members.values() if member.rank < self.parts)
-            for save in self.saves.values()
+            for save in (self.saves | self.holds.saves).values()
         )
 
     def check_stall(self) -> None:
@@ -92,12 +114,17 @@ class Launch:
                 durable_bytes=sum(writer.durable_bytes for writer in save.writers.values()),
                 awaited=[rank for rank in range(self.parts) if not save.is_durable(rank)],
             )
-            for count, save in self.saves.items()
+            for count, save in (self.saves | self.holds.saves).items()
         ]
 
-    def join(self, session: Session) -> None:
+    def terms(self, session: Session) -> Terms:
+        return Terms(self.parts, self._timeout, session.user)
+
+    def join(self, session: Session, parts_here: int = 0) -> None:
         self.members[session.rank], session.launch = session, self.id
         self._departed.pop(session.rank, None)
+        self.parts_here = max(self.parts_here, parts_here, sum(rank < self.parts for rank in self.members))
+        self.holds.update(open=True, ending=bool(self._departed), closed=False)
 
     def leave(self, session: Session) -> None:
         reason = (
@@ -113,29 +140,64 @@ class Launch:
             if self._spans_nodes and not session.closed:
                 record = self._stored.record_failure
                 self.chores.put_first(lambda: record(session.saves + 1, session.rank, reason, onward=True))
+        self._crashed |= not session.closed
+        self.holds.update(open=bool(self.members), ending=bool(self._departed), closed=not self._crashed)
         self._changed.notify_all()
 
-    def writer(self, session: Session, count: int) -> PartWriter:
-        """The session's part of a save, which begins with the first call."""
+    def writer(self, session: Session, count: int, hold: bool | None = None) -> PartWriter:
+        """The session's part of a save, which begins with the first call. That says if it is a `hold`, if it knows."""
         if count in session.writers:
             return session.writers[count]
-        save, id = self.saves.get(count) or NodeSave(count), self._stored.id(count)
-        shared = save.shared if self.parts > 1 else None
-        writer = PartWriter(self._resources, self.run, id, session.rank, shared, self._writer_changed)
+        known, id = self.saves.get(count) or self.holds.saves.get(count), self._stored.id(count)
+        save, held = known or NodeSave(count), count in self.holds.saves if known else bool(hold)
+        if held:
+            holding = self.holds.tender(self.terms(session)).holding
+            writer: PartWriter = HoldWriter(holding, self._keeper.budget, count, session.rank, self._writer_changed)
+        else:
+            shared = save.shared if self.parts > 1 else None
+            writer = PartWriter(self._resources, self.run, id, session.rank, shared, self._writer_changed)
+        last = session.writers.get(count - 1)
+        writer.follows = last.follows if isinstance(last, HoldWriter) else count - 1
         session.writers[count] = writer
         session.saves = max(session.saves, count)
-        if count <= self._resolved:
+        if (count <= self._resolved and not (held and known)) or (count <= self.holds.resolved and not known):
             writer.fail(f"rank {session.rank} came too late: this save, or a later one of the job, had already ended")
             self.outcomes.setdefault(count, pb.Outcome(save=count, failure=writer.failure))
             session.wake()
         else:
-            self.saves.setdefault(count, save).writers[session.rank] = writer
-        self._offer_reuse(session, count)
+            save.writers[session.rank] = writer
+            self.holds.in_flight.add(count)
+            if held:
+                self.holds.add(save, self.terms(session))
+                with contextlib.suppress(SaveError):  # so that late metrics find it. Its writers meet any failure.
+                    holding.hold(count)
+            else:
+                self.saves[count] = save
+            if hold is not None and hold != held:
+                writer.fail(_MIXED)
+            elif hold is False and (others := self._keeper.find(self.run, self.id)):
+                others.fail(count, _MIXED)
+        if not held:
+            self._offer_reuse(session, count)
+        last = session.writers.get(writer.follows)
+        needed = {writer.follows, last.follows if last and held else 0}
         for old, other in list(session.writers.items()):
-            if old < count - 1 and old < session.unknown_from and not other.holds_slots:
+            if old < count - 1 and old not in needed and old < session.unknown_from and not other.holds_slots:
                 del session.writers[old]
         self._changed.notify_all()
         return writer
+
+    def admit(self, session: Session, count: int, nbytes: int) -> bool:
+        """Whether a hold may have slots yet. One waits for the last, so that a node never needs room for three."""
+        try:
+            if count in self.holds.saves and not session.writers[count].failure:
+                holding = self.holds.tender(self.terms(session)).holding
+                copies = 2 if self.parts_here < self.parts else 1
+                self._keeper.budget.claim(holding, {session.rank: nbytes}, self.parts_here * copies)
+                return count == min(self.holds.saves)
+        except SaveError as error:
+            session.writers[count].fail(str(error))
+        return True
 
     def acknowledge(self, session: Session, unknown_from: int) -> None:
         session.unknown_from = unknown_from
@@ -146,6 +208,8 @@ class Launch:
             del self.outcomes[count]
 
     def report(self, session: Session, snapshot: str, metrics: Metrics) -> None:
+        if self._keeper.report(self.run, snapshot, metrics):
+            return
         after = min(keys.order(snapshot)[2], session.saves) if keys.launch_of(snapshot) == self.id else 0
         self.chores.report(session, snapshot, metrics, after)
 
@@ -162,13 +226,14 @@ class Launch:
         def goes(writer: PartWriter) -> bool:
             return bool(writer.part and session.policy.goes_with_next(writer.part.step))
 
-        writer, last, earlier = session.writers[count], session.writers.get(count - 1), session.writers.get(count - 2)
-        if not last or last.failure:
+        writer = session.writers[count]
+        if not (last := session.writers.get(writer.follows)) or last.failure:
             return
+        earlier = session.writers.get(last.follows)
         if goes(last):
-            writer.reusable, source = last.written, self._stored.id(count - 1)
+            writer.reusable, source = last.written, self._stored.id(writer.follows)
         elif earlier and not goes(earlier):  # or the last one may share its files
-            writer.reusable, source = earlier.written, self._stored.id(count - 2)
+            writer.reusable, source = earlier.written, self._stored.id(last.follows)
         else:
             return
         writer.may_reuse = functools.cache(functools.partial(self._may_share, source, neighbour=goes(last)))
@@ -195,18 +260,38 @@ class Launch:
         for first_missing, reason in self._departed.values():
             if count >= first_missing:
                 raise SaveError(reason)
-        began = self.saves[count].writers
+        began = (self.saves.get(count) or self.holds.saves[count]).writers
         return {r for r, m in self.members.items() if r < self.parts and r not in began and m.saves < count}
 
     def _patience(self, only_other_nodes: bool) -> float:
         orphaned = only_other_nodes and self.replaced and not self.members
         return min(self._timeout, _ORPHAN_PATIENCE) if orphaned else self._timeout
 
+    def _hold_patience(self, only_other_nodes: bool) -> float:
+        if self.members or not only_other_nodes:
+            return self._timeout
+        return min(self._timeout, _HOLD_PATIENCE if self.replaced else _ORPHAN_PATIENCE)
+
+    def _policy(self) -> Policy:
+        return self.chores.policy
+
+    def _conclude_hold(self, count: int, result: Record | str, parts: Parts | None) -> None:
+        if isinstance(result, str):
+            self.outcomes[count] = pb.Outcome(save=count, failure=result)
+        else:
+            self.outcomes[count] = pb.Outcome(save=count, commit=msgspec.json.encode(result.commit), held=True)
+            self._stored.note_hold(count)
+            self._stored.before = parts
+        self._changed.notify_all()
+        self._moved_on()
+
     def _work(self) -> None:
         committer = Committer(self._stored, self.parts, self._changed, self._expected_here, self._patience)
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self.saves or self.chores or not (self.members or self.tidying))
+                self._changed.wait_for(
+                    lambda: self.saves or self.chores or not (self.members or self.tidying or self.holds.saves)
+                )
                 save = self.saves[min(self.saves)] if self.saves else None
                 chore = self.chores.due(save.count if save else math.inf)
                 if not save and not chore:
@@ -228,11 +313,15 @@ class Launch:
         with self._changed:
             self._resolved, self._steps = max(self._resolved, save.count), self._steps + save.progress + 1
             del self.saves[save.count]
+            self.holds.in_flight.discard(save.count)
+            if holding := self._keeper.find(self.run, self.id):
+                holding.moved()
             if isinstance(result, Commit):
                 self.outcomes[save.count] = pb.Outcome(save=save.count, commit=msgspec.json.encode(result))
                 totals.commits += 1
                 self._resources.activity.committed(self.run, result, time.monotonic() - save.began)
                 self.chores.lineage = result.lineage
+                self._keeper.committed(self.run, result)
                 if leads:
                     # They began out of turn, and can never be committed. They must end before a sweep meets them.
                     for overtaken in [each for each in self.saves.values() if each.count < save.count]:

@@ -13,6 +13,9 @@ from ckptd.ipc import daemon_pb2 as pb
 _COUNTERS = {
     "commits": "Saves that were committed.",
     "failures": "Saves that failed.",
+    "held": "Saves that were held.",
+    "sent_bytes": "Bytes of holds copied to partners.",
+    "received_bytes": "Bytes of holds that came from other nodes.",
     "written_bytes": "Bytes of shards written to the store.",
     "reused_bytes": "Bytes of unchanged shards that were linked or copied instead.",
     "fetched_bytes": "Bytes read from the store for several ranks at once.",
@@ -22,6 +25,8 @@ _GAUGES = {
     "budget_bytes": "The most memory that slots may take.",
     "slot_bytes": "Memory in slots.",
     "busy_bytes": "Memory in slots that are reserved or being written.",
+    "held_bytes": "Memory in slots that holds keep.",
+    "scratch_bytes": "Bytes that holds keep in the scratch folder.",
 }
 _RUN_GAUGES = {
     "idle_seconds": "The time since the run's last commit, or since its job began.",
@@ -46,6 +51,12 @@ class _StatusCollector(Collector):
         yield GaugeMetricFamily("ckptd_saves_in_flight", "Saves that have no outcome yet.", len(status.saves))
         oldest = max((save.age_seconds for save in status.saves), default=0)
         yield GaugeMetricFamily("ckptd_oldest_save_seconds", "The age of the oldest save in flight.", oldest)
+        steps = GaugeMetricFamily("ckptd_run_hold_step", "The step of the run's newest hold.", labels=["run"])
+        ages = GaugeMetricFamily("ckptd_run_hold_age_seconds", "The age of that hold.", labels=["run"])
+        for hold in {hold.run: hold for hold in sorted(status.holds, key=lambda hold: -hold.age_seconds)}.values():
+            steps.add_metric([hold.run], hold.step)
+            ages.add_metric([hold.run], hold.age_seconds)
+        yield from (steps, ages)
         families = [GaugeMetricFamily(f"ckptd_run_{name}", text, labels=["run"]) for name, text in _RUN_GAUGES.items()]
         for run in status.runs:
             values = [run.idle_seconds, run.closed]

@@ -28,6 +28,11 @@ class Totals:
     """Of chunks that a restore found in memory."""
     commits: int = 0
     failures: int = 0
+    held: int = 0
+    sent_bytes: int = 0
+    """Copied to partners."""
+    received_bytes: int = 0
+    """From other nodes, as copies or for a restore."""
 
 
 class Resources:
@@ -37,7 +42,7 @@ class Resources:
         self.store = store
         self.repository = Repository(store)
         self.pool = Pool(budget, self.lock)
-        self.writers = ThreadPoolExecutor(store.writers, "ckptd-writer", _yield_to_training)
+        self.writers = ThreadPoolExecutor(store.writers, "ckptd-writer", yield_to_training)
         self.compressing = threading.Semaphore(8)
         """Bounds the compressed copies of shards, which lie outside the budget."""
         self.totals = Totals()
@@ -45,7 +50,7 @@ class Resources:
         self.jobs_finished = 0
 
 
-def _yield_to_training() -> None:
+def yield_to_training() -> None:
     """On Linux each thread has its own priority, so calls are still answered at once."""
     os.nice(10)
 

@@ -12,7 +12,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import grpc
@@ -20,6 +20,7 @@ from google.protobuf.message import DecodeError
 
 from ckptd.daemon import claim
 from ckptd.daemon.calls import CallThreads
+from ckptd.daemon.holds.keeper import Options
 from ckptd.daemon.readiness import Readiness
 from ckptd.daemon.resources import Resources, log_event, structure_log
 from ckptd.daemon.service import Service
@@ -53,6 +54,7 @@ class Settings:
     group: str | None = None
     metrics: tuple[str, int] | None = None
     private: bool = False
+    holds: Options = field(default_factory=Options)
 
 
 def serve(settings: Settings, ready: Callable[[], None]) -> bool:
@@ -92,7 +94,7 @@ class _Server:
             store.prepare()
         self._resources = Resources(store, settings.budget)
         self._alarm, self._bell = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        self._service = Service(self._resources, private=settings.private, wake_server=self._wake)
+        self._service = Service(self._resources, settings.holds, private=settings.private, wake_server=self._wake)
         self._readiness = Readiness()
         self._object_settings = object_settings(store.url)
         self._selector = selectors.DefaultSelector()
@@ -105,6 +107,7 @@ class _Server:
             from ckptd.daemon.metrics import serve_metrics
 
             serve_metrics(settings.metrics, self._service.Status)
+        self._service.keeper.adopt()
         self._listen(group, stack)
 
     def run(self) -> bool:
@@ -129,6 +132,8 @@ class _Server:
                     service.refusing |= not service.at_work
                 at_work = service.at_work
             if (service.refusing and not at_work) or now >= deadline or self._signals > 1:
+                at_work |= service.keeper.failed
+                service.keeper.close()
                 log_event("stopped", logging.ERROR if at_work else logging.INFO, unfinished=at_work)
                 return not at_work
             next_time = min(

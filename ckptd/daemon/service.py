@@ -15,6 +15,9 @@ import grpc
 
 from ckptd.daemon.calls import settle
 from ckptd.daemon.fetcher import Fetcher
+from ckptd.daemon.holds.finding import Sources
+from ckptd.daemon.holds.keeper import Keeper, Options
+from ckptd.daemon.holds.shelf import DOCUMENT
 from ckptd.daemon.launch import Launch
 from ckptd.daemon.memory.pool import slot_size
 from ckptd.daemon.resources import Resources
@@ -23,7 +26,7 @@ from ckptd.daemon.session import Session
 from ckptd.errors import CkptdError, DaemonError, StoreError, UsageError, printable
 from ckptd.format import keys, limits
 from ckptd.format.metadata import Metrics, parse
-from ckptd.format.shard import HEADER
+from ckptd.format.shard import HEADER, SHARD
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.repository.retention import Policy
 from ckptd.version import __version__
@@ -34,11 +37,15 @@ _DAEMON = pb.DESCRIPTOR.services_by_name["Daemon"]
 class Service:
     """Each method with a capital answers the call of that name in daemon.proto."""
 
-    def __init__(self, resources: Resources, *, private: bool, wake_server: Callable[[], None]) -> None:
+    def __init__(
+        self, resources: Resources, options: Options, *, private: bool, wake_server: Callable[[], None]
+    ) -> None:
         self._resources, self._lock, self._pool = resources, resources.lock, resources.pool
         self._private, self._wake_server = private, wake_server
         self._prepared = not private
         self._fetcher = Fetcher(resources)
+        self.keeper = Keeper(resources, options, self._moved_on)
+        self._chosen: dict[Session, Sources] = {}
         self._started = time.monotonic()
         self.sessions: dict[str, Session] = {}
         self._launches: dict[tuple[str, str], Launch] = {}
@@ -49,13 +56,17 @@ class Service:
     @property
     def at_work(self) -> bool:
         with self._lock:
-            return any(launch.saves or launch.tidying for launch in self._launches.values())
+            if self.refusing:
+                self.keeper.end_all()
+            launches = self._launches.values()
+            return self.keeper.at_work or any(each.saves or each.holds.saves or each.tidying for each in launches)
 
     @property
     def progress(self) -> int:
         """Changes whenever any save moves on."""
         with self._lock:
-            return self._resources.jobs_finished + sum(launch.progress for launch in self._launches.values())
+            launches = sum(launch.progress for launch in self._launches.values())
+            return self._resources.jobs_finished + self.keeper.progress() + launches
 
     def add_to(self, server: grpc.Server) -> None:
         handlers = {call.name: _handler(call.name, getattr(self, call.name)) for call in _DAEMON.methods}
@@ -72,6 +83,7 @@ class Service:
         with self._lock:
             del self.sessions[session.token]
             self._fetcher.locate(session, ())
+            self._chosen.pop(session, None)
             if session.launch:
                 self._launches[session.run, session.launch].leave(session)
                 if session.closed and not any(s.launch and s.run == session.run for s in self.sessions.values()):
@@ -97,20 +109,27 @@ class Service:
         session = self._session(request.session)
         with session.calling:
             with self._lock:
-                begun = request.save <= session.saves or request.save in self._member(request.session)[1].saves
+                launch = self._member(request.session)[1]
+                begun = request.save <= session.saves or request.save in launch.holds.in_flight
                 if self.refusing and not begun:
                     return pb.ReserveResponse(stopping=True)
-                writer = self._writer(request.session, request.save)
+                writer = self._writer(request.session, request.save, request.hold)
+                admitted = True
                 if request.first == 0:
                     session.arena.plan = Counter(map(slot_size, request.sizes))
-            slots = writer.reserve(session.arena, request.first, request.sizes)
+                    admitted = not request.hold or launch.admit(
+                        session, request.save, sum(session.arena.plan.elements())
+                    )
+            slots = writer.reserve(session.arena, request.first, request.sizes) if admitted else []
         with self._lock:
+            if admitted and request.sizes and not slots and not self._pool.has_room:
+                self.keeper.budget.evict()
             return pb.ReserveResponse(
                 slots=[pb.Slot(offset=slot.offset, size=slot.size) for slot in slots],
                 live=session.arena.slots,
                 top=session.arena.top,
                 failed=bool(writer.failure),
-                progress=self._resources.jobs_finished,
+                progress=self._resources.jobs_finished + self.keeper.progress(session.run) * request.hold,
             )
 
     def Stage(self, request: pb.StageRequest) -> pb.StageResponse:
@@ -121,7 +140,7 @@ class Service:
 
     def Abort(self, request: pb.AbortRequest) -> None:
         with self._lock:
-            writer = self._writer(request.session, request.save)
+            writer = self._writer(request.session, request.save, request.hold or None)
             writer.let_go()
             self._session(request.session).arena.waiting = False
             if not writer.staged:
@@ -140,9 +159,10 @@ class Service:
             return pb.PollResponse(
                 outcomes=[o for count, o in launch.outcomes.items() if request.unknown_from <= count <= session.saves],
                 notices=session.notices[request.notices_seen :],
-                progress=sum(each.progress for each in (launch, *earlier)),
+                progress=sum(each.progress for each in (launch, *earlier)) + self.keeper.progress(launch.run),
                 tidying=launch.tidying,
                 settling=bool(earlier),
+                parts_here=launch.parts_here,
                 live=session.arena.slots,
                 top=session.arena.top,
             )
@@ -172,10 +192,48 @@ class Service:
             return self._fetcher.locate(self._session(request.session), request.digests)
 
     def Fetch(self, request: pb.FetchRequest) -> pb.FetchResponse:
-        return self._fetcher.fetch(self._session(request.session), request)
+        sources = self._chosen.get(session := self._session(request.session))
+        return self._fetcher.fetch(session, request, sources.read_into if sources else None)
 
     def Release(self, request: pb.ReleaseRequest) -> None:
         self._fetcher.release(self._session(request.session), request.digests)
+
+    def Survey(self, request: pb.SurveyRequest) -> pb.SurveyResponse:
+        if not all(map(keys.LAUNCH.fullmatch, request.launches)):
+            raise UsageError("those are not launches")
+        with self._lock:
+            session, launch = self._member(request.session)
+            asker = launch.holds.tender(launch.terms(session)) if request.launches else None
+        if not request.world_size:
+            return pb.SurveyResponse(offers=self.keeper.survey(session.run, asker, request.launches))
+        if len(launch.members) < request.world_size:
+            self.keeper.open_to_others(session.run)
+        return pb.SurveyResponse()
+
+    def Choose(self, request: pb.ChooseRequest) -> None:
+        with self._lock:
+            session, launch = self._member(request.session)
+            self._chosen.pop(session, None)
+            if request.HasField("offer"):
+                find = functools.partial(self.keeper.find, session.run)
+                self._chosen[session] = Sources(request.offer, find, launch.holds.tender(launch.terms(session)))
+
+    def Read(self, request: pb.ReadRequest) -> pb.ReadResponse:
+        sources = self._chosen.get(session := self._session(request.session))
+        if not sources or not request.key.startswith(folder := keys.under(session.run, sources.id, "")):
+            raise UsageError(f"{request.key!r} is not in the hold that has been chosen")
+        if DOCUMENT.fullmatch(request.key.removeprefix(folder)):
+            return pb.ReadResponse(data=sources.document(request.key))
+        if not keys.is_snapshot_object(request.key) or request.length > SHARD:
+            raise UsageError(f"{request.key!r} is not a shard, or the range is too long")
+        found = sources.read_into(request.key, request.offset, memoryview(data := bytearray(request.length)))
+        return pb.ReadResponse(data=bytes(data) if found else b"")
+
+    def Flush(self, request: pb.FlushRequest) -> pb.FlushResponse:
+        with self._lock:
+            session, launch = self._member(request.session)
+            done, failure = launch.holds.tender(launch.terms(session)).flush(min(request.save, session.saves))
+        return pb.FlushResponse(done=done or (request.hurried and not self._private), failure=failure)
 
     def Close(self, request: pb.CloseRequest) -> None:
         self._session(request.session).closed = True
@@ -199,6 +257,9 @@ class Service:
                 clients=[pb.ClientStatus(run=s.run, rank=s.rank, pid=s.pid) for s in self.sessions.values()],
                 saves=[status for launch in self._launches.values() for status in launch.status()],
                 runs=self._resources.activity.status(),
+                holds=self.keeper.status(),
+                held_bytes=self._pool.kept,
+                scratch_bytes=self.keeper.scratch_bytes,
                 **dataclasses.asdict(self._resources.totals),
             )
 
@@ -231,13 +292,13 @@ class Service:
                 other.replaced |= other.run == session.run and keys.order(other.id) < keys.order(id)
             if (session.run, id) not in self._launches:
                 moved_on = functools.partial(self._moved_on, session.run)
-                launch = Launch(self._resources, session.run, id, request.parts, request.timeout, moved_on)
+                launch = Launch(self._resources, self.keeper, session.run, id, request.parts, request.timeout, moved_on)
                 self._launches[session.run, id] = launch
             launch = self._launches[session.run, id]
             if session.rank in launch.members:
                 raise UsageError(f"rank {session.rank} of this launch is already open")
             session.saves, session.policy = request.saves, policy
-            launch.join(session)
+            launch.join(session, min(request.parts_here, request.parts))
             self._resources.activity.opened(session.run)
             if session.rank == 0:
                 launch.chores.policy = policy
@@ -260,11 +321,11 @@ class Service:
             raise UsageError("the session has not been opened")
         return session, self._launches[session.run, session.launch]
 
-    def _writer(self, token: str, count: int) -> PartWriter:
+    def _writer(self, token: str, count: int, hold: bool | None = None) -> PartWriter:
         session, launch = self._member(token)
         if session.rank >= launch.parts:
             raise UsageError(f"rank {session.rank} has no part in this launch's snapshots")
-        return launch.writer(session, count)
+        return launch.writer(session, count, hold)
 
 
 def _handler(name: str, method: Callable[[Any], Any]) -> Any:

@@ -13,6 +13,7 @@ from ckptd.format.dtypes import DTYPES
 ZARR_JSON = "zarr.json"
 LAUNCHES, FAILURES, TAGS, METRICS = ".launches", ".failures", ".tags", ".metrics"
 COPIES, DAMAGED, SHORTLISTS = ".copies", ".damaged", ".shortlists"
+HOLDS = ".holds"
 IMPORTED = ".import"
 
 LAUNCH = re.compile(r"([0-9]{4,12})-([0-9a-f]{8})")
@@ -20,9 +21,11 @@ ID = re.compile(LAUNCH.pattern + r"-([0-9]{6,12})")
 REPORT = re.compile(rf"(?P<id>{ID.pattern})\.(?P<number>[0-9]{{1,9}})-[0-9a-f]{{8}}\.json")
 SHORTLIST = re.compile(rf"(?P<through>{ID.pattern})\.[0-9a-f]{{8}}\.json(\.[0-9a-f]{{8}}\.tmp)?")
 FAILURE = re.compile(r"(?P<scope>save|from)-(?P<count>[0-9]{1,12})\.rank-[0-9]{1,5}\.json")
+CARD = re.compile(r"node-(?P<number>[0-9]{1,9})-[0-9a-f]{32}\.json")
+END = re.compile(r"end-(?P<count>[0-9]{1,12})")
 _OWN_OBJECT = re.compile(
     r"((rank-[0-9]{5}/|shared-[0-9a-f]{32}/)?zarr\.json|\.deleting)(\.[0-9a-f]{8}\.tmp)?"
-    r"|rank-[0-9]{5}/(?P<dtype>\w+)/(zarr\.json|c\.[0-9]+)"
+    r"|rank-[0-9]{5}/(?P<dtype>\w+)/(zarr\.json|c\.[0-9]+)(\.[0-9a-f]{8}\.tmp)?"
 )
 _COUNTED = re.compile(r"rank-[0-9]{5}/(zarr\.json|\w+/c\.[0-9]+)|shared-[0-9a-f]{32}/zarr\.json")
 
@@ -190,5 +193,15 @@ def failure_key(run: str, launch: str, count: int, rank: int, *, onward: bool) -
     return under(run, FAILURES, launch, f"{'from' if onward else 'save'}-{count}.rank-{rank}.json")
 
 
-def is_failure_record(key: str) -> bool:
-    return bool(FAILURE.match(key.rpartition("/")[2]))
+def card_key(run: str, launch: str, number: int, daemon: str) -> str:
+    return under(run, HOLDS, launch, f"node-{number}-{daemon}.json")
+
+
+def end_key(run: str, launch: str, count: int) -> str:
+    """Where a node asks the others to write their parts of a hold."""
+    return under(run, HOLDS, launch, f"end-{count}")
+
+
+def is_launch_record(key: str) -> bool:
+    """Whether ckptd may have written `key`, which lies in a launch's folder under `FAILURES` or `HOLDS`."""
+    return any(kind.match(key.rpartition("/")[2]) for kind in (FAILURE, CARD, END))

@@ -153,7 +153,7 @@ class Commit(Struct, kw_only=True):
     tolerated_nan: list[str] = []
     drifted: list[str] = []
     unbroken_since: Count = 0
-    """Every save of the launch from this count to this snapshot's was committed."""
+    """Every save of the launch from this count to this snapshot's was committed or held."""
     needs: list[str] = []
     """Later additions to the format that a reader of the parts must know."""
 

@@ -13,10 +13,11 @@ from ckptd.format.shard import digest
 from ckptd.stores.urls import variables_of
 from ckptd.version import __version__
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 PRIVATE_FILE = re.compile(r"(?P<socket>[0-9a-f]{12}-[0-9a-f]{12}\.sock)(\.(slots|lock|start|log|log\.1))?")
 
+_SETTINGS = ("CKPTD_BUDGET", "CKPTD_DRAIN", "CKPTD_SCRATCH", "CKPTD_INTERFACE", "CKPTD_PORT")
 _LONGEST_PATH = 107 - len(".slots")
 _SLURM_TASK = re.compile(r"(/step_\w+(?:/user)?)/task_\w+$", re.MULTILINE)
 
@@ -117,7 +118,7 @@ def known_addresses(store: str) -> list[Address]:
 
 
 def _shapes_daemon(name: str, store: str) -> bool:
-    return name in ("CKPTD_BUDGET", "CKPTD_DRAIN") or name.startswith(variables_of(store))
+    return name in _SETTINGS or name.startswith(variables_of(store))
 
 
 def _label(*texts: str) -> str:

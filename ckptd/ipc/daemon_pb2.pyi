@@ -50,20 +50,22 @@ class Slot(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ("session", "launch", "parts", "timeout", "policy", "saves")
+    __slots__ = ("session", "launch", "parts", "timeout", "policy", "saves", "parts_here")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     SAVES_FIELD_NUMBER: _ClassVar[int]
+    PARTS_HERE_FIELD_NUMBER: _ClassVar[int]
     session: str
     launch: str
     parts: int
     timeout: float
     policy: bytes
     saves: int
-    def __init__(self, session: _Optional[str] = ..., launch: _Optional[str] = ..., parts: _Optional[int] = ..., timeout: _Optional[float] = ..., policy: _Optional[bytes] = ..., saves: _Optional[int] = ...) -> None: ...
+    parts_here: int
+    def __init__(self, session: _Optional[str] = ..., launch: _Optional[str] = ..., parts: _Optional[int] = ..., timeout: _Optional[float] = ..., policy: _Optional[bytes] = ..., saves: _Optional[int] = ..., parts_here: _Optional[int] = ...) -> None: ...
 
 class OpenResponse(_message.Message):
     __slots__ = ("launch", "found")
@@ -74,16 +76,18 @@ class OpenResponse(_message.Message):
     def __init__(self, launch: _Optional[str] = ..., found: bool = ...) -> None: ...
 
 class ReserveRequest(_message.Message):
-    __slots__ = ("session", "save", "first", "sizes")
+    __slots__ = ("session", "save", "first", "sizes", "hold")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
     FIRST_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
     session: str
     save: int
     first: int
     sizes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, session: _Optional[str] = ..., save: _Optional[int] = ..., first: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+    hold: bool
+    def __init__(self, session: _Optional[str] = ..., save: _Optional[int] = ..., first: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ..., hold: bool = ...) -> None: ...
 
 class ReserveResponse(_message.Message):
     __slots__ = ("slots", "live", "failed", "progress", "stopping", "top")
@@ -150,14 +154,16 @@ class StageResponse(_message.Message):
     def __init__(self, backlog: bool = ...) -> None: ...
 
 class AbortRequest(_message.Message):
-    __slots__ = ("session", "save", "reason")
+    __slots__ = ("session", "save", "reason", "hold")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
     session: str
     save: int
     reason: str
-    def __init__(self, session: _Optional[str] = ..., save: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+    hold: bool
+    def __init__(self, session: _Optional[str] = ..., save: _Optional[int] = ..., reason: _Optional[str] = ..., hold: bool = ...) -> None: ...
 
 class AbortResponse(_message.Message):
     __slots__ = ()
@@ -174,7 +180,7 @@ class PollRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ..., unknown_from: _Optional[int] = ..., notices_seen: _Optional[int] = ...) -> None: ...
 
 class PollResponse(_message.Message):
-    __slots__ = ("outcomes", "notices", "progress", "tidying", "settling", "live", "top")
+    __slots__ = ("outcomes", "notices", "progress", "tidying", "settling", "live", "top", "parts_here")
     OUTCOMES_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
@@ -182,6 +188,7 @@ class PollResponse(_message.Message):
     SETTLING_FIELD_NUMBER: _ClassVar[int]
     LIVE_FIELD_NUMBER: _ClassVar[int]
     TOP_FIELD_NUMBER: _ClassVar[int]
+    PARTS_HERE_FIELD_NUMBER: _ClassVar[int]
     outcomes: _containers.RepeatedCompositeFieldContainer[Outcome]
     notices: _containers.RepeatedCompositeFieldContainer[Notice]
     progress: int
@@ -189,17 +196,20 @@ class PollResponse(_message.Message):
     settling: bool
     live: _containers.RepeatedScalarFieldContainer[int]
     top: int
-    def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., progress: _Optional[int] = ..., tidying: bool = ..., settling: bool = ..., live: _Optional[_Iterable[int]] = ..., top: _Optional[int] = ...) -> None: ...
+    parts_here: int
+    def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., progress: _Optional[int] = ..., tidying: bool = ..., settling: bool = ..., live: _Optional[_Iterable[int]] = ..., top: _Optional[int] = ..., parts_here: _Optional[int] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("save", "commit", "failure")
+    __slots__ = ("save", "commit", "failure", "held")
     SAVE_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     save: int
     commit: bytes
     failure: str
-    def __init__(self, save: _Optional[int] = ..., commit: _Optional[bytes] = ..., failure: _Optional[str] = ...) -> None: ...
+    held: bool
+    def __init__(self, save: _Optional[int] = ..., commit: _Optional[bytes] = ..., failure: _Optional[str] = ..., held: bool = ...) -> None: ...
 
 class Notice(_message.Message):
     __slots__ = ("text", "error")
@@ -303,6 +313,97 @@ class ReleaseResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class SurveyRequest(_message.Message):
+    __slots__ = ("session", "launches", "world_size")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    LAUNCHES_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    launches: _containers.RepeatedScalarFieldContainer[str]
+    world_size: int
+    def __init__(self, session: _Optional[str] = ..., launches: _Optional[_Iterable[str]] = ..., world_size: _Optional[int] = ...) -> None: ...
+
+class SurveyResponse(_message.Message):
+    __slots__ = ("offers",)
+    OFFERS_FIELD_NUMBER: _ClassVar[int]
+    offers: _containers.RepeatedCompositeFieldContainer[Offer]
+    def __init__(self, offers: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("commit", "holders", "committed", "passed")
+    class PassedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    PASSED_FIELD_NUMBER: _ClassVar[int]
+    commit: bytes
+    holders: _containers.RepeatedCompositeFieldContainer[Holder]
+    committed: bool
+    passed: _containers.ScalarMap[str, str]
+    def __init__(self, commit: _Optional[bytes] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., committed: bool = ..., passed: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Holder(_message.Message):
+    __slots__ = ("card", "ranks")
+    CARD_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    card: str
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, card: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ChooseRequest(_message.Message):
+    __slots__ = ("session", "offer")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    offer: Offer
+    def __init__(self, session: _Optional[str] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ...) -> None: ...
+
+class ChooseResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReadRequest(_message.Message):
+    __slots__ = ("session", "key", "offset", "length")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    key: str
+    offset: int
+    length: int
+    def __init__(self, session: _Optional[str] = ..., key: _Optional[str] = ..., offset: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
+
+class ReadResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class FlushRequest(_message.Message):
+    __slots__ = ("session", "save", "hurried")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    HURRIED_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    save: int
+    hurried: bool
+    def __init__(self, session: _Optional[str] = ..., save: _Optional[int] = ..., hurried: bool = ...) -> None: ...
+
+class FlushResponse(_message.Message):
+    __slots__ = ("done", "failure")
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    done: bool
+    failure: str
+    def __init__(self, done: bool = ..., failure: _Optional[str] = ...) -> None: ...
+
 class CloseRequest(_message.Message):
     __slots__ = ("session",)
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -318,7 +419,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("pid", "version", "store", "private", "draining", "uptime_seconds", "budget_bytes", "slot_bytes", "busy_bytes", "written_bytes", "reused_bytes", "fetched_bytes", "cached_bytes", "commits", "failures", "clients", "saves", "runs")
+    __slots__ = ("pid", "version", "store", "private", "draining", "uptime_seconds", "budget_bytes", "slot_bytes", "busy_bytes", "written_bytes", "reused_bytes", "fetched_bytes", "cached_bytes", "commits", "failures", "clients", "saves", "holds", "held_bytes", "scratch_bytes", "held", "sent_bytes", "received_bytes", "runs")
     PID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
@@ -336,6 +437,12 @@ class StatusResponse(_message.Message):
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     SAVES_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SCRATCH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
     pid: int
     version: str
@@ -354,8 +461,14 @@ class StatusResponse(_message.Message):
     failures: int
     clients: _containers.RepeatedCompositeFieldContainer[ClientStatus]
     saves: _containers.RepeatedCompositeFieldContainer[SaveStatus]
+    holds: _containers.RepeatedCompositeFieldContainer[HoldStatus]
+    held_bytes: int
+    scratch_bytes: int
+    held: int
+    sent_bytes: int
+    received_bytes: int
     runs: _containers.RepeatedCompositeFieldContainer[RunStatus]
-    def __init__(self, pid: _Optional[int] = ..., version: _Optional[str] = ..., store: _Optional[str] = ..., private: bool = ..., draining: bool = ..., uptime_seconds: _Optional[float] = ..., budget_bytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., busy_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., reused_bytes: _Optional[int] = ..., fetched_bytes: _Optional[int] = ..., cached_bytes: _Optional[int] = ..., commits: _Optional[int] = ..., failures: _Optional[int] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[SaveStatus, _Mapping]]] = ..., runs: _Optional[_Iterable[_Union[RunStatus, _Mapping]]] = ...) -> None: ...
+    def __init__(self, pid: _Optional[int] = ..., version: _Optional[str] = ..., store: _Optional[str] = ..., private: bool = ..., draining: bool = ..., uptime_seconds: _Optional[float] = ..., budget_bytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., busy_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., reused_bytes: _Optional[int] = ..., fetched_bytes: _Optional[int] = ..., cached_bytes: _Optional[int] = ..., commits: _Optional[int] = ..., failures: _Optional[int] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[SaveStatus, _Mapping]]] = ..., holds: _Optional[_Iterable[_Union[HoldStatus, _Mapping]]] = ..., held_bytes: _Optional[int] = ..., scratch_bytes: _Optional[int] = ..., held: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., received_bytes: _Optional[int] = ..., runs: _Optional[_Iterable[_Union[RunStatus, _Mapping]]] = ...) -> None: ...
 
 class RunStatus(_message.Message):
     __slots__ = ("run", "last_commit", "idle_seconds", "closed")
@@ -380,6 +493,28 @@ class LastCommit(_message.Message):
     time: str
     seconds: float
     def __init__(self, id: _Optional[str] = ..., step: _Optional[int] = ..., time: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class HoldStatus(_message.Message):
+    __slots__ = ("run", "id", "step", "age_seconds", "ranks", "copies", "memory_bytes", "scratch_bytes", "committed")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SCRATCH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    id: str
+    step: int
+    age_seconds: float
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    copies: _containers.RepeatedScalarFieldContainer[int]
+    memory_bytes: int
+    scratch_bytes: int
+    committed: bool
+    def __init__(self, run: _Optional[str] = ..., id: _Optional[str] = ..., step: _Optional[int] = ..., age_seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[int]] = ..., copies: _Optional[_Iterable[int]] = ..., memory_bytes: _Optional[int] = ..., scratch_bytes: _Optional[int] = ..., committed: bool = ...) -> None: ...
 
 class ClientStatus(_message.Message):
     __slots__ = ("run", "rank", "pid")

@@ -18,7 +18,7 @@ from ckptd.format.shared import Index, reference_in
 from ckptd.repository import fit, health
 from ckptd.repository.inventory import Sizes, loss, objects_of
 from ckptd.repository.lookup import Repository
-from ckptd.repository.parts import Documents
+from ckptd.repository.parts import Documents, Fetch, Parts
 
 T = TypeVar("T")
 
@@ -49,6 +49,10 @@ class StoredSaves:
         """The count of the launch's last commit."""
         self.attempted = -1
         """The last save whose commit was sent to the store. If that failed, the commit may still arrive."""
+        self.before: Parts | None = None
+        """The launch's last snapshot, if that is a hold."""
+        self._held: list[range] = []
+        """The counts of the holds since the last commit."""
 
     def id(self, count: int) -> str:
         return keys.snapshot_id(self.launch, count)
@@ -103,7 +107,7 @@ class StoredSaves:
         """
         if commit := self.repository.commit(self.run, self.id(count)):
             _insist(lambda: self.repository.secure(self.run, self.id(count)))
-            _insist(lambda: _check_not_superseded(self.repository, self.run, self.launch))
+            _insist(lambda: check_not_superseded(self.repository, self.run, self.launch))
         return commit
 
     def superseded(self, count: int, step: int) -> Commit | None:
@@ -123,8 +127,40 @@ class StoredSaves:
                 return msgspec.structs.replace(later, id=self.id(count), step=step, epoch=None, metrics={}, nan=[])
         return None
 
-    def commit(self, count: int, header: Header, documents: Sequence[bytes]) -> Commit:
-        """Check that the ranks' parts make one whole snapshot, and commit it."""
+    def note_hold(self, count: int) -> None:
+        """A hold between two commits does not break their series."""
+        first = self._held.pop().start if self._held and self._held[-1].stop == count else count
+        self._held = [*self._held[-16:], range(first, count + 1)]
+
+    def commit(self, count: int, header: Header, documents: Sequence[bytes], held: Commit | None = None) -> Commit:
+        """Check that the ranks' parts make one whole snapshot, and commit it.
+
+        `held` is what its hold's record says. Two nodes that commit a hold then write the same bytes.
+        """
+        commit, index, parts = self.assemble(count, header, documents, held=held)
+        stored = {keys.part_key(self.run, commit.id, rank): document for rank, document in enumerate(documents)}
+        for key in self.index_of(commit, index):
+            self.store.publish(key, stored.setdefault(key, index))
+        self._publish(count, seal(commit, group=True), objects_of(self.run, commit.id, parts, stored))
+        self._last_count, self._unbroken_since = count, commit.unbroken_since
+        if (before := self.before) and keys.order(before.snapshot.id)[2] < count:
+            self.before = None
+        return commit
+
+    def index_of(self, commit: Commit, index: bytes) -> dict[str, bytes]:
+        """By key. An only part has none."""
+        listed = commit.parts
+        return {keys.shared_key(self.run, commit.id, listed.index): index} if isinstance(listed, Indexed) else {}
+
+    def assemble(
+        self,
+        count: int,
+        header: Header,
+        documents: Sequence[bytes],
+        fetch: Fetch | None = None,
+        held: Commit | None = None,
+    ) -> tuple[Commit, bytes, list[Part]]:
+        """Check the parts, and make their commit and index. `fetch` gives shared documents in the store's place."""
         id = self.id(count)
         parts = [parse_part(data, rank, f"rank {rank}'s part") for rank, data in enumerate(documents)]
         steps = defaultdict(list)
@@ -133,34 +169,35 @@ class StoredSaves:
         if len(steps) > 1:
             saved = "; ".join(f"{name_ranks(ranks)} saved step {step}" for step, ranks in list(steps.items())[:8])
             raise SaveError(f"the ranks disagree: {saved}. Every rank must call save at the same steps")
-        unbroken_since = self._unbroken_since if count == self._last_count + 1 else count
-        nan, tolerated = health.judge(self.repository, self.run, id, header.parent, parts)
+        between = range(self._last_count + 1, count)
+        unbroken = count == between.start or any(between.start in each and count - 1 in each for each in self._held)
+        if held:
+            nan, tolerated = held.nan, held.tolerated_nan
+        else:
+            nan, tolerated = health.judge(self.repository, self.run, id, header.parent, parts, self.before)
         stored = {keys.part_key(self.run, id, rank): document for rank, document in enumerate(documents)}
-        digests, drifted = list(map(digest, documents)), list[str]()
+        digests, drifted, index = list(map(digest, documents)), list[str](), b""
         listed: list[str] | Indexed = digests
         if len(parts) > 1:
-            drifted, mixed = self._check_fit(id, parts)
+            drifted, mixed = self._check_fit(id, parts, fetch)
             index = seal(Index.of(parts, digests, mixed), group=True)
             listed = Indexed(len(parts), digest(index))
-            stored[key := keys.shared_key(self.run, id, listed.index)] = index
-            self.store.publish(key, index)
+            stored[keys.shared_key(self.run, id, listed.index)] = index
         objects = objects_of(self.run, id, parts, stored)
         commit = Commit(
             id=id,
             step=parts[0].step,
-            created=datetime.now(UTC),
+            created=held.created if held else datetime.now(UTC),
             parts=listed,
             bytes=sum(size for key, size in objects.items() if keys.is_counted(key)),
             nan=nan,
             tolerated_nan=tolerated,
             drifted=drifted,
-            unbroken_since=unbroken_since,
+            unbroken_since=self._unbroken_since if unbroken else count,
             needs=fit.needs(parts, self._structures.values()),
             **msgspec.structs.asdict(header),
         )
-        self._publish(count, seal(commit, group=True), objects)
-        self._last_count, self._unbroken_since = count, unbroken_since
-        return commit
+        return commit, index, parts
 
     def _publish(self, count: int, document: bytes, objects: Sizes) -> None:
         """Write a commit, unless a later one has been written or some of its `objects` have gone.
@@ -177,7 +214,7 @@ class StoredSaves:
         repository, run, id = self.repository, self.run, self.id(count)
         key = keys.commit_key(run, id)
         lost = loss(repository, run, id, objects)
-        _check_not_superseded(repository, run, self.launch)
+        check_not_superseded(repository, run, self.launch)
         self._check_in_order(count)
         if not lost:
             self.attempted, self._highest = count, count
@@ -190,7 +227,7 @@ class StoredSaves:
                 _insist(lambda: self.store.publish(key, document))
             if lost := _insist(lambda: loss(repository, run, id, objects)):
                 _insist(lambda: self.store.delete([key]))
-            _insist(lambda: _check_not_superseded(repository, run, self.launch))
+            _insist(lambda: check_not_superseded(repository, run, self.launch))
         if lost:
             raise SaveError(f"{lost}, so the save is not whole")
 
@@ -203,11 +240,11 @@ class StoredSaves:
         if count < self._highest:
             raise SaveError(overtaken_by(self.run, self.id(self._highest)))
 
-    def _check_fit(self, id: str, parts: list[Part]) -> tuple[list[str], list[str]]:
+    def _check_fit(self, id: str, parts: list[Part], fetch: Fetch | None) -> tuple[list[str], list[str]]:
         def fault(key: str, what: str) -> SaveError:
             return SaveError(f"{self.repository.where(key)} {what}, so the save is not whole")
 
-        documents = Documents(self.repository, self.run, id, fault)
+        documents = Documents(self.repository, self.run, id, fault, fetch)
         tables = {documents.table_name(part): part.table for part in parts}
         documents.structures = {name: self._structures[name] for name in tables.keys() & self._structures.keys()}
         self._structures = documents.structures
@@ -228,7 +265,7 @@ def _insist(work: Callable[[], T]) -> T:
     return work()
 
 
-def _check_not_superseded(repository: Repository, run: str, launch: str) -> None:
+def check_not_superseded(repository: Repository, run: str, launch: str) -> None:
     launches = repository.launches(run)
     if launch not in launches:
         raise DamageError(f"{repository.where(run)} has been deleted, replaced or unmounted since this job opened it")

@@ -17,22 +17,30 @@ TOLERATED = 1000
 
 
 def judge(
-    repository: Repository, run: str, id: str, parent: str | None, parts: Sequence[Part]
+    repository: Repository, run: str, id: str, parent: str | None, parts: Sequence[Part], held: Parts | None = None
 ) -> tuple[list[str], list[str]]:
-    """The tensors whose NaN make a snapshot unhealthy, and the watched ones that have never been seen without."""
+    """The tensors whose NaN make a snapshot unhealthy, and the watched ones that have never been seen without.
+
+    `held` is the launch's last snapshot, if that was a hold.
+    """
     vital = dict.fromkeys(name for part in parts for name in part.nan)
     watched = {name: part.rank for part in reversed(parts) for name in part.watched_nan}
-    turned = _were_clean(repository, run, id, parent, watched) if 0 < len(watched) <= TOLERATED else set(watched)
+    turned = set(watched)
+    if 0 < len(watched) <= TOLERATED:
+        follows = held and held.snapshot.commit.parent == parent and keys.order(held.snapshot.id) < keys.order(id)
+        turned = _were_clean(repository, run, id, parent, watched, held if follows else None)
     return [*vital, *sorted(turned - vital.keys())][:NAMED], sorted(watched.keys() - turned)
 
 
-def _were_clean(repository: Repository, run: str, id: str, parent: str | None, ranks: dict[str, int]) -> set[str]:
+def _were_clean(
+    repository: Repository, run: str, id: str, parent: str | None, ranks: dict[str, int], held: Parts | None
+) -> set[str]:
     """Those of the names, each with a rank that holds it, that the snapshot before had watched and not tolerated."""
     clean: set[str] = set()
     with contextlib.suppress(DamageError, NotFoundError):
-        if before := _previous(repository, run, id, parent):
+        if before := held.snapshot.commit if held else _previous(repository, run, id, parent):
             doubtful = ranks.keys() - set(before.tolerated_nan)
-            parts = Parts(repository, Snapshot(run, before))
+            parts = held or Parts(repository, Snapshot(run, before))
             for rank in {ranks[name] % len(parts) for name in doubtful}:
                 tensors = parts.layout(rank).tensors
                 clean |= {name for name in doubtful & tensors.keys() if tensors[name].health}

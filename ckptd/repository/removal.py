@@ -64,7 +64,7 @@ def remove_launches(repository: Repository, run: str) -> None:
     launches = repository.launches(run)
     for imported in (False, True):
         repository.store.delete([keys.launch_key(run, launch, imported=imported) for launch in launches])
-    _remove_failures(repository, run, lambda launch: launch in launches)
+    _remove_launch_records(repository, run, lambda launch: launch in launches)
     _, live, lapsed = repository.claims(run)
     leases, policies = (each.key(run) for each in live + lapsed), (keys.policy_key(run, each) for each in launches)
     repository.store.delete([*repository.shortlists(run), *leases, *policies])
@@ -178,7 +178,7 @@ def sweep(repository: Repository, run: str, *, dry_run: bool = False, reader: Hi
             _fence(repository, run, id)
             discard(repository, run, id)
     if not dry_run:
-        _remove_failures(repository, run, lambda launch: keys.order(launch)[:2] < newest[:2])
+        _remove_launch_records(repository, run, lambda launch: keys.order(launch)[:2] < newest[:2])
     return debris
 
 
@@ -250,9 +250,10 @@ def _tagged(repository: Repository, run: str) -> set[str]:
     return {id for _, id in repository.tags(run)}
 
 
-def _remove_failures(repository: Repository, run: str, ended: Callable[[str], bool]) -> None:
+def _remove_launch_records(repository: Repository, run: str, ended: Callable[[str], bool]) -> None:
     store = repository.store
-    for launch in filter(ended, filter(keys.LAUNCH.fullmatch, store.children(keys.under(run, keys.FAILURES)))):
-        folder = keys.under(run, keys.FAILURES, launch)
-        store.delete([key for key in store.walk(folder) if keys.is_failure_record(key)])
-        store.drop_empty(folder)
+    for kind in keys.FAILURES, keys.HOLDS:
+        for launch in filter(ended, filter(keys.LAUNCH.fullmatch, store.children(keys.under(run, kind)))):
+            folder = keys.under(run, kind, launch)
+            store.delete([key for key in store.walk(folder) if keys.is_launch_record(key)])
+            store.drop_empty(folder)

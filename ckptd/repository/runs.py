@@ -1,6 +1,7 @@
 """The objects of a store's runs, a kind at a time: commits, parts, launches, tags and leases, late metrics, damage."""
 
 import logging
+import re
 import secrets
 import time
 from collections.abc import Callable
@@ -135,6 +136,20 @@ class Runs:
                 return False
             time.sleep(0.2)
         return True
+
+    # Holds
+
+    def holding_launches(self, run: str) -> list[str]:
+        """Those whose daemons have left cards."""
+        return sorted(filter(keys.LAUNCH.fullmatch, self._names(run, keys.HOLDS)), key=keys.order)
+
+    def cards(self, run: str, launch: str) -> list[re.Match[str]]:
+        return list(filter(None, map(keys.CARD.fullmatch, self._names(run, f"{keys.HOLDS}/{launch}"))))
+
+    def ends(self, run: str, launch: str) -> list[int]:
+        """The counts of the holds that some node wants committed."""
+        matches = map(keys.END.fullmatch, self._names(run, f"{keys.HOLDS}/{launch}", "end-"))
+        return [int(match["count"]) for match in matches if match]
 
     # Tags and late metrics
 

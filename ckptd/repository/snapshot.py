@@ -1,4 +1,4 @@
-"""A committed snapshot, as users see it."""
+"""A snapshot, as users see it."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -18,6 +18,8 @@ class Snapshot:
     """The metrics that arrived after the save."""
     damaged: bool = False
     """A restore or a check has found damage in it, so retention does not count on it."""
+    committed: bool = True
+    """False for a hold, which is with the daemons and not in the store."""
 
     @property
     def id(self) -> str:
@@ -72,4 +74,4 @@ class Snapshot:
         return f"{self.run}@{self.id}"
 
     def __repr__(self) -> str:
-        return f"Snapshot({self}, step={self.step}, epoch={self.epoch})"
+        return f"Snapshot({self}, step={self.step}, epoch={self.epoch}{'' if self.committed else ', held'})"

@@ -66,13 +66,17 @@ class Client:
         step: int,
         epoch: int | None = None,
         metrics: Mapping[str, Any] | None = None,
+        commit: bool = True,
     ) -> PendingSave:
         """Capture `state` and the RNG streams. The snapshot is written in the background.
 
         `step` and `epoch` count those that are complete. If an earlier save has failed, this one is still made, and
         then that failure is raised.
+
+        With `commit=False` it is a hold, which stays with the daemons of this node and a partner, and is cheap enough
+        for every step. `restore` takes it like any other, and the newest is committed when the job ends.
         """
-        return self._open.save(state, step, epoch, metrics)
+        return self._open.save(state, step, epoch, metrics, commit=commit)
 
     def restore(
         self,
@@ -110,11 +114,11 @@ class Client:
         return self._stopping.ask()
 
     def wait(self) -> None:
-        """Wait for every commit, and raise if a save has failed."""
+        """Wait for every commit and hold, and raise if a save has failed."""
         self._open.wait()
 
     def close(self) -> None:
-        """Wait as `wait` does, and let go of the daemon."""
+        """Wait as `wait` does, commit the newest hold unless a newer save was committed, and let go of the daemon."""
         self._open.close()
 
     def __enter__(self) -> Self:

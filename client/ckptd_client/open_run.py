@@ -78,7 +78,14 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
         self.lifetime = Lifetime(self, link, ranks, self._saver.finish_copy, self._saver.close)
 
     def save(
-        self, state: Mapping[str, Any], step: int, epoch: int | None, metrics: Any, *, rng: bool = True
+        self,
+        state: Mapping[str, Any],
+        step: int,
+        epoch: int | None,
+        metrics: Any,
+        *,
+        rng: bool = True,
+        commit: bool = True,
     ) -> PendingSave:
         self.lifetime.check()
         link = self.link
@@ -89,6 +96,7 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
         with signals.held(), self.lifetime.turn("save"):
             save = link.begin(step)
             try:
+                save.hold = not _truth(commit, "commit")
                 save.step = _whole_number(step, "step")
                 epoch = None if epoch is None else _whole_number(epoch, "epoch")
                 header = msgspec.structs.replace(self.header, epoch=epoch, metrics=_stored_metrics(metrics))
@@ -99,7 +107,7 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
                     self._saver.finish_copy()
                     link.abort(save, error, raised=True)
                 raise
-            self._scores.saved(save.id, save.step, header.metrics)
+            self._scores.saved(save.id, save.step, header.metrics, hold=save.hold)
         link.saves.raise_failures()
         return PendingSave(save, link.wait_for)
 
@@ -184,6 +192,14 @@ def _whole_number(value: Any, what: str) -> int:
         if not isinstance(value, bool) and 0 <= operator.index(value) <= 2**53:
             return operator.index(value)
     raise UsageError(f"{what} must be a whole number from 0 up, not {value!r:.100}")
+
+
+def _truth(value: Any, what: str) -> bool:
+    """None or a string would be a slip that decides whether anything reaches the store."""
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if value in (0, 1):
+            return bool(value)
+    raise UsageError(f"{what} must be True or False, not {value!r:.100}")
 
 
 def _stored_metrics(metrics: Mapping[str, Any] | None) -> Any:

@@ -1,5 +1,6 @@
 """Tidying up between a launch's saves."""
 
+from ckptd.daemon.holds.keeper import Keeper, Options
 from ckptd.daemon.launch import Launch
 from ckptd.daemon.resources import Resources
 from ckptd.format import keys
@@ -20,7 +21,7 @@ def test_a_long_prune_counts_as_progress_for_the_saves_behind_it():
     steps = range(1, 4 * removal._BATCH + 2)
     commits = [keys.commit_key("run", commit(ledger, step, step).id) for step in steps]
     with resources.lock:
-        launch = Launch(resources, "run", ledger.launch, 1, 60, lambda: None)
+        launch = Launch(resources, Keeper(resources, Options(), print), "run", ledger.launch, 1, 60, lambda: None)
         launch.chores.policy, launch.chores.lineage = Policy(keep_last=1), "line"
         launch.chores.tidy_soon()
     eventually(lambda: launch.finished)

@@ -45,6 +45,9 @@ class Slot:
     size: int
     mapping: Mapping | None = None
     digests: Sequence[str] = ()
+    taken: bool = True
+    kept: bool = False
+    """It is part of a hold, and so neither busy nor idle once it has been given back."""
 
     @property
     def view(self) -> memoryview:
@@ -71,11 +74,21 @@ class Pool:
         self.arenas: dict[int, Arena] = {}
         self._ids = itertools.count(1)
         self._idle: dict[Slot, None] = {}  # least recently used first
+        self.kept = 0
         self._chunks: dict[tuple[int, str], tuple[Slot, int]] = {}
 
     @property
     def total(self) -> int:
         return sum(arena.total for arena in self.arenas.values())
+
+    @property
+    def keepable(self) -> int:
+        """The most that holds may take, so that a commit always has slots to stream through."""
+        return self._room - 2 * slot_size(self.largest_shard + HEADER)
+
+    @property
+    def has_room(self) -> bool:
+        return self.total + slot_size(self.largest_shard + HEADER) <= self._room
 
     def shard_for_newcomer(self) -> int:
         """Smaller shards while memory is short, so that several still fit."""
@@ -124,7 +137,7 @@ class Pool:
         with self._lock:
             # One slot's worth is always left for a newcomer, and those at work share the rest evenly.
             working = sum(bool(other is arena or other.busy or other.waiting) for other in self.arenas.values())
-            share = (max(self._room, self.total) - slot_size(self.largest_shard + HEADER)) // working
+            share = (max(self._room, self.total) - self.kept - slot_size(self.largest_shard + HEADER)) // working
             warm: dict[int, list[Slot]] = {}
             for slot in reversed(self.idle(arena)):
                 warm.setdefault(slot.size, []).append(slot)
@@ -134,7 +147,7 @@ class Pool:
                     break
                 if fitting := [slot for slot in warm.get(size, ()) if slot in self._idle]:
                     self._withdraw(fitting[-1])
-                    arena.busy += size
+                    arena.busy, fitting[-1].taken = arena.busy + size, True
                     taken.append(fitting[-1])
                     continue
                 if cold_bytes >= SHARD or not self._may_grow(arena, size):
@@ -167,25 +180,40 @@ class Pool:
 
     def give_back(self, slot: Slot) -> None:
         with self._lock:
-            slot.arena.busy -= slot.size
-            self._idle[slot] = None
-            if not slot.mapping:
-                self._free(slot)
-            for arena in self.arenas.values():
-                if arena.waiting and arena.wake:
-                    arena.wake(b"R")
+            slot.arena.busy, slot.taken = slot.arena.busy - slot.size, False
+            self._settle(slot)
+
+    def keep(self, slot: Slot) -> None:
+        """Leave a slot that has been taken as it is, until `release`."""
+        with self._lock:
+            slot.kept, self.kept = True, self.kept + slot.size
+
+    def release(self, slot: Slot) -> None:
+        with self._lock:
+            slot.kept, self.kept = False, self.kept - slot.size
+            self._settle(slot)
 
     def remember(self, slot: Slot, digests: Sequence[str], chunk_bytes: int) -> None:
         """Note which chunks a slot holds after its header."""
         with self._lock:
             slot.digests = digests
             for index, digest in enumerate(digests):
-                self._chunks[slot.arena.user, digest] = slot, slot.offset + HEADER + index * chunk_bytes
+                if not ((known := self._chunks.get((slot.arena.user, digest))) and known[0].kept):
+                    self._chunks[slot.arena.user, digest] = slot, slot.offset + HEADER + index * chunk_bytes
 
     def find(self, user: int, digests: Iterable[str]) -> dict[str, tuple[Slot, int]]:
         """Those of the chunks that are in the user's arenas, each with its slot and its offset in the arena."""
         with self._lock:
             return {digest: self._chunks[user, digest] for digest in digests if (user, digest) in self._chunks}
+
+    def _settle(self, slot: Slot) -> None:
+        if not (slot.taken or slot.kept):
+            self._idle[slot] = None
+            if not slot.mapping:
+                self._free(slot)
+        for arena in self.arenas.values():
+            if arena.waiting and arena.wake:
+                arena.wake(b"R")
 
     def _measure(self) -> None:
         """Slots leave as much free as they take, or else half of what the budget leaves of the memory limit."""
@@ -197,7 +225,8 @@ class Pool:
 
     def _may_grow(self, arena: Arena, size: int) -> bool:
         # Room for two saves: a client that outruns the store waits, and does not fill the budget.
-        return size not in arena.plan or sum(s.size == size for s in arena.slots.values()) < 2 * arena.plan[size]
+        fitting = sum(slot.size == size and not slot.kept for slot in arena.slots.values())
+        return size not in arena.plan or fitting < 2 * arena.plan[size]
 
     def _make_room(self, arena: Arena, size: int) -> bool:
         fair = self._room // sum(bool(other is arena or (other.wake and other.total)) for other in self.arenas.values())
@@ -207,7 +236,7 @@ class Pool:
                 return slot.size not in arena.plan
             return not slot.arena.wake or (slot.arena.total > fair >= arena.total + size)
 
-        while self.total and self.total + size > self._room:
+        while self.total > self.kept and self.total + size > self._room:
             # A client with nothing in flight has nothing of its own to wait for, so it may take any idle slot.
             victim = next(itertools.chain(filter(expendable, self._idle), () if arena.busy else self._idle), None)
             if victim is None:

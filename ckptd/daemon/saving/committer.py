@@ -35,6 +35,15 @@ class NodeSave:
     def step(self) -> int | None:
         return next((writer.part.step for writer in self.writers.values() if writer.part), None)
 
+    def unfinished(self) -> set[int]:
+        """The ranks whose writers are at work. It raises if one has failed."""
+        for rank, writer in self.writers.items():
+            if writer.failure:
+                raise SaveError(writer.failure)
+            if writer.document:
+                self.documents[rank] = writer.document
+        return self.writers.keys() - self.documents.keys()
+
     def is_durable(self, rank: int) -> bool:
         return rank in self.documents or (rank in self.writers and bool(self.writers[rank].document))
 
@@ -91,12 +100,7 @@ class Committer:
                 raise SaveError(self._stalled(save, awaited_here, patience))
 
     def _awaited_here(self, save: NodeSave) -> set[int]:
-        for rank, writer in save.writers.items():
-            if writer.failure:
-                raise SaveError(writer.failure)
-            if writer.document:
-                save.documents[rank] = writer.document
-        return self.expected_here(save.count) | (save.writers.keys() - save.documents.keys())
+        return save.unfinished() | self.expected_here(save.count)
 
     def _elsewhere(self, save: NodeSave, here: set[int]) -> list[int]:
         """Not for every wake-up, of which there is one for each shard, and with the daemon's lock held."""

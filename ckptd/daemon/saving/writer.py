@@ -47,6 +47,8 @@ class PartWriter:
         """What an earlier save wrote."""
         self.may_reuse: Callable[[], bool] = lambda: True
         """Asked only about a shard that is unchanged, since it may take a request."""
+        self.follows = 0
+        """The count of the rank's last save before this one that was not a hold."""
         self.jobs = 0
         self._queued = 0
         self._steps = 0
@@ -118,7 +120,7 @@ class PartWriter:
         self._steps += 1
         if not self.jobs and self._discard:
             self._discard = False
-            self._submit(lambda: removal.clear(self._resources.store, self._folder), always=True)
+            self._submit(self._clear, always=True)
         elif not self.jobs and self.staged and not self._finishing and not self.failure:
             self._finishing = True
             self._submit(self._publish)
@@ -136,7 +138,7 @@ class PartWriter:
                 failure = f"rank {self._rank}: {explain(error)}"
             with self._resources.lock:
                 self.jobs -= 1
-                self._resources.jobs_finished += 1
+                self._count_job()
                 if slot:
                     self._resources.pool.give_back(slot)
                 if failure and not always:
@@ -146,7 +148,16 @@ class PartWriter:
 
         self.jobs += 1
         self._queued += 1
-        self._resources.writers.submit(run)
+        self._enqueue(run)
+
+    def _enqueue(self, job: Callable[[], None]) -> None:
+        self._resources.writers.submit(job)
+
+    def _count_job(self) -> None:
+        self._resources.jobs_finished += 1
+
+    def _clear(self) -> None:
+        removal.clear(self._resources.store, self._folder)
 
     def _write_array(self, dtype: str) -> None:
         assert self.part
@@ -159,12 +170,15 @@ class PartWriter:
         chunks, whole = array.chunks_of(shard.index), slot.view[: array.slot_bytes(shard.index)]
         digests = array.digests[chunks.start : chunks.stop] = self._inspect(shard, array, whole[HEADER:])
         self._resources.pool.remember(slot, digests, array.chunk_bytes)
+        self._put_shard(shard, array, slot)
 
+    def _put_shard(self, shard: pb.Shard, array: Array, slot: Slot) -> None:
         key = keys.shard_key(self._folder, shard.dtype, shard.index)
         stamp = reused = self._reuse(shard, array, key)
         if not stamp:
             with self._resources.compressing if array.lengths else contextlib.nullcontext():
-                stamp = self._resources.store.write(key, _object(shard, array, whole))
+                whole = slot.view[: array.slot_bytes(shard.index)]
+                stamp = self._resources.store.write(key, shard_object(shard.dtype, shard.index, array, whole))
         with self._resources.lock:
             self.written[shard.dtype, shard.index] = Written(key, stamp, array)
             self.durable_bytes += (size := array.object_bytes(shard.index))
@@ -199,7 +213,9 @@ class PartWriter:
     def _publish(self) -> None:
         assert self.part
         self.part.nan, self.part.watched_nan = (sorted(self._nan.found[each]) for each in ("vital", "watched"))
-        part = self.part
+        self.document, self.reusable = self._put_part(self.part), {}
+
+    def _put_part(self, part: Part) -> bytes:
         if self._shared is not None:
             part, documents = set_aside(part)
             with self._resources.lock:
@@ -208,7 +224,7 @@ class PartWriter:
             self._resources.store.each(lambda each: self._share(*each), new)
         document = seal(part, group=True)
         self._resources.store.publish(keys.part_key(self._run, self._id, self._rank), document)
-        self.document, self.reusable = document, {}
+        return document
 
     def _share(self, name: str, document: bytes) -> None:
         """If another node has written it, that node's part, which the commit awaits, will show that it is durable."""
@@ -216,14 +232,14 @@ class PartWriter:
             self._resources.store.publish(key, document)
 
 
-def _object(shard: pb.Shard, array: Array, slot: memoryview) -> memoryview:
+def shard_object(dtype: str, shard: int, array: Array, slot: memoryview) -> memoryview:
     """A shard as it is stored: the slot itself, or a compressed copy, whose chunks' lengths are recorded in `array`."""
     if array.lengths:
         stored, step = bytearray(HEADER), array.chunk_bytes
-        for index, chunk in enumerate(array.chunks_of(shard.index)):
-            data = compression.compress(slot[HEADER + index * step :][:step], DTYPES[shard.dtype].size)
+        for index, chunk in enumerate(array.chunks_of(shard)):
+            data = compression.compress(slot[HEADER + index * step :][:step], DTYPES[dtype].size)
             array.lengths[chunk] = len(data)
             stored += data
         slot = memoryview(stored)
-    slot[:HEADER] = array.header(shard.index)
+    slot[:HEADER] = array.header(shard)
     return slot

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator
 
 from ckptd.errors import CkptdError, UsageError
+from ckptd_client.job.holds import commit_last
 from ckptd_client.job.link import Link
 from ckptd_client.job.ranks import Ranks
 
@@ -79,8 +80,10 @@ class Lifetime:
                 self._stop_saving()
                 if wait and self.link.saves.pending:
                     self.link.wait_all()
+                if wait:
+                    commit_last(self.link, clean=clean)
             finally:
-                self.link.close(clean=clean)
+                self.link.close(clean=clean and not self.link.saves.last_hold)
 
 
 def settle_earlier(run: str) -> None:

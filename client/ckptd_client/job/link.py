@@ -19,6 +19,7 @@ from ckptd.ipc import daemon_pb2 as pb
 from ckptd.ipc.addresses import Address
 from ckptd.repository import Repository
 from ckptd.repository.retention import Policy
+from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import open_store
 from ckptd.system.threads import Worker
 from ckptd_client.job.alignment import Alignment, out_of_step
@@ -44,10 +45,14 @@ class Link:
         self.saves = Saves(Alignment(ranks.post, ranks.rank))
         self.process = os.getpid()
         self.launch = ""
+        self.chosen: tuple[pb.Offer, Snapshot | None] | None = None
+        """The hold that a restore has in hand, and its commit if it has one by now."""
         self._closed = False
         self._notices = self._reports = self._decided_at = 0
         self._progress: object = None
-        self._lost: set[int] = set()
+        self._lost: dict[int, bool] = {}
+        """The saves that the next daemon must hear were given up, by count, and whether each was a hold."""
+        self._parts_here = 0
         self._unwritten: dict[int, tuple[str, bytes]] = {}
         """The late metrics that are not yet known to be in the store, by number."""
         self._attach(min(self.timeout, _FIRST_CONNECT_PATIENCE))
@@ -60,7 +65,9 @@ class Link:
         patience = 0 if "://" in self.attachment.store else min(self.timeout, _MARKER_PATIENCE)
         deadline, policy = time.monotonic() + patience, msgspec.json.encode(self._policy)
         request = {"launch": launch, "parts": self.parts, "timeout": self.timeout, "saves": saves}
-        while not (response := self.attachment.call("Open", policy=policy, **request)).found:
+        while not (
+            response := self.attachment.call("Open", policy=policy, parts_here=self._parts_here, **request)
+        ).found:
             if time.monotonic() > deadline:
                 raise StoreError(
                     f"the store {self.attachment.store} on this node is not the one that rank 0 opened. "
@@ -95,8 +102,10 @@ class Link:
                 self._detach()
                 raise
         for count in sorted(self._lost):
-            self.attachment.call("Abort", save=count, reason=f"rank {self.rank} lost its daemon")
-            self._lost.remove(count)
+            self.attachment.call(
+                "Abort", save=count, hold=self._lost[count], reason=f"rank {self.rank} lost its daemon"
+            )
+            del self._lost[count]
         if beginning:
             beginning.attachment = self.attachment
         return self.attachment
@@ -139,7 +148,8 @@ class Link:
         save.raised |= raised
         self.saves.settle(save.count, reason)
         # After a daemon has been silent for the whole timeout, the caller should not wait that long again.
-        self._tell_abort(save.count, f"rank {self.rank}: {reason}", 1.0 if isinstance(error, DaemonError) else None)
+        patience = 1.0 if isinstance(error, DaemonError) else None
+        self._tell_abort(save.count, f"rank {self.rank}: {reason}", patience, hold=save.hold)
 
     def report(self, snapshot: str, metrics: bytes) -> None:
         self._reports += 1
@@ -201,12 +211,13 @@ class Link:
         attachment = attachment or self.attachment
         reports = list(self._unwritten)
         response: pb.PollResponse = attachment.call("Poll", unknown_from=unknown_from, notices_seen=seen)
-        self._progress = response.progress
+        self._progress, self._parts_here = response.progress, response.parts_here
         attachment.keep_only(response.live, response.top)
         for number in () if response.tidying else reports:
             self._unwritten.pop(number, None)
         for outcome in response.outcomes:
-            self.saves.settle(outcome.save, outcome.failure or parse(outcome.commit, Commit, "the daemon's answer"))
+            result = outcome.failure or parse(outcome.commit, Commit, "the daemon's answer")
+            self.saves.settle(outcome.save, result, held=outcome.held)
         with self.saves.changed:
             for notice in response.notices[self._notices - seen :]:
                 self._notices += 1
@@ -259,24 +270,24 @@ class Link:
     def _lose(self, attachment: Attachment, reason: str | None = None) -> None:
         """Settle the saves of a daemon that has gone or is stuck. The store tells which of them it had committed."""
         with self.saves.changed:
-            orphans = [save.count for save in self.saves.pending.values() if save.attachment is attachment]
+            orphans = [(s.count, s.hold) for s in self.saves.pending.values() if s.attachment is attachment]
         # The daemon goes on with what a closed client had staged.
-        for count in () if self._closed else orphans:
+        for count, hold in () if self._closed else orphans:
             commit = self._orphans.find_commit(count)
             if not commit and count in self.saves.pending:
-                self._give_up(count)
+                self._give_up(count, hold)
             self.saves.settle(count, commit or reason or f"the daemon at {attachment.address} went away")
         self.saves.wake()
 
-    def _tell_abort(self, count: int, reason: str, patience: float | None = None) -> None:
+    def _tell_abort(self, count: int, reason: str, patience: float | None = None, *, hold: bool = False) -> None:
         with contextlib.suppress(DaemonError):
             if self.attachment.is_alive():
-                self.attachment.call("Abort", patience, save=count, reason=reason)
+                self.attachment.call("Abort", patience, save=count, hold=hold, reason=reason)
                 return
-        self._give_up(count)
+        self._give_up(count, hold)
 
-    def _give_up(self, count: int) -> None:
+    def _give_up(self, count: int, hold: bool) -> None:
         """With no daemon to tell, tell the other nodes through the store, and the next daemon when there is one."""
-        self._lost.add(count)
+        self._lost[count] = hold
         if self.parts > 1:
             self._orphans.record_failure(count, self.rank)

@@ -12,7 +12,7 @@ class PendingSave:
         self._save, self._wait_for, self.step = save, wait_for, save.step
 
     def done(self) -> bool:
-        """Whether the save has been committed or has failed, so that `wait` would not block."""
+        """Whether the save has been committed or held, or has failed, so that `wait` would not block."""
         return self._save.done()
 
     def wait_staged(self) -> None:
@@ -22,7 +22,7 @@ class PendingSave:
             self.wait()
 
     def wait(self) -> Snapshot:
-        """Wait for the commit, and raise `SaveError` if there will be none."""
+        """Wait for the commit, or until a hold survives any one node. Raise `SaveError` if that will not be."""
         self._wait_for(save := self._save, save.done)
         if isinstance(save.outcome, Snapshot):
             return save.outcome
@@ -31,7 +31,7 @@ class PendingSave:
 
     def __repr__(self) -> str:
         state = "staged" if self._save.staged else "captured"
-        outcome = {Snapshot: "committed", str: "failed"}.get(type(self._save.outcome), state)
+        outcome = {Snapshot: self._save.aim, str: "failed"}.get(type(self._save.outcome), state)
         return f"PendingSave(step={self.step}, {outcome})"
 
 

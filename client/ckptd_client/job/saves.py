@@ -21,6 +21,7 @@ class Save:
     step: int
     attachment: object = None
     """To the daemon that has it."""
+    hold: bool = False
     captured: bool = False
     staged: bool = False
     outcome: Snapshot | str | None = None
@@ -29,8 +30,12 @@ class Save:
     def done(self) -> bool:
         return self.outcome is not None
 
+    @property
+    def aim(self) -> str:
+        return "held" if self.hold else "committed"
+
     def failure(self) -> str:
-        return f"the save of step {self.step} of run {self.run!r} was not committed: {self.outcome}"
+        return f"the save of step {self.step} of run {self.run!r} was not {self.aim}: {self.outcome}"
 
 
 class Saves:
@@ -45,6 +50,9 @@ class Saves:
         self.has_snapshot = False
         """The job has committed or restored one, so it is past its fresh start."""
         self.drifted: frozenset[str] = frozenset()
+        self.last_hold: Save | None = None
+        """The newest healthy one, unless a newer save has been committed."""
+        self._last_commit = 0
         self._failed: list[Save] = []
 
     def add(self, save: Save) -> Save:
@@ -62,7 +70,7 @@ class Saves:
             save.staged = True
             self.wake()
 
-    def settle(self, count: int, outcome: Commit | str) -> None:
+    def settle(self, count: int, outcome: Commit | str, *, held: bool = False) -> None:
         if not isinstance(outcome, str):
             self.alignment.committed(count)
         elif count in self.pending:
@@ -77,7 +85,12 @@ class Saves:
                 if not save.raised:
                     log.error("%s", save.failure())
             else:
-                save.outcome = snapshot = Snapshot(save.run, outcome)
+                save.outcome = snapshot = Snapshot(save.run, outcome, committed=not held)
+                self._last_commit = self._last_commit if held else max(self._last_commit, count)
+                if held and snapshot.healthy and not (self.last_hold and self.last_hold.count > count):
+                    self.last_hold = save
+                if self.last_hold and self.last_hold.count < self._last_commit:
+                    self.last_hold = None
                 save.staged = self.has_snapshot = True
                 news = bool(outcome.nan) or not self.drifted.issuperset(outcome.drifted)
                 for note in snapshot.notes if news else ():

@@ -1,7 +1,7 @@
 """Which snapshot a late metric is for. A step may have been saved more than once, and no guess is made then."""
 
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Container, Iterable
 
 from ckptd.errors import NotFoundError, UsageError, some
@@ -21,8 +21,21 @@ class Scores:
         self._others: list[Snapshot] | None = None
         """What other launches have left in the store."""
         self._resumed_at: int | None = None
+        self._holds: deque[tuple[int, str]] = deque()
+        """The step and id of the last few."""
+        self._held_up_to = -1
 
-    def saved(self, id: str, step: int, metrics: Iterable[str]) -> None:
+    def saved(self, id: str, step: int, metrics: Iterable[str], *, hold: bool = False) -> None:
+        """A hold is forgotten once others have taken its place, or its step is saved again."""
+        while self._holds and (len(self._holds) > 2 or any(step == each for each, _ in self._holds)):
+            held, gone = self._holds.popleft()
+            self._ids[held].remove(gone)
+            self._scored.pop(gone, None)
+            if not self._ids[held]:
+                del self._ids[held]
+        if hold:
+            self._holds.append((step, id))
+            self._held_up_to = max(self._held_up_to, step)
         if id not in self._ids[step]:
             self._ids[step].append(id)
         self.scored(id, metrics)
@@ -58,7 +71,8 @@ class Scores:
 
     def _account_for_absent(self, step: int) -> None:
         newest = max((each.step for each in self._others or ()), default=-1)
-        if step > (self._resumed_at if self._resumed_at is not None else -1 if self._ids else newest):
+        saved_up_to = self._resumed_at if self._resumed_at is not None else -1 if self._ids else newest
+        if step > max(saved_up_to, self._held_up_to):
             raise NotFoundError(f"cannot report metrics for step {step}, which has not been saved in run {self._run!r}")
         log.warning("late metrics were dropped: run %r no longer has a snapshot of step %d, if it had", self._run, step)
 

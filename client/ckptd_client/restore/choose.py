@@ -1,6 +1,7 @@
 """Choosing the snapshot that a job resumes from, and falling back when it is no good."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,9 +11,12 @@ import msgspec
 
 from ckptd.connection.cache import DaemonCache
 from ckptd.errors import CkptdError, DamageError, NotFoundError, some
+from ckptd.format import keys
 from ckptd.format.keys import Ref
+from ckptd.ipc import daemon_pb2 as pb
 from ckptd.repository import Repository
 from ckptd.repository.snapshot import Snapshot
+from ckptd_client.job.holds import HeldRepository, offered, snapshot_in
 from ckptd_client.job.link import Link
 from ckptd_client.job.ranks import Ranks
 from ckptd_client.restore.restoration import Restoration, Restored, announce
@@ -39,6 +43,10 @@ class Search:
     """By id, those to try before the newest. If one is not there, that is a reason to pass it over."""
     wanted: Callable[[Snapshot], bool] = bool
     """Which of the others, going by their commits alone."""
+    holds: bool = False
+    """Whether holds will do too. One is given as not `committed`, and is read through `source_of`."""
+    selector: str | int | None = None
+    """With `named`, what a hold must be to take its place: "latest", a step or an id."""
 
 
 def resume(link: Link, ranks: Ranks, restoration: Restoration, ref: Ref | None) -> Restored | None:
@@ -49,8 +57,10 @@ def resume(link: Link, ranks: Ranks, restoration: Restoration, ref: Ref | None) 
         )
 
     def restore(snapshot: Snapshot, notes: list[str]) -> Restored:
-        with reading(), contextlib.closing(DaemonCache(link.attachment)) as cache:
-            restored = restoration.attempt(snapshot, notes, cache)
+        with reading(), source_of(link, snapshot) as source, contextlib.closing(DaemonCache(link.attachment)) as cache:
+            restored = restoration.attempt(snapshot, notes, cache, source)
+        if link.chosen and link.chosen[1]:
+            restored = dataclasses.replace(restored, snapshot=link.chosen[1], metrics=link.chosen[1].metrics)
         announce(restored, "resumed", ranks.rank)
         return restored
 
@@ -59,7 +69,8 @@ def resume(link: Link, ranks: Ranks, restoration: Restoration, ref: Ref | None) 
             raise NotFoundError(f"every snapshot of run {link.run!r} has been deleted since this job saved or restored")
 
     named = (lambda: link.repository.resolve(ref)) if ref else None
-    if restored := fall_back(link, ranks, Search(link.repository, link.run, hopeless, named), restore):
+    search = Search(link.repository, link.run, hopeless, named, holds=True, selector=ref.selector if ref else None)
+    if restored := fall_back(link, ranks, search, restore):
         link.saves.has_snapshot = True
     else:
         ranks.together(check_fresh, "call restore")
@@ -71,32 +82,50 @@ def fall_back(link: Link, ranks: Ranks, search: Search, use: Callable[[Snapshot,
 
     It is also given a note on each that was passed over. The result is None if the run has none that would do.
     """
-    ranks.together(lambda: _settle(link), "call restore", slow=True)
+    ranks.together(lambda: _settle(link, ranks.size if search.holds else 1), "call restore", slow=True)
     passed: dict[str, str] = {}
+    holds = _Holds(link, search)
     races, candidates = 0, _candidates(search, passed)
+    stored: list[Snapshot | None] = []
+    """The best commit, which waits its turn while a newer hold is tried."""
 
-    def choose() -> tuple[bytes, dict[str, str]] | None:
+    def choose() -> tuple[bytes, dict[str, str], bytes, dict[str, str]] | None:
         if ranks.rank:
             return None
-        snapshot = search.named() if search.named else next(candidates, None)
-        if not snapshot:
+        holds.look()  # first: a hold goes only once what replaces it can be seen
+        if not stored:
+            stored.append(holds.named() if search.named else next(candidates, None))
+        if not (offer := holds.rival(stored[0])) and not stored[0]:
             link.check_store()
-        return msgspec.json.encode(snapshot), passed
+        since = snapshot_in(search.run, offer) if offer else stored[0]
+        return msgspec.json.encode(stored[0]), passed, offer.SerializeToString() if offer else b"", holds.since(since)
 
     while True:
         choice = ranks.together(choose, "call restore", slow=True)[0]
         assert choice
-        snapshot = msgspec.json.decode(choice[0], type=Snapshot | None)
+        snapshot, link.chosen = msgspec.json.decode(choice[0], type=Snapshot | None), None
+        if choice[2]:
+            held = snapshot_in(search.run, offer := pb.Offer.FromString(choice[2]))
+            snapshot, link.chosen = held, (offer, snapshot if snapshot and snapshot.id == held.id else None)
         passed.update(choice[1])
-        notes = [f"passed over {search.run}@{id}: {reason}" for id, reason in passed.items()]
-        if snapshot is None and passed:
+        newer = {id: why for id, why in passed.items() if not choice[2] or keys.order(id) > keys.order(held.id)}
+        notes = [f"passed over {search.run}@{id}: {reason}" for id, reason in (choice[3] | newer).items()]
+        if snapshot is None and (passed or (notes and link.saves.has_snapshot) or holds.was_read):
             raise search.hopeless(notes)
         if snapshot is None:
+            for note in notes if ranks.rank == 0 else ():
+                log.warning("ckptd: %s", note)
             return None
         try:
             return use(snapshot, notes)
         except _Unreadable as unreadable:
             error = unreadable.error
+        if not snapshot.committed:  # which is no damage to the store
+            holds.pass_over(snapshot.id, str(error))
+            if search.named and not (link.chosen and link.chosen[1]):
+                raise error
+            continue
+        stored.clear()
         if isinstance(error, DamageError):
             passed[snapshot.id] = str(error)
             if ranks.rank == 0 and search.run == link.run:  # or retention would go on counting on it
@@ -105,6 +134,60 @@ def fall_back(link: Link, ranks: Ranks, search: Search, use: Callable[[Snapshot,
             races, candidates = races + 1, _candidates(search, passed)
         if search.named or races > _RACES:
             raise error
+
+
+@contextlib.contextmanager
+def source_of(link: Link, snapshot: Snapshot) -> Iterator[Repository | None]:
+    """Within `use`: where to read its snapshot, if that is a hold."""
+    if snapshot.committed or not link.chosen:
+        yield None
+        return
+    with contextlib.closing(HeldRepository(link.attachment, link.chosen[0])) as repository:
+        yield repository
+
+
+class _Holds:
+    """Those that one search may choose from. Only rank 0 looks."""
+
+    def __init__(self, link: Link, search: Search) -> None:
+        self._link, self._search = link, search
+        self._offers: dict[str, pb.Offer] = {}
+        self._passed: dict[str, str] = {}
+        self._looked = not search.holds or search.run != link.run
+        self.was_read = False
+        """One has failed, perhaps in mid-read, after which the live state is no fresh start."""
+
+    def look(self) -> None:
+        if not self._looked:
+            (offers, self._passed), self._looked = offered(self._link), True
+            snapshots = (snapshot_in(self._link.run, offer) for offer in offers.values())
+            selected = (
+                s for s in snapshots if not self._search.named or self._search.selector in ("latest", s.id, s.step)
+            )
+            self._offers = {each.id: offers[each.id] for each in selected if self._search.wanted(each)}
+
+    def named(self) -> Snapshot | None:
+        assert self._search.named
+        with contextlib.suppress(*[NotFoundError] if self._offers else []):
+            return self._search.named()
+        return None
+
+    def rival(self, stored: Snapshot | None) -> pb.Offer | None:
+        """The newest, unless the store has a newer snapshot. One that is in both is quicker to read from the nodes."""
+        newest = max(self._offers, key=keys.order, default=None)
+        return self._offers[newest] if newest and not (stored and keys.order(stored.id) > keys.order(newest)) else None
+
+    def pass_over(self, id: str, reason: str) -> None:
+        self._offers.pop(id, None)
+        self._passed[id], self.was_read = reason, True
+
+    def since(self, chosen: Snapshot | None) -> dict[str, str]:
+        """Why those that are newer were passed over. A count of 0 stands for any hold of its launch."""
+        floor, notes = keys.order(chosen.id) if chosen else (0, "", 0), {}
+        for id, reason in () if self._search.named else self._passed.items():
+            if (order := keys.order(id)) > floor or (not order[2] and order[:2] == floor[:2]):
+                notes[id if order[2] else keys.launch_of(id)] = reason
+        return notes
 
 
 class _Unreadable(Exception):
@@ -121,11 +204,13 @@ def reading() -> Iterator[None]:
         raise _Unreadable(error) from error
 
 
-def _settle(link: Link) -> None:
+def _settle(link: Link, world_size: int) -> None:
     """Wait for this client's saves, and for any that the job's last launch had staged before it died."""
     link.connected()
     link.wait_all()
     link.wait_until(lambda: not link.poll().settling, "the last launch's saves")
+    if world_size > 1:  # other nodes may have to read a hold of this one
+        link.attachment.call("Survey", world_size=world_size)
 
 
 def _candidates(search: Search, passed: dict[str, str]) -> Iterator[Snapshot]:

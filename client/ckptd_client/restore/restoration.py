@@ -60,10 +60,14 @@ class Restoration:
         """That of this rank's part, once it has been restored at the same world size."""
 
     @collection_paused()
-    def attempt(self, snapshot: Snapshot, notes: list[str], cache: "DaemonCache | None" = None) -> Restored:
+    def attempt(
+        self, snapshot: Snapshot, notes: list[str], cache: "DaemonCache | None" = None, held: Repository | None = None
+    ) -> Restored:
+        """`held` is where to read a hold."""
         with rng.undisturbed():
             with self._ranks.sharing() as fetch:
-                match = self._match(self._read_ahead(Parts(self._repository, snapshot, fetch)), cache)
+                repository = held or self._repository
+                match = self._match(repository, self._read_ahead(Parts(repository, snapshot, fetch)), cache)
             catalog, reading, targets = match.filler.catalog, match.filler.reading, match.filler.targets
             if cache and self._ranks.size > 1:
                 cache.locate(span for span, _ in reading.spans())
@@ -90,13 +94,13 @@ class Restoration:
             ranks.together(lambda: parts.read_ahead(range(ranks.rank, len(parts), ranks.size)), _DOING, slow=True)
         return parts
 
-    def _match(self, parts: Parts, cache: "DaemonCache | None") -> Match:
+    def _match(self, repository: Repository, parts: Parts, cache: "DaemonCache | None") -> Match:
         """Check the whole match, on every rank, before anything changes."""
         found: list[Match] = []
 
         def match_here() -> tuple[dict[str, list[str]], list[str]]:
             rank = self._place[0] if len(parts) == self._place[1] else None
-            with blaming_malformed(catalog := Catalog(self._repository, parts.snapshot, rank, parts)):
+            with blaming_malformed(catalog := Catalog(repository, parts.snapshot, rank, parts)):
                 found.append(
                     match_state(catalog, self._state, self._options, self._place, collective=self._ranks.size > 1)
                 )
@@ -183,7 +187,7 @@ def _add_notes(match: Match, live_items: set[str]) -> None:
 
 def announce(restored: Restored, verb: str, rank: int) -> None:
     """Warnings, since that is all that Python shows by default. The other ranks mostly have the same to say."""
-    level = logging.INFO if rank else logging.WARNING
-    log.log(level, "ckptd: %s %s at step %d", verb, restored.snapshot, restored.step)
+    level, held = logging.INFO if rank else logging.WARNING, "" if restored.snapshot.committed else ", from a hold"
+    log.log(level, "ckptd: %s %s at step %d%s", verb, restored.snapshot, restored.step, held)
     for note in restored.notes:
         log.log(level, "ckptd: %s", note)

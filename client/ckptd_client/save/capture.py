@@ -107,7 +107,7 @@ class Capture:
             nonlocal response, warned
             first = len(self._slots)
             response = self._attachment.call(
-                "Reserve", save=self._save.count, first=first, sizes=self._plan.sizes[first:]
+                "Reserve", save=self._save.count, first=first, sizes=self._plan.sizes[first:], hold=self._save.hold
             )
             if not warned and time.monotonic() > began + _NOTICEABLE_WAIT:
                 warned = True

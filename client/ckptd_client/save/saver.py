@@ -42,6 +42,7 @@ class Saver:
         self._schedule: Schedule | None = None
         self._capture: Capture | None = None
         self._warming = threading.Event()
+        self._holds = False
         self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 
     @collection_paused()
@@ -69,7 +70,10 @@ class Saver:
                 continue
             self._capture = capture
             capture.start()
-            if capture.streamed:  # so that the next save finds a slot for every shard
+            if save.hold and not self._holds:  # the next one cannot have this one's slots
+                self._holds = True
+                self._warm(plan.sizes * 2, walked.devices)
+            elif capture.streamed:  # so that the next save finds a slot for every shard
                 self._warm(plan.sizes, walked.devices)
             return
 

@@ -1,0 +1,88 @@
+"""A launch's holds on their way, and the thread that takes them in order. No commit waits for it, nor it for one."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from ckptd.daemon.holds.holding import Record, Terms
+from ckptd.daemon.holds.keeper import Keeper
+from ckptd.daemon.holds.sealing import Here
+from ckptd.daemon.holds.tending import Tender
+from ckptd.daemon.resources import Resources, explain, log_event
+from ckptd.daemon.saving.committer import NodeSave
+from ckptd.repository.parts import Parts
+
+Concluded = Callable[[int, Record | str, Parts | None], None]
+"""Takes a hold's count, its record or failure, and on rank 0's node its metadata."""
+_LOG_EVERY = 60.0
+"""Seconds between the log's lines on a launch's healthy holds."""
+
+
+class HoldQueue:
+    """The public methods are called with the lock held."""
+
+    def __init__(
+        self, resources: Resources, keeper: Keeper, run: str, launch: str, here: Here, concluded: Concluded
+    ) -> None:
+        self._resources, self._keeper, self._run, self._launch = resources, keeper, run, launch
+        self._here, self._concluded = here, concluded
+        self.saves: dict[int, NodeSave] = {}
+        self.in_flight: set[int] = set()
+        """Commits too."""
+        self.resolved = 0
+        self._working = False
+        self._logged = -_LOG_EVERY
+
+    def tender(self, terms: Terms) -> Tender:
+        tender = self._keeper.tender(self._run, self._launch, terms)
+        tender.holding.in_flight = self.in_flight
+        return tender
+
+    def add(self, save: NodeSave, terms: Terms) -> None:
+        self.saves[save.count] = save
+        if not self._working:
+            self._working = True
+            threading.Thread(target=self._work, args=[self.tender(terms)], name="ckptd-holds", daemon=True).start()
+
+    def update(self, *, open: bool, ending: bool, closed: bool) -> None:
+        """Tell what the launch keeps here how its clients stand."""
+        if holding := self._keeper.find(self._run, self._launch):
+            holding.in_flight, holding.open, holding.ending, holding.closed = self.in_flight, open, ending, closed
+            holding.spent = None if open else holding.spent
+            holding.moved()
+
+    def _work(self, tender: Tender) -> None:
+        while True:
+            with self._resources.lock:
+                if not self.saves:
+                    self._working = False
+                    return
+                save = self.saves[min(self.saves)]
+            try:
+                result: Record | str = tender.sealer.resolve(save, self._here)
+            except Exception as error:
+                result = explain(error)
+            self._log(save, result)
+            with self._resources.lock:
+                del self.saves[save.count]
+                self.in_flight.discard(save.count)
+                self.resolved = tender.holding.concluded = max(self.resolved, save.count)
+                tender.holding.progress += 1
+                tender.holding.moved()
+                if isinstance(result, str):
+                    self._resources.totals.failures += 1
+                    for writer in save.writers.values():
+                        writer.fail(result)
+                else:
+                    self._resources.totals.held += 1
+                self._concluded(save.count, result, tender.sealer.stored.before)
+
+    def _log(self, save: NodeSave, result: Record | str) -> None:
+        about = {"run": self._run, "id": f"{self._launch}-{save.count:06d}", "step": save.step}
+        seconds = round((now := time.monotonic()) - save.began, 3)
+        if isinstance(result, str):
+            log_event("failed", logging.ERROR, **about, seconds=seconds, reason=result)
+        elif result.commit.nan or now >= self._logged + _LOG_EVERY:
+            self._logged, level = now, logging.WARNING if result.commit.nan else logging.INFO
+            log_event("held", level, **about, bytes=result.commit.bytes, seconds=seconds, healthy=not result.commit.nan)

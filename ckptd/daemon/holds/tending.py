@@ -1,0 +1,173 @@
+"""A holding's thread, which does all that needs the store: it looks for news there, and commits at the end."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from ckptd.daemon.holds.ending import Ending
+from ckptd.daemon.holds.holding import Holding
+from ckptd.daemon.holds.nodes import Node, Nodes
+from ckptd.daemon.holds.sealing import Sealer
+from ckptd.daemon.peers.peer import Peer
+from ckptd.daemon.resources import explain, log_event
+from ckptd.errors import CkptdError, DamageError, SaveError
+from ckptd.repository import removal
+from ckptd.repository.commit import check_not_superseded
+
+LINGER = 300.0
+"""Seconds for which a hold that has been committed stays for a restart."""
+_RETRY = 30.0
+"""Seconds after which a commit that failed is tried again."""
+_PAUSE, _PAUSE_PER_RANK = 1.0, 0.002
+
+
+class Tender:
+    def __init__(self, holding: Holding, nodes: Nodes, moved_on: Callable[[], None], over: Callable[[], None]) -> None:
+        """`moved_on` and `over` are called with the lock held."""
+        self.holding, self.nodes, self._moved_on, self._over = holding, nodes, moved_on, over
+        self.sealer = Sealer(holding, nodes)
+        self.failure: tuple[int, str, float] | None = None
+        """The hold that could not be committed, why, and when."""
+        self._working = False
+        self._pause = max(_PAUSE, holding.terms.parts * _PAUSE_PER_RANK)
+
+    def start(self) -> None:
+        threading.Thread(target=self._tend, name="ckptd-holding", daemon=True).start()
+
+    @property
+    def at_work(self) -> bool:
+        """Whether a commit is due or under way. With the lock held."""
+        return self._working or bool(self._due())
+
+    def flush(self, count: int) -> tuple[bool, str | None]:
+        """Ask for a hold's commit. Returns whether that has been made, or why it will not be. With the lock held."""
+        holding = self.holding
+        if holding.committed >= count:
+            return not self._working, None
+        if self.failure and self.failure[0] >= count:
+            return False, self.failure[1]
+        holding.ending, holding.wanted = True, max(holding.wanted, count)
+        holding.moved()
+        return False, holding.fenced
+
+    def dial(self, node: Node, most: float) -> Peer:
+        """For a restore by this launch. The node may be silent for `most` seconds, or less if the client is to hear."""
+        self.nodes.announce(self.holding.launch, [])
+        return self.nodes.peer(self.holding.launch, node, min(most, self.holding.terms.timeout / 4))
+
+    def _due(self) -> int:
+        holding, newest = self.holding, self.holding.newest
+        count = max(holding.wanted, newest.count if newest and holding.ending and not holding.in_flight else 0)
+        if self.failure and self.failure[0] == count and time.monotonic() < self.failure[2] + _RETRY:
+            return 0
+        stale = newest and newest.count > count
+        return 0 if count <= holding.committed or holding.fenced or stale else count
+
+    def _tend(self) -> None:
+        holding, looked = self.holding, time.monotonic()
+        while True:
+            with holding.changed:
+                self._let_go()
+                if not (holding.holds or holding.open or holding.in_flight or self._due()):
+                    self._over()
+                    break
+                if count := self._due():
+                    holding.wanted, self._working = count, True
+                elif (left := looked + self._pause - time.monotonic()) > 0:
+                    holding.changed.wait(left)
+                    continue
+            if count:
+                self._commit(count)
+            elif holding.holds or holding.fenced:
+                with contextlib.suppress(CkptdError):  # holds go on without the store
+                    self._look()
+            looked = time.monotonic()
+        self.nodes.retire(holding.launch)
+        with contextlib.suppress(CkptdError):
+            if scratch := holding.room.scratch:
+                scratch.delete(scratch.walk(folder := f"{holding.run}/{holding.launch}"))
+                scratch.drop_empty(folder)
+
+    def _let_go(self) -> None:
+        holding, newest = self.holding, self.holding.newest
+        if holding.open or holding.in_flight:
+            return
+        if holding.fenced or (newest and newest.count == holding.committed) or not newest:
+            holding.spent = holding.spent or time.monotonic()
+        useless = holding.outdone or (holding.closed and not holding.fenced and not self.failure)
+        spent = holding.spent is not None and (useless or time.monotonic() > holding.spent + LINGER)
+        if holding.holds and (spent or (holding.outdone and not self._due())):
+            holding.drop(list(holding.holds.values()))
+
+    def _look(self) -> None:
+        holding, repository, sealer = self.holding, self.holding.resources.repository, self.sealer
+        self._check_launch()
+        if holding.launch in self.nodes.own:
+            ends = repository.ends(holding.run, holding.launch)
+            with holding.changed:
+                holding.wanted = max([holding.wanted, *(count for count in ends if count in holding.holds)])
+        with holding.changed:
+            unsealed = [hold for hold in holding.holds.values() if not hold.record]
+        for hold in unsealed:
+            if hold.failure and hold.offered and not sealer.leads:
+                sealer.ask_verdict(hold)
+            elif hold.count in holding.in_flight and time.monotonic() > hold.began + _PAUSE / 2:
+                if reason := sealer.stored.failure(hold.count):
+                    with holding.changed:
+                        holding.fail(hold.count, reason)
+                elif not hold.failure:
+                    threading.Thread(target=sealer.check_partner, args=[hold.count], daemon=True).start()
+
+    def _check_launch(self) -> None:
+        holding, was_fenced = self.holding, self.holding.fenced
+        try:
+            check_not_superseded(holding.resources.repository, holding.run, holding.launch)
+        except (DamageError, SaveError) as error:
+            with holding.changed:
+                holding.fenced = str(error)
+                # A run that is missing may only be unmounted, so its newest hold stays for a while.
+                holding.drop(list(holding.holds.values()) if isinstance(error, SaveError) else [])
+            if not was_fenced:
+                self.nodes.distrust_the_gone()
+        else:
+            if was_fenced:
+                holding.fenced, holding.spent = None, None
+
+    def _commit(self, count: int) -> None:
+        holding, resources, began = self.holding, self.holding.resources, time.monotonic()
+        about = {"run": holding.run, "id": holding.id(count)}
+        ending, commit, reason = Ending(holding, self.nodes, count), None, ""
+        try:
+            commit = ending.commit()
+        except Exception as error:
+            reason = explain(error)
+            with contextlib.suppress(CkptdError):
+                self._check_launch()
+                if holding.fenced:  # the later launch may have swept before these parts were written
+                    removal.sweep(resources.repository, holding.run)
+        seconds = round(time.monotonic() - began, 3)
+        if commit:
+            with holding.changed:
+                holding.note_commit(commit)
+                if hold := holding.holds.get(count):
+                    holding.forget_file(hold)  # or the next daemon would commit it again, even if it has been deleted
+                resources.totals.commits += 1
+                resources.activity.committed(holding.run, commit, seconds)
+            about |= {"id": commit.id}
+            log_event(
+                "committed", logging.INFO, **about, step=commit.step, bytes=commit.bytes, seconds=seconds, healthy=True
+            )
+            try:
+                ending.tidy(commit)
+            except Exception as error:
+                log_event("tidy_failed", logging.WARNING, run=holding.run, reason=explain(error))
+        elif reason:
+            log_event("failed", logging.ERROR, **about, step=None, seconds=seconds, reason=reason)
+        with holding.changed:
+            resources.totals.failures += bool(reason)
+            self._working, self.failure = False, (count, reason, time.monotonic()) if reason else None
+            holding.wanted = 0 if reason else holding.wanted
+            self._let_go()
+            self._moved_on()
