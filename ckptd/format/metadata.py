@@ -20,7 +20,7 @@ from ckptd.format.shard import Array, Count, Digest, digest
 T = TypeVar("T")
 
 VERSION = 2
-ADDITIONS = ("derived", "OmegaConf", "item", "flat", "interleave")
+ADDITIONS = ("derived", "OmegaConf", "item", "subclass", "flat", "interleave")
 """What a commit's `needs` may name."""
 
 Dimensions = Annotated[tuple[Count, ...], Meta(max_length=limits.DIMENSIONS)]

@@ -34,6 +34,8 @@ TENSOR_TAGS = ("tensor", "parameter", "ndarray")
 """Nodes of the form [tag, name in the tensor table, ...]."""
 COMPOSITE_TAGS = ("sparse", "quantized", "nested", "storage")
 """Nodes of the form [tag, list of dense tensors, details...]."""
+SUBCLASS_TAGS = ("subclass", "shards")
+"""A tensor subclass, and a DTensor of which each rank stored its shard as it was."""
 GENERATOR_TAGS = ("random.Random", "numpy.RandomState", "numpy.Generator", "torch.Generator")
 
 SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}

@@ -142,7 +142,7 @@ class Catalog:
             for version in held.versions:
                 if self.rank in version[1]:
                     return version
-            if len({msgspec.json.encode(node, order="sorted") for node, _ in held.versions}) == 1:
+            if len({msgspec.json.encode(_without_shards(node), order="sorted") for node, _ in held.versions}) == 1:
                 return held.versions[0][0], held.ranks
             if not held.replicated:
                 raise DisagreementError(self.disagreement(held.path, [min(ranks) for _, ranks in held.versions]))
@@ -281,6 +281,15 @@ def names_in(node: Node) -> dict[str, Node] | None:
     while tag_of(node) in ("OrderedDict", "derived", "OmegaConf") and len(node) > 1:
         node = node[1]
     return node if type(node) is dict else None
+
+
+def _without_shards(node: Node) -> Node:
+    """Ranks whose shards of a tensor differ in their form still agree on that tensor."""
+    if type(node) is dict:
+        return {key: _without_shards(each) for key, each in node.items()}
+    if type(node) is not list:
+        return node
+    return node[2:] if tag_of(node) == "shards" else list(map(_without_shards, node))
 
 
 def _same_replica(layout: Layout, others: list[Layout], name: str) -> list[Layout]:

@@ -16,6 +16,7 @@ from ckptd.format.values import (
     REBUILT,
     RECORD_TAGS,
     SEQUENCES,
+    SUBCLASS_TAGS,
     TENSOR_TAGS,
     Node,
     attributes_in,
@@ -27,7 +28,7 @@ Members = Mapping[str, Node]
 _ATTRIBUTES = "attributes"
 """The member of a tensor that has any, and its tag, which is in no stored tree."""
 _RECORDS = (*RECORD_TAGS, "state_dict")
-_CONTAINERS = {*TENSOR_TAGS, *SEQUENCES, *_RECORDS, *COMPOSITE_TAGS, "pairs", "deque"}
+_CONTAINERS = {*TENSOR_TAGS, *SEQUENCES, *_RECORDS, *COMPOSITE_TAGS, *SUBCLASS_TAGS, "pairs", "deque"}
 _COMPOUND = {dict, list}
 _BRACKETS = {"list": "[]", "tuple": "()", "set": "{}", "frozenset": "{}"}
 _TENSOR = re.compile(rf'\["(?:{"|".join((*TENSOR_TAGS, _ATTRIBUTES))})"'.encode())
@@ -39,6 +40,7 @@ class Branch(NamedTuple):
     type: str
     whole: bool = False
     """Whether its members are parts of a tensor, which mean nothing by themselves."""
+    subclass: bool = False
 
 
 class Value(msgspec.Struct, frozen=True, gc=False):
@@ -75,13 +77,18 @@ def opened(node: Node) -> tuple[str | Branch, Members] | None:
         return Branch(tag), dict(zip(map(str, range(len(node) - 1)), node[1:], strict=True))
     if tag in TENSOR_TAGS:
         return str(node[1]), {_ATTRIBUTES: [_ATTRIBUTES, dict(held.items())]} if (held := attributes_in(node)) else {}
+    if tag == "shards":
+        return Branch(f"shards of {node[3]['shape']}", whole=True, subclass=True), {"shard": node[1]}
+    if tag == "subclass":
+        kind = f"{node[2].rpartition(':')[2]} {node[3]['dtype']} {node[3]['shape']}"
+        return Branch(kind, whole=True, subclass=True), {**node[1], unused("context", node[1]): node[4]}
     if tag == "pairs":
         members: dict[str, Node] = {}
         for key, child in zip(node[1::2], node[2::2], strict=True):
             name = key if type(key) is str else _text(key, limits.TENSOR_NAME)
             members[unused(name, members)] = child  # 1 and "1" may both be keys
         return _DICT, members
-    if tag not in (*_RECORDS, "deque", *COMPOSITE_TAGS, _ATTRIBUTES):
+    if tag not in (*_RECORDS, "deque", *COMPOSITE_TAGS, _ATTRIBUTES, "instance"):
         return None
     if not (inner := opened(node[1])):
         own = tag == "derived" and node[3]["own"]

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ckptd_client import Client, load
 from support.jobs import run_alone, run_ranks
 from support.states import assert_same, frozen_copy, make_model, seed_all, train
+from support.subclasses import Scaled, scaled, taken_apart
 
 pytestmark = pytest.mark.cuda
 
@@ -186,3 +187,21 @@ def test_adams_eps_and_dtypes_survive_under_fp16(store, masters):
     assert_same(frozen_copy(new), frozen_copy(old))
     assert new["optimizer"].param_groups[0]["eps"] == 1e-8
     assert {entry["exp_avg_sq"].device.type for entry in new["optimizer"].state.values()} == {DEVICE}
+
+
+def test_quantized_weights_and_state_come_back_on_their_device(store):
+    def build(seed):
+        model = nn.ParameterList(
+            [nn.Parameter(scaled(seed, context=torch.empty(0, device=DEVICE).device, device=DEVICE))]
+        )
+        return {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+
+    old, new = build(0), build(1)
+    old["optimizer"].state[old["model"][0]] = {"momentum_buffer": scaled(2, device=DEVICE)}
+    with Client("run", store=store) as client, torch.serialization.safe_globals([Scaled]):
+        client.save(old, step=1)
+        client.restore(new)
+        assert load("run", store=store)["model"]["0"].context == torch.device("cpu")
+    both = [[each["model"][0], each["optimizer"].state[each["model"][0]]["momentum_buffer"]] for each in (new, old)]
+    assert_same(*map(taken_apart, both))
+    assert {each.codes.device.type for each in both[0]} == {DEVICE}

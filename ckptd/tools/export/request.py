@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from ckptd.errors import DisagreementError, NotFoundError, some
 from ckptd.format.floats import WIDER, widen
-from ckptd.format.values import TENSOR_TAGS, tag_of
+from ckptd.format.values import SUBCLASS_TAGS, TENSOR_TAGS, tag_of
 from ckptd.reading.catalog import Catalog, Source, names_in
 from ckptd.reading.targets import Elements
 
@@ -50,7 +50,11 @@ class Request:
         if (kind := self.catalog.items[item].kind) != "value":
             return kind == "module"
         entries = names_in(self.catalog.item(item).versions[0][0]) or {}
-        tensors = [tag_of(node) in TENSOR_TAGS for name, node in entries.items() if not name.endswith("_extra_state")]
+        tensors = [
+            tag_of(node) in TENSOR_TAGS + SUBCLASS_TAGS
+            for name, node in entries.items()
+            if not name.endswith("_extra_state")
+        ]
         return bool(tensors) and all(tensors)
 
     def dtype_for(self, path: str, stored: str) -> str:

@@ -62,9 +62,11 @@ def choose_tensors(request: Request, written_as: Callable[[str], str | None]) ->
         versions = entry.seen_by(request.catalog.rank)
         held = [version.content for version in versions]
         if whole := [content.type for content in held if isinstance(content, Branch) and content.whole]:
-            if whole[0].startswith("q") and request.is_model(entry.path[0]):
+            is_subclass = any(isinstance(content, Branch) and content.subclass for content in held)
+            if (whole[0].startswith("q") or is_subclass) and request.is_model(entry.path[0]):
                 raise UsageError(f"{some([entry.name])} is {whole[0]}, which this format lacks; export a .pt")
-            skipped[entry.path[0], "sparse" if whole[0].startswith("sparse_") else whole[0]].append(entry.name)
+            reason = "a tensor subclass" if is_subclass else "sparse" if whole[0].startswith("sparse_") else whole[0]
+            skipped[entry.path[0], reason].append(entry.name)
             return
         if held and all(isinstance(content, Source) for content in held):
             copies.append((entry.name, _copies(request.catalog, versions)))

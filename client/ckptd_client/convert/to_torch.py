@@ -22,6 +22,7 @@ from ckptd_client.restore.filler import Filler
 from ckptd_client.restore.match.values import plain_value
 from ckptd_client.restore.restoration import blaming_malformed
 from ckptd_client.runtime import _torch
+from ckptd_client.runtime.subclasses import is_flattened
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN, TORCH_DTYPES
 from ckptd_client.state.attributes import attributes_of
 from ckptd_client.state.composites import STORAGES
@@ -184,7 +185,7 @@ class _Plain:
         return simpler if isinstance(simpler, torch.Tensor) else self.of(simpler, path, key=key)
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
-        if tensor.is_quantized:
+        if tensor.is_quantized or is_flattened(tensor):
             return tensor
         stored, attributes = DTYPE_NAMES[tensor.dtype], attributes_of(tensor)
         dtype = self._request.dtype_for(path, stored)

@@ -8,17 +8,20 @@ import msgspec
 import torch
 from torch import nn
 
-from ckptd.errors import DamageError, UnsupportedError, printable
+from ckptd.errors import DamageError, MismatchError, UnsupportedError, printable
 from ckptd.format import limits
 from ckptd.format.boxes import Box
-from ckptd.format.decoder import Decoder
+from ckptd.format.decoder import Decoder, blaming
 from ckptd.format.derived import set_attributes
-from ckptd.format.values import COMPOSITE_TAGS, Node, attributes_in, tag_of
+from ckptd.format.values import COMPOSITE_TAGS, SUBCLASS_TAGS, Node, attributes_in, tag_of
 from ckptd.reading.catalog import NOBODY, Catalog, Held, Source
 from ckptd.reading.reader import Reading
 from ckptd.system.pages import SMALLEST
+from ckptd_client.restore.shards import Shards
+from ckptd_client.restore.subclasses import is_held, named_in_context, subclass
 from ckptd_client.restore.uploads import Uploads
 from ckptd_client.runtime import _torch
+from ckptd_client.runtime.subclasses import is_flattened, plain_pattern
 from ckptd_client.runtime.tensors import PLAIN, TORCH_DTYPES, Ties, strided_empty
 from ckptd_client.state import rng
 from ckptd_client.state.adapters import fsdp1
@@ -34,7 +37,10 @@ ON_META = "is on the meta device: call to_empty(device=...) before restoring"
 class Filler(Decoder):
     def __init__(self, catalog: Catalog, *, cpu_only: bool = False) -> None:
         super().__init__()
-        self.catalog, self.reading, self._cpu_only = catalog, Reading(catalog), cpu_only
+        self.catalog, self.reading, self.cpu_only = catalog, Reading(catalog), cpu_only
+        self.shards = Shards(catalog)
+        self.named: dict[str, Any] = {}
+        """The classes and functions in the context of the live subclass whose saved context is being built."""
         self.uploads = Uploads()
         self.problems: list[str] = []
         """Mismatches, gathered so that one error can list them all."""
@@ -49,24 +55,35 @@ class Filler(Decoder):
         self._reused: dict[str, torch.Tensor] = {}
         self.parameters: dict[str, torch.Tensor] = {}
         """By stored name, the live parameters that a saved reference to one stands for."""
-        self._holders: frozenset[int] = frozenset()
-        self._sharers: frozenset[int] = NOBODY
+        self._path, self._holders, self._sharers, self._beside = "", NOBODY, NOBODY, None
         self._place: Place | None = None
 
-    def build(self, held: Held, live: Any = None, place: Place | None = None, sharers: frozenset[int] = NOBODY) -> Any:
-        """A saved value. Its tensors hold their elements only once `reading` has run."""
+    def build(
+        self,
+        held: Held,
+        live: Any = None,
+        place: Place | None = None,
+        sharers: frozenset[int] = NOBODY,
+        beside: Any = None,
+    ) -> Any:
+        """A saved value. Its tensors hold their elements only once `reading` has run, and `updates` after that.
+
+        Tensor subclasses in it are laid out like the parameter `beside`.
+        """
+        outer = self._path, self._holders, self._place, self._sharers, self._beside
         node, self._holders = self.catalog.pick(held)
-        self._place, self._sharers = place, sharers
+        self._path, self._place, self._sharers, self._beside = held.path, place, sharers, beside
         try:
             return self.decode(node, live)
-        finally:
-            self._place = None  # a cycle would leave every tensor's records to the collector
+        finally:  # a cycle would leave every tensor's records to the collector
+            self._path, self._holders, self._place, self._sharers, self._beside = outer
 
     def read(self, progress: Callable[[int], object] = lambda _: None) -> None:
         """Complete the values that have been built, for a reader that is no part of a restore."""
         self.uploads.run(self.reading, lambda lender: self.reading.run(None, progress, lender))
-        for update in self.updates:
-            update()
+        with blaming("a tensor subclass would not take what was saved", MismatchError, AssertionError):
+            for update in self.updates:
+                update()
 
     def fill_attributes(self, held: Held, tensor: torch.Tensor, shown: Collection[int] = ()) -> None:
         """Give a live tensor its saved attributes. Those at the addresses `shown` are in their module's state_dict."""
@@ -88,6 +105,9 @@ class Filler(Decoder):
     def sharers_of(self, live: Any, path: str) -> frozenset[int]:
         """The ranks that hold a live, spread tensor together."""
         return self._placements.of(live, path).group if _torch.is_spread(live) else NOBODY
+
+    def placement_of(self, live: Any, path: str) -> Placement:
+        return self._placements.of(live, path)
 
     def has_same_shard(self, name: str, live: Any) -> bool:
         """Whether this rank saved a tensor as a DTensor over the same ranks, and from within its box of `live`."""
@@ -113,6 +133,12 @@ class Filler(Decoder):
         if local.is_meta:
             self.problems.append(f"{printable(path)} {ON_META}")
             return False
+        if type(local) not in PLAIN and is_flattened(local):
+            self.problems.append(
+                f"{printable(path)} is a {type(local).__name__} here, but was saved as a plain tensor; "
+                "restore before you quantize or convert it"
+            )
+            return False
         if type(local) not in PLAIN or local.layout is not torch.strided or local.is_quantized:
             raise UnsupportedError(f"cannot restore into {printable(path)}: it is not a plain, dense tensor")
         address = local.data_ptr()
@@ -132,6 +158,10 @@ class Filler(Decoder):
             self.catalog.must_match.append((complaint, [earlier, source]))
         return True
 
+    def fill_box(self, source: Source, box: Box, target: torch.Tensor) -> None:
+        self._read(self.reading, source, box, target)
+        self.devices.add(target.device)
+
     def new(
         self, source: Source, device: torch.device, like: Any = None, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
@@ -145,7 +175,7 @@ class Filler(Decoder):
         if like is None and not self.catalog.whole_piece(source):  # or metadata could ask for more than is stored
             self.catalog.locate(source, Box.whole(stored.shape))
         if like is not None:
-            tensor = torch.empty_like(like, dtype=dtype, device=device)
+            tensor = torch.empty_like(plain_pattern(like) if is_flattened(like) else like, dtype=dtype, device=device)
         elif stored.base and (tensor := self._view(source, device, dtype)) is not None:
             return self._new.setdefault(key, tensor)
         elif stored.strides:
@@ -171,7 +201,7 @@ class Filler(Decoder):
         """
         strides = source.tensor.strides if strides is None else strides
         fits = (
-            ((plain := type(live) in PLAIN) or _torch.is_dtensor(live))
+            ((plain := type(live) in PLAIN) or (_torch.is_dtensor(live) and not is_flattened(live)))
             and (live.shape, live.dtype) == (source.tensor.shape, TORCH_DTYPES[source.tensor.dtype])
             and live.layout is torch.strided
             and not live.is_meta
@@ -191,12 +221,12 @@ class Filler(Decoder):
         if (sliced := fsdp1.as_slice(live, source.name)) is not live:
             self.fill(source, sliced, source.name)
             return live  # type: ignore[no-any-return]
-        if isinstance(live, nn.Parameter) or (isinstance(live, torch.Tensor) and live.requires_grad and live.is_leaf):
+        if is_held(live):
             self.fill(source, live, source.name)
-            return live
+            return live  # type: ignore[no-any-return]
         if _torch.is_dtensor(live) and live.shape == source.tensor.shape:
             return self.new(source, live.device, live)
-        return self.new(source, self._device(source.tensor.device, live))
+        return self.new(source, self.device_for(source.tensor.device, live))
 
     def as_object_state(self, source: Source, live: Any) -> torch.Tensor:
         return live if self.reuse(source, live) else self.as_value(source, live)
@@ -215,6 +245,13 @@ class Filler(Decoder):
             return self.reading.add_array(self.source(node[1], self._holders, None))
         if tag in COMPOSITE_TAGS:
             return self._composite(node, live)
+        if tag in SUBCLASS_TAGS:
+            like = live if self._beside is None else self._beside
+            return subclass(
+                self, Held(self._path, [(node, self._holders)]), live, like, self._sharers, bool(self._place)
+            )
+        if tag in ("global", "instance"):
+            return named_in_context(self, node[-1], self.value(node[1], None, depth) if tag == "instance" else None)
         if tag == "object":
             return dict.copy(self.value(node[1], None, depth))
         if tag in ("torch.layout", "torch.qscheme"):
@@ -297,10 +334,10 @@ class Filler(Decoder):
             return flat.as_strided(stored.shape, stored.strides)
         return flat[: torch.Size(stored.shape).numel()].view(stored.shape)
 
-    def _device(self, saved: str, live: Any) -> torch.device:
+    def device_for(self, saved: str, live: Any) -> torch.device:
         if isinstance(live, torch.Tensor) and not live.is_meta:
             return live.device
-        if saved == "cuda" and not self._cpu_only and torch.cuda.is_available():
+        if saved == "cuda" and not self.cpu_only and torch.cuda.is_available():
             # A trainer that never chose a current GPU must get no memory on the first.
             current = torch.device("cuda", torch.cuda.current_device())
             used = [device for device in self.devices if device.type == "cuda"]
@@ -328,10 +365,10 @@ class Filler(Decoder):
             parts.append(torch.empty(source.tensor.shape, dtype=TORCH_DTYPES[source.tensor.dtype], device="cpu"))
             self._read(reading, source, None, parts[-1])
         reading.run()
-        return put_together(tag, parts, details, self._device(sources[0].tensor.device if sources else "cpu", live))
+        return put_together(tag, parts, details, self.device_for(sources[0].tensor.device if sources else "cpu", live))
 
     def _torch_generator(self, kind: str, state: bytes, *, live: Any) -> Any:
-        device = live.device if type(live) is torch.Generator else self._device(kind, None)
+        device = live.device if type(live) is torch.Generator else self.device_for(kind, None)
         generator = torch.Generator(device)
         if device.type == kind:
             rng.set_state_bytes(generator, state)

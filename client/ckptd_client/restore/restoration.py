@@ -141,7 +141,7 @@ class Restoration:
         ranks.together(lambda: check_matches(catalog, look_up), _DOING)
 
     def _apply(self, match: Match) -> None:
-        changes = [("a generator", update) for update in match.filler.updates] + match.changes
+        changes = [("a generator or a tensor subclass", update) for update in match.filler.updates] + match.changes
         # They refer to the match. As a cycle, it would hold on to the tensors and keep the next save from deferring.
         match.changes.clear()
         with contextlib.nullcontext() if self._options.rng else rng.undisturbed():

@@ -16,9 +16,14 @@ _LIBRARIES = (sys.stdlib_module_names - {"abc", "typing"}) | {"numpy", "torch"}
 
 def attributes_of(owner: object) -> dict[str, Any]:
     """Its data: neither the marks that frameworks leave on tensors, nor references to other parts of the program."""
-    state: Any = object.__getstate__(owner) or {}
-    found = (state[0] or {}) | state[1] if type(state) is tuple else state
+    found = state_of_object(owner)
     return {name: value for name, value in found.items() if not (_torch.is_mark(name) or _is_wiring(value))}
+
+
+def state_of_object(owner: object) -> dict[str, Any]:
+    """All its attributes, with those in slots."""
+    state: Any = object.__getstate__(owner) or {}
+    return (state[0] or {}) | state[1] if type(state) is tuple else state  # type: ignore[no-any-return]
 
 
 def is_object(value: object) -> bool:

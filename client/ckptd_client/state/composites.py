@@ -14,6 +14,14 @@ def is_composite(tensor: torch.Tensor) -> bool:
     return tensor.is_quantized or tensor.is_nested or tensor.layout in SPARSE_LAYOUTS.values()
 
 
+def constant_node(value: Any) -> list[Any] | None:
+    """The tree of a size, dtype or the like."""
+    if (kind := type(value)) is torch.Size:
+        return ["torch.Size", ["list", *value]]
+    is_constant = kind in (torch.dtype, torch.device, torch.layout, torch.qscheme)
+    return [f"torch.{kind.__name__}", _name(value)] if is_constant else None
+
+
 def take_apart(value: Any) -> tuple[str, list[torch.Tensor], list[Any]]:
     """Its tag, components and details."""
     if isinstance(value, STORAGES):

@@ -95,13 +95,13 @@ def _walk(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
     if len(path) < _DEEPEST and id(value) not in seen and not _is_object(value):
         seen.add(id(value))
         for key, each in _members(value):
-            if type(each) not in _LEAVES:
+            if type(each) not in _LEAVES and (type(each) not in (dict, list, tuple) or _members(each)):
                 yield from _walk(each, (*path, key if type(key) is str else _key_text(key)), seen)
         seen.remove(id(value))
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:
-    """None where there are only leaves, which is told much faster than they could be listed."""
+    """Empty where there are only leaves, which is told much faster than they could be listed."""
     if isinstance(value, dict):
         return () if _LEAVES.issuperset(map(type, dict.values(value))) else dict.items(value)
     if values.is_namedtuple(type(value)):

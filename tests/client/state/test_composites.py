@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from support.jobs import run_ranks
 from support.states import assert_same
 
 
@@ -21,6 +22,27 @@ def test_quantized_and_nested_tensors_and_storages(runs):
         assert_same(*([t.dtype, t.qscheme(), t.int_repr(), t.dequantize()] for t in (actual, expected)))
     assert_same(*([(each.layout, each.unbind()) for each in both] for both in (loaded["nested"], nested)))
     assert [(type(each), each.tolist()) for each in loaded["storages"]] == [(type(s), s.tolist()) for s in storages]
+
+
+def quantized_model(seed):
+    torch.manual_seed(seed)
+    layers = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+    return torch.ao.quantization.quantize_dynamic(
+        layers, {nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
+    )
+
+
+def quantized_under_ddp(rank, runs):
+    saved, live = (nn.parallel.DistributedDataParallel(quantized_model(seed)) for seed in (0, 1))
+    runs.restore({"model": live}, runs.save({"model": saved}, "quantized"))
+    assert_same(live(torch.eye(8)), saved(torch.eye(8)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_module_under_ddp_and_on_another_world_size(runs):
+    run_ranks(quantized_under_ddp, 2, runs)
+    runs.restore({"model": (live := quantized_model(1))}, "quantized")
+    assert_same(live(torch.eye(8)), quantized_model(0)(torch.eye(8)))
 
 
 def test_sparse_tensors_stay_sparse(runs):

@@ -30,7 +30,7 @@ from ckptd_client.integrations.transformers.folders import POINTER, Found, adopt
 from ckptd_client.integrations.transformers.step import Step
 from ckptd_client.state import rng
 from ckptd_client.state.adapters.transformers import is_model, is_processor
-from ckptd_client.state.items import Replicated, is_stateful
+from ckptd_client.state.items import PerRank, Replicated, is_stateful
 
 log = logging.getLogger("ckptd")
 
@@ -191,7 +191,9 @@ class CkptdTrainer(Trainer):
             if checkpoints.from_rank_0(lambda: best == checkpoint or best.exists(), bool):
                 self.state.best_model_checkpoint = best.path
         state = self.checkpoint_state()
-        plain = [name for name, value in state.items() if not (isinstance(value, Replicated) or is_stateful(value))]
+        plain = [
+            name for name, value in state.items() if not (isinstance(value, Replicated | PerRank) or is_stateful(value))
+        ]
         if plain:
             raise UsageError(
                 f"a resume could not hand back {some(plain)}: checkpoint_state takes objects with a state_dict"

@@ -21,7 +21,7 @@ class _Apart(Filler):
     """Builds one rank's value beside the others', so nothing live is filled."""
 
     def as_value(self, source: Source, live: Any) -> torch.Tensor:
-        return self.new(source, self._device(source.tensor.device, live))
+        return self.new(source, self.device_for(source.tensor.device, live))
 
     def in_place(self, fresh: Any, live: Any, update: Callable[[], object]) -> Any:
         return fresh

@@ -10,11 +10,12 @@ from torch import nn
 
 from ckptd.errors import printable, some
 from ckptd.format.meshes import lowest
-from ckptd.format.values import attributes_in, tag_of
+from ckptd.format.values import SUBCLASS_TAGS, attributes_in, tag_of
 from ckptd.reading.catalog import NOBODY, Held, names_in
 from ckptd_client.restore.filler import ON_META
 from ckptd_client.restore.match.findings import Match
 from ckptd_client.restore.match.module_loaders import ModuleLoaders
+from ckptd_client.restore.subclasses import fill_subclass
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN
 from ckptd_client.state.attributes import attributes_of
@@ -132,6 +133,10 @@ def _fill(loaders: ModuleLoaders, entries: dict[str, tuple[str, Held]]) -> None:
         value, path = live[key], f"{loaders.item}/{name}"
         node, holders = filler.catalog.pick(held)
         is_tensor = isinstance(value, torch.Tensor) and not name.endswith("_extra_state")
+        if tag_of(node) in SUBCLASS_TAGS and is_tensor and id(value) in own and innermost(name, loaders.busy) is None:
+            fill_subclass(filler, held._replace(path=path), value, match.sharers.get(id(value), NOBODY))
+            match.written.add(path)
+            continue
         in_place = is_tensor and id(value) in own and tag_of(node) in _DENSE and _is_dense(value)
         if in_place and (len(node) > 3 or type(value) not in PLAIN) and not _torch.is_spread(value):
             dressed.append((name, held, value))

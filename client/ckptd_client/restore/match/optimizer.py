@@ -17,7 +17,9 @@ from ckptd_client.restore.match.gradients import match_gradients
 from ckptd_client.restore.match.pairing import group_settings, pair_parameters
 from ckptd_client.restore.match.saved_optimizer import SavedOptimizer
 from ckptd_client.restore.match.state_devices import counts_on_device, follow_parameters, stays_on_host
+from ckptd_client.restore.subclasses import fill_subclass
 from ckptd_client.runtime import _torch
+from ckptd_client.runtime.subclasses import is_flattened
 from ckptd_client.state import partitions
 from ckptd_client.state.adapters import deepspeed
 from ckptd_client.state.flat import FlatOptimizer
@@ -138,7 +140,8 @@ def _restore_unnamed(match: Match, item: LiveItem, saved: SavedOptimizer, key: s
         node, holders = match.filler.catalog.pick(saved.params[key])
         path = f"{item.name}/params/{key}"
         if not match.excludes(path):
-            match.filler.fill(match.filler.source(node[1], holders, parameter), parameter, path)
+            if not fill_subclass(match.filler, saved.params[key], parameter):
+                match.filler.fill(match.filler.source(node[1], holders, parameter), parameter, path)
             match.written.add(path)
             if attributes_in(node):
                 match.filler.fill_attributes(saved.params[key], parameter)
@@ -188,7 +191,14 @@ def _parameter_state(
         return _reuse_or_new(filler, source, old if _torch.is_dtensor(old) else None, parameter.device, pattern, dtype)
 
     apart = saved.apart and held.has(filler.catalog.rank) and not _torch.is_dtensor(parameter)
-    return filler.build(held, live, place, NOBODY if same_shard or apart else sharers)
+    state = filler.build(held, live, place, NOBODY if same_shard or apart else sharers, parameter)
+    foreign = stock and saved.type and not saved.type.startswith("torch.optim.") and not is_flattened(parameter)
+    if foreign and type(state) is dict and any(map(is_flattened, state.values())):
+        match.problem(
+            f"{printable(held.path)} was quantized by {printable(saved.type)}, "
+            f"so {type(holder).__name__} cannot step it"
+        )
+    return state
 
 
 def _was_like_parameter(filler: Filler, source: Source, key: str) -> bool:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from ckptd.errors import MismatchError, UsageError, printable
 from ckptd.format.decoder import entries_of
 from ckptd.format.meshes import rank_set
-from ckptd.format.values import GENERATOR_TAGS, TENSOR_TAGS, Node, tag_of, tensor_nodes
+from ckptd.format.values import GENERATOR_TAGS, SUBCLASS_TAGS, TENSOR_TAGS, Node, tag_of, tensor_nodes
 from ckptd.reading.catalog import Catalog, Held, names_in
 from ckptd_client.data.loader import Loader
 from ckptd_client.restore.filler import Filler
@@ -232,5 +232,6 @@ def _is_union(catalog: Catalog, held: Held) -> bool:
     """Whether the ranks may hold different names of an item, as pipeline stages do."""
     trees = [names_in(node) for node, _ in held.versions]
     return catalog.items[held.path].kind == "module" or all(
-        tree is not None and all(tag_of(node) in TENSOR_TAGS for node in tree.values()) for tree in trees
+        tree is not None and all(tag_of(node) in TENSOR_TAGS + SUBCLASS_TAGS for node in tree.values())
+        for tree in trees
     )

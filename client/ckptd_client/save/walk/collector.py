@@ -16,11 +16,13 @@ from ckptd.format.layout import extent
 from ckptd.format.values import Encoder, Node, is_text
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.fsdp1 import is_flat
+from ckptd_client.runtime.subclasses import is_flattened
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN, Ties
+from ckptd_client.save.walk.subclasses import encode_parts
 from ckptd_client.state import rng
 from ckptd_client.state.adapters import deepspeed, fsdp1
 from ckptd_client.state.attributes import attributes_of, is_object
-from ckptd_client.state.composites import STORAGES, is_composite, take_apart
+from ckptd_client.state.composites import STORAGES, constant_node, is_composite, take_apart
 from ckptd_client.state.items import PerRank, Reference, Replicated, is_stateful
 from ckptd_client.state.placement import Placement, Placements, flat_parameters
 
@@ -105,10 +107,8 @@ class Collector(Encoder):
             return self._tensor(fsdp1.as_slice(value, path), path, depth)
         if kind in STORAGES:
             return self._composite(value, path)
-        if kind is torch.Size:
-            return ["torch.Size", ["list", *value]]
-        if kind in (torch.dtype, torch.device, torch.layout, torch.qscheme):
-            return [f"torch.{kind.__name__}", str(value).removeprefix("torch.")]
+        if node := constant_node(value):
+            return node
         if kind is torch.Generator:
             return ["torch.Generator", self.encode([value.device.type, rng.state_bytes(value)], path)]
         if kind is PerRank:
@@ -166,6 +166,12 @@ class Collector(Encoder):
             return node
         attributes = self._attributes(tensor, f"{path}/attributes", depth, strict=type(tensor) not in PLAIN)
         return [*node[:2], len(node) > 2 and node[2], attributes] if attributes else node
+
+    def place(self, tensor: torch.Tensor, path: str) -> Placement:
+        placement = self._placements.of(tensor, path)
+        if self._solo and placement.is_sharded:
+            self.refuse(tensor, path, "it is sharded, and with solo=True only rank 0 saves; save on every rank")
+        return placement
 
     def can_place(self, tensor: Any) -> bool:
         try:
@@ -235,6 +241,9 @@ class Collector(Encoder):
         return ["state_dict", added, name, ["list", *attribute]]
 
     def _tensor(self, tensor: torch.Tensor, path: str, depth: int) -> Node:
+        if is_flattened(tensor):
+            purpose = TRAINABLE if tensor.requires_grad and tensor.is_leaf else self.purpose
+            return encode_parts(self, tensor, path, purpose, self.placement, depth)
         if is_composite(tensor):
             return self._composite(tensor, path)
         deepspeed.refuse_partitioned([(path, tensor)])
@@ -282,14 +291,14 @@ class Collector(Encoder):
         if is_flat(tensor):
             raise flat_parameters(path)
         if _torch.is_spread(tensor):
-            placement = self._placements.of(tensor, path)
-            if self._solo and placement.is_sharded:
-                self.refuse(tensor, path, "it is sharded, and with solo=True only rank 0 saves; save on every rank")
+            placement = self.place(tensor, path)
             local = _torch.local_tensor(tensor)
         else:
             local = _torch.unmarked(tensor)
         if type(local) not in PLAIN or local.is_nested:
-            self.refuse(local, path, "a subclass with __torch_dispatch__ is not stored; save its plain tensors")
+            self.refuse(
+                local, path, "it has __torch_dispatch__ but no __tensor_flatten__; add that, or save its plain tensors"
+            )
         return local, placement
 
     def _check_has_data(self, tensor: torch.Tensor, path: str) -> None:

@@ -13,10 +13,13 @@ from torch.optim import Optimizer
 from ckptd.errors import UnsupportedError
 from ckptd.format.values import Node
 from ckptd_client.runtime import _torch, fsdp, fsdp1
+from ckptd_client.runtime.subclasses import is_flattened
 from ckptd_client.runtime.tensors import PLAIN
 from ckptd_client.save import gate
 from ckptd_client.save.walk.collector import FROZEN, GRADIENT, OPTIMIZER, TRAINABLE, VALUE, Collector
+from ckptd_client.save.walk.subclasses import encode_parts, first_leaf
 from ckptd_client.state import gradients, partitions
+from ckptd_client.state.adapters import torchao
 from ckptd_client.state.flat import FlatOptimizer
 from ckptd_client.state.items import LiveItem
 from ckptd_client.state.naming import loose_parameters, name_module
@@ -73,7 +76,7 @@ class OptimizerWalk:
         shared = {key: (leaves[i].placement or declared) if alike else None for key, i in keys.values()}
         if apart:
             shared = {key: like if like and like.boxes else None for key, like in shared.items()}
-        tree = {} if contents.opaque else {"state": self._states(item.name, contents, keys, shared)}
+        tree = {} if contents.opaque else {"state": self._states(item, contents, keys, shared)}
         tensors = map(_torch.viewed, collector.tensors[first:]) if flat else collector.tensors[first:]
         deferrable = {index for index, each in enumerate(tensors, first) if id(each) in alone} if alone else set()
         hooked = _torch.runs_hooks(_hook_holder(optimizer))
@@ -144,14 +147,16 @@ class OptimizerWalk:
         counters = collector.encode(progress.counters() if progress else {}, f"{item}/counters")
         return {"divided": flat.divided, "masters": masters, "counters": counters}
 
-    def _states(self, item: str, contents: Contents, keys: Keys, shared: dict[str, Placement | None]) -> Node:
+    def _states(self, item: LiveItem, contents: Contents, keys: Keys, shared: dict[str, Placement | None]) -> Node:
         states = {key: contents.owned[parameter] for parameter, (key, _) in keys.items() if parameter in contents.owned}
-        encode = functools.partial(_encode_states, item, states, shared, self._collector)
+        encode = functools.partial(
+            _encode_states, item.name, states, shared, self._collector, torchao.quantizes_state(item.value)
+        )
         if set(map(type, states.values())) != {dict}:
             return encode()
         values = list(itertools.chain.from_iterable(map(dict.values, states.values())))
         structure = shared, list(states), list(map(list, states.values()))
-        return self._collector.section(item, structure, values, encode, bare=False)
+        return self._collector.section(item.name, structure, values, encode, bare=False)
 
     def _is_apart(self, item: LiveItem, contents: Contents, keys: Keys, modules: Collection[str]) -> bool:
         """Whether the ranks of DDP may hold different state, so that each must save its own."""
@@ -260,6 +265,10 @@ class OptimizerWalk:
             if fsdp1.is_flat(parameter):
                 raise flat_parameters(path)
             purpose = TRAINABLE if parameter.requires_grad else FROZEN
+            if is_flattened(parameter):
+                unnamed[key] = encode_parts(collector, parameter, path, purpose, collector.placement)
+                keys[id(parameter)] = key, first_leaf(collector, parameter, path)
+                continue
             index = collector.add(parameter, path, purpose, collector.placement)
             keys[id(parameter)], unnamed[key] = (key, index), ["tensor", collector.leaves[index].name]
             if type(parameter) not in PLAIN:
@@ -277,9 +286,10 @@ def _hook_holder(optimizer: Optimizer) -> Optimizer:
 
 
 def _encode_states(
-    item: str, states: dict[str, Any], shared: dict[str, Placement | None], collector: Collector
+    item: str, states: dict[str, Any], shared: dict[str, Placement | None], collector: Collector, by_shard: bool
 ) -> msgspec.Raw:
-    """The state of each of an optimizer's parameters, which is placed as that parameter is."""
+    """The state of each of an optimizer's parameters, which is placed as that parameter is. With `by_shard`, other
+    ranks may hold a subclass where this one has a plain shard."""
     tree: dict[str, Node] = {}
     collector.purpose = OPTIMIZER
     for key, state in states.items():
@@ -292,7 +302,10 @@ def _encode_states(
         tree[key], everywhere = {}, like.everywhere()
         for name, value in state.items():
             collector.placement = everywhere if getattr(value, "ndim", None) == 0 else None
-            tree[key][name] = collector.encode(value, f"{path}/{name}")
+            if by_shard and _torch.is_dtensor(value):
+                tree[key][name] = encode_parts(collector, value, f"{path}/{name}", OPTIMIZER, None)
+            else:
+                tree[key][name] = collector.encode(value, f"{path}/{name}")
     return raw(tree)
 
 

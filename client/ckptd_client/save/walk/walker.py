@@ -16,9 +16,11 @@ from ckptd.errors import UnsupportedError, some
 from ckptd.format.metadata import Item
 from ckptd.format.values import Encoder, Node
 from ckptd_client.runtime import _torch
+from ckptd_client.runtime.subclasses import is_flattened
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN
 from ckptd_client.save.walk.collector import BUFFER, FROZEN, TRAINABLE, VALUE, Collector, Leaf, Section
 from ckptd_client.save.walk.optimizer import OptimizerWalk, raw
+from ckptd_client.save.walk.subclasses import encode_parts, first_leaf
 from ckptd_client.state import rng
 from ckptd_client.state.adapters import deepspeed
 from ckptd_client.state.engines import Engines
@@ -182,6 +184,13 @@ def _encode_module(
     tree, parameters = {}, dict[int, tuple[str, int]]()
     collector.placement = None
     for (name, path, placement), value in zip(names.entries, values, strict=True):
+        if type(value) not in PLAIN and is_flattened(value):
+            learned = isinstance(value, nn.Parameter)
+            purpose = BUFFER if not learned else TRAINABLE if value.requires_grad else FROZEN
+            tree[name] = encode_parts(collector, value, path, purpose, (placement or declared) if learned else None)
+            if learned:
+                parameters.setdefault(id(value), (path, first_leaf(collector, value, path)))
+            continue
         dense = isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
         if not dense or value.dtype not in DTYPE_NAMES:
             collector.purpose = BUFFER if isinstance(value, torch.Tensor) else VALUE
