@@ -5,18 +5,22 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import ckptd
 from ckptd import MismatchError, NotFoundError, UsageError
+from ckptd.format.pretrained import Pretrained, Weight
 from ckptd.reading import batches
 from ckptd.repository import Repository, removal
 from ckptd.repository.retention import Policy
 from ckptd.stores import open_store
 from ckptd_client import Client, load, load_into
+from ckptd_client.save.plan import Plan
 from support.cli import ckptd as command
 from support.cli import flip, folder_of
+from support.described import save_described
 from support.jobs import run_ranks
 from support.states import assert_same
 
@@ -134,6 +138,39 @@ def test_last_means_those_that_led_up_to_it(runs):
     assert runs.load(ckptd.average("line@2", last=2, weights=[3, 1], store=runs.store))["model"]["w"] == 1.25
     with pytest.raises(NotFoundError, match="only 3 of 4"):
         ckptd.average("line", last=4, store=runs.store)
+
+
+def test_it_begins_from_master_weights(runs, monkeypatch):
+    def marked(plan, index, row):
+        tensor = described(plan, index, row)
+        tensor.master = "exact" if tensor.dtype == "bfloat16" else ""
+        return tensor
+
+    described = Plan._tensor
+    monkeypatch.setattr(Plan, "_tensor", marked)
+    masters = [torch.randn(500, generator=torch.manual_seed(seed)) for seed in (1, 2)]
+    found = save(runs, "masters", *({"model": {"w": each.bfloat16()}, "exact": each} for each in masters))
+    averaged = runs.load(ckptd.average(found, store=runs.store))["model"]["w"]
+    assert torch.equal(averaged, (sum(masters) / 2).bfloat16())
+    assert not torch.equal(averaged, (sum(each.bfloat16().float() for each in masters) / 2).bfloat16())
+
+
+def test_the_components_of_a_sparse_tensor_are_not_averaged_however_deep_it_lies(runs):
+    states = (
+        {"nest": {"in": [torch.ones(3) * step, torch.eye(3).roll(step // 2, 0).to_sparse()]}} for step in range(3)
+    )
+    found = save(runs, "sparse", *states)
+    dense, sparse = runs.load(ckptd.average(found[:2], items="nest", store=runs.store))["nest"]["in"]
+    assert dense.tolist() == [0.5] * 3 and torch.equal(sparse.to_dense(), torch.eye(3))
+    with pytest.raises(MismatchError, match="cannot be averaged"):
+        ckptd.average(found, items="nest", store=runs.store)
+
+
+def test_an_average_keeps_what_publishing_needs(store, tmp_path):
+    document = Pretrained("", {"config.json": b"{}"}, {"model.safetensors": {"v": Weight((2,), "w")}})
+    refs = save_described(store, {"w": torch.tensor([1.0, 2.0])}, document, document)
+    command("export", ckptd.average(refs, store=store), tmp_path / "out", "--format", "hf", store=store)
+    assert load_file(tmp_path / "out/model.safetensors")["v"].tolist() == [1, 2]
 
 
 def untied():

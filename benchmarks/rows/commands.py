@@ -20,6 +20,7 @@ from benchmarks.table import Table
 _SMALL, _LARGE = "6 MB (ms)", "GPT-2 with AdamW (ms)"
 _READ, _WRITE = "the disk alone, reading", "the disk alone, reading and writing"
 _AVERAGE, _READ_FIVE = "average of 5, weights only", "the disk alone, reading 5 sets of weights"
+_VERIFY_FIVE = "verify of 5, weights only"
 _MEMORY = "average of 5: peak memory with its daemon, in MB"
 
 
@@ -37,7 +38,7 @@ def commands(settings: Settings) -> Table:
     table.within(_LARGE, _READ, 2, "verify")
     table.within(_LARGE, _WRITE, 2, "cp")
     table.within(_LARGE, _WRITE, 2, "export, safetensors")
-    table.within(_LARGE, _READ_FIVE, 1.5, _AVERAGE)
+    table.within(_LARGE, _VERIFY_FIVE, 1.5, _AVERAGE)
     table.at_most(_MEMORY, table.median(_MEMORY, _LARGE), 1000, " MB")
     return table
 
@@ -95,7 +96,7 @@ def _average(work: Path, job: Job) -> dict[str, float]:
             size = client.save({"model": job.model}, step=step).wait().bytes
     daemon.stop()
     settle()
-    figures = {"verify of those 5": timed(command, "verify", RUN, "--store", store)}
+    figures = {_VERIFY_FIVE: timed(command, "verify", RUN, "--store", store)}
     settle()
     figures[_AVERAGE] = timed(command, *line)
     daemon.stop()

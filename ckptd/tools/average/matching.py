@@ -1,6 +1,6 @@
 """What an average holds, and what each tensor is made from. Its names, ties and values are the newest input's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -10,7 +10,7 @@ from ckptd.format.decoder import blaming
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.meshes import lowest, rank_set
 from ckptd.format.metadata import Item, Tensor
-from ckptd.format.values import COMPOSITE_TAGS, TENSOR_TAGS, Node, tag_of, tensor_nodes
+from ckptd.format.values import COMPOSITE_TAGS, TENSOR_TAGS, Node, attributes_in, tag_of, tensor_nodes
 from ckptd.reading.catalog import Catalog, Source, names_in
 from ckptd.reading.contents import describe
 from ckptd.reading.reader import check_matches, content_digests
@@ -93,12 +93,21 @@ def _open(catalog: Catalog, name: str) -> tuple[Node, dict[str, _Found]]:
                 raise MismatchError(f"the ranks of {catalog.snapshot} differ in {some([entry.path])}") from None
             if names is not None:
                 names[key] = node
+            components = set(_components(node))
             for number, (path, tensor) in enumerate(tensor_nodes(node, entry.path)):
-                packed = tag_of(node) in COMPOSITE_TAGS or "/attributes/" in path[len(entry.path) :]
-                found[f"{path}#{number}" if path in found else path] = _Found(
-                    catalog.source(tensor[1], holders), packed
-                )
+                source = catalog.source(tensor[1], holders)
+                found[f"{path}#{number}" if path in found else path] = _Found(source, tensor[1] in components)
     return tree, found
+
+
+def _components(node: Node) -> Iterator[str]:
+    """The names of the tensors in a tree that are parts or attributes of other tensors."""
+    if (tag := tag_of(node)) in (*COMPOSITE_TAGS, *TENSOR_TAGS):
+        inner = node if tag in COMPOSITE_TAGS else attributes_in(node)
+        yield from (tensor[1] for _, tensor in tensor_nodes(inner, ""))
+    elif isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _components(child)
 
 
 def _check_alike(catalog: Catalog, found: dict[str, _Found], newest: Catalog, wanted: dict[str, _Found]) -> None:
