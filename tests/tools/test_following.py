@@ -30,9 +30,10 @@ def score(step):
     return step * 7 % 11
 
 
-@pytest.mark.parametrize(("kind", "every"), [("store", False), ("store", True), ("s3_url", False)])
+@pytest.mark.parametrize(("kind", "every"), [("store", False), ("folder", True), ("s3_url", False)])
 def test_a_slow_evaluator_reads_all_that_it_is_given_and_the_best_two_of_its_scores_survive(request, kind, every):
     store, steps, scored = request.getfixturevalue(kind), iter(range(2, 12)), []
+    store = store.url if kind == "folder" else store
     with Client("run", store=store, keep_last=1, keep_best=2, best="score:max") as client:
         client.save(state_at(1), step=1).wait()
         for snapshot in follow("run", store=store, every=every, timeout=0):
