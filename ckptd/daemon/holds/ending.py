@@ -7,6 +7,7 @@ whole, and with the same bytes from both.
 
 import contextlib
 import copy
+import functools
 import time
 
 import msgspec
@@ -27,7 +28,13 @@ _WRITERS = 4
 """Each has two copies of a shard, outside the budget."""
 _ANSWER = 5.0
 """Seconds after which a node counts as gone. A mistake costs only a second write."""
-_ASK_EVERY = 1.0
+_ASK_EVERY, _COUNT_EVERY = 1.0, 15.0
+
+
+def heed_ends(holding: Holding) -> None:
+    ends = holding.resources.repository.ends(holding.run, holding.launch)
+    with holding.changed:
+        holding.wanted = max([holding.wanted, *(count for count in ends if count in holding.holds)])
 
 
 class Ending:
@@ -58,10 +65,11 @@ class Ending:
             self._write(rank, or_leave=not self._alone)
         documents: dict[int, bytes] = {}
         seen, moved = -1, time.monotonic()
-        asked = moved - _ASK_EVERY
+        asked, counted = moved - _ASK_EVERY, moved
         while holding.wanted == self._count:
             if (now := time.monotonic()) >= asked + _ASK_EVERY and not self._alone:
                 asked = now
+                heed_ends(holding)  # another node may know of a newer hold than this one does
                 self._stand_in()
                 check_not_superseded(self._repository, self._run, holding.launch)
             if (0 in hold.own or self.leads) and hold.record:
@@ -70,7 +78,8 @@ class Ending:
                     return self._publish([documents[rank] for rank in range(self._parts)])
             if not self._alone and (commit := self._committed_elsewhere()):
                 return commit
-            if seen < 0 or now > moved + holding.terms.timeout / 2:
+            if now > counted + min(_COUNT_EVERY, holding.terms.timeout / 4):
+                counted = now
                 if seen != (seen := self._stored.count_objects(self._count)):
                     moved, holding.progress = time.monotonic(), holding.progress + 1
                 elif now > moved + holding.terms.timeout:
@@ -87,8 +96,13 @@ class Ending:
             repository.report(run, commit.id, self._hold.reported)
         if self.leads and record:
             policy, lineage = record.policy, commit.lineage
+            leased: list[object] = []
+            prune = functools.partial(removal.prune, repository, run, policy, lineage, spared=leased.append)
             if policy.deletes:
-                removal.prune(repository, run, policy, lineage, reader=ShortReader(repository, run, policy, lineage))
+                prune(reader=ShortReader(repository, run, policy, lineage))
+            if leased:  # and again, since a follower that has just let go may have missed the policy
+                removal.defer_policy(repository, run, self._holding.launch, policy, lineage)
+                prune(reader=ShortReader(repository, run, policy, lineage))
             removal.sweep(repository, run, reader=ShortReader(repository, run, policy, lineage))
 
     def _publish(self, documents: list[bytes]) -> Commit:
@@ -107,7 +121,8 @@ class Ending:
         """Write the partner's parts if it cannot. Once they are in the store, the hold has no need of this node."""
         holding, hold = self._holding, self._hold
         self._done |= {r for r in hold.parts.keys() - self._done if self._stored.has_part(self._count, r)}
-        if awaited := (hold.parts.keys() - self._done - hold.own) | (hold.parts.keys() - hold.own) & {0}:
+        copies = hold.parts.keys() - hold.own
+        if awaited := {rank for rank in copies if rank not in self._done or not (rank or self.leads)}:
             for rank in awaited - self._still_held(awaited):
                 self.leads |= rank == 0
                 if rank not in self._done:

@@ -53,6 +53,8 @@ class Bundle(msgspec.Struct):
     """By digest."""
     compress: bool = False
     """Whether they are to be compressed if they are committed."""
+    copies: dict[str, str] = {}
+    """In an offer: by the id of the daemon that made parts, that of the one which took their copy."""
 
 
 class Inventory(msgspec.Struct):

@@ -158,6 +158,8 @@ class Keeper:
             except CkptdError as error:
                 log_event("scratch_unread", logging.WARNING, reason=str(error))
         scratch.delete(found.keys() - used)
+        for run in scratch.children(""):
+            scratch.drop_empty(run)
 
     def close(self) -> None:
         """Take back the cards, so that no restart waits for this daemon, and the files that are of no more use."""
@@ -187,9 +189,12 @@ class Keeper:
 
     def _outdo(self, run: str, launch: str) -> None:
         for (of, other), tender in self._tenders.items():
-            if of == run and keys.order(other) < keys.order(launch) and not tender.holding.outdone:
-                tender.holding.outdone = True
-                tender.holding.moved()
+            if of == run and keys.order(other) < keys.order(launch) and not (holding := tender.holding).outdone:
+                holding.outdone = True
+                needed = holding.in_flight | {holding.wanted}
+                holding.drop(
+                    hold for hold in holding.holds.values() if not (hold.record or holding.open or hold.count in needed)
+                )
 
     def _forget(self, run: str, launch: str) -> None:
         del self._tenders[run, launch]

@@ -172,6 +172,7 @@ class Sealer:
 
         names = dict.fromkeys(name for rank in bundle.parts for name in hold.names[rank].values() if name in lacking)
         run_each(send, names, _STREAMS)
+        hold.bundle.copies = {self._nodes.own[holding.launch].card.id: peer.card.id}
         self._awaiting = ""
 
     def _offer(self, hold: Hold) -> None:
@@ -190,6 +191,9 @@ class Sealer:
             holding.changed.wait_for(lambda: hold.failure or len(hold.offers.parts) == holding.terms.parts)
             holding.hold(hold.count)
             hold.offers.shared |= hold.bundle.shared
+            copies = hold.offers.copies | hold.bundle.copies
+        if not copies.keys() >= set(copies.values()):
+            raise SaveError("a daemon was restarted after it had taken its partner's copy")
         record = self._seal(hold, save, policy)
         with holding.changed:
             holding.hold(hold.count).offered = True
@@ -252,7 +256,9 @@ class Sealer:
 
 def _own(hold: Hold) -> Bundle:
     shared = {name: hold.bundle.shared[name] for rank in hold.own for name in hold.parts[rank].shared}
-    return Bundle({rank: hold.bundle.parts[rank] for rank in hold.own}, shared, hold.bundle.compress)
+    return Bundle(
+        {rank: hold.bundle.parts[rank] for rank in hold.own}, shared, hold.bundle.compress, hold.bundle.copies
+    )
 
 
 def _fetch_from(shared: dict[str, bytes]) -> Fetch:

@@ -144,6 +144,7 @@ class Shelf:
             else:
                 hold.offers.parts |= bundle.parts
                 hold.offers.shared |= bundle.shared
+                hold.offers.copies |= bundle.copies
             hold.received_bytes += len(data)
             holding.progress += 1
             holding.moved()

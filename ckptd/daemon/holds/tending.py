@@ -1,12 +1,13 @@
 """A holding's thread, which does all that needs the store: it looks for news there, and commits at the end."""
 
 import contextlib
+import functools
 import logging
 import threading
 import time
 from collections.abc import Callable
 
-from ckptd.daemon.holds.ending import Ending
+from ckptd.daemon.holds.ending import Ending, heed_ends
 from ckptd.daemon.holds.holding import Holding
 from ckptd.daemon.holds.nodes import Node, Nodes
 from ckptd.daemon.holds.sealing import Sealer
@@ -31,6 +32,7 @@ class Tender:
         self.failure: tuple[int, str, float] | None = None
         """The hold that could not be committed, why, and when."""
         self._working = False
+        self._asking: threading.Thread | None = None
         self._pause = max(_PAUSE, holding.terms.parts * _PAUSE_PER_RANK)
 
     def start(self) -> None:
@@ -85,40 +87,46 @@ class Tender:
                     self._look()
             looked = time.monotonic()
         self.nodes.retire(holding.launch)
-        with contextlib.suppress(CkptdError):
-            if scratch := holding.room.scratch:
-                scratch.delete(scratch.walk(folder := f"{holding.run}/{holding.launch}"))
-                scratch.drop_empty(folder)
 
     def _let_go(self) -> None:
         holding, newest = self.holding, self.holding.newest
         if holding.open or holding.in_flight:
             return
-        if holding.fenced or (newest and newest.count == holding.committed) or not newest:
+        if holding.fenced or not newest or newest.count <= holding.committed:
             holding.spent = holding.spent or time.monotonic()
-        useless = holding.outdone or (holding.closed and not holding.fenced and not self.failure)
+        stored = not newest or newest.count == holding.committed
+        useless = holding.outdone or (holding.closed and stored)
         spent = holding.spent is not None and (useless or time.monotonic() > holding.spent + LINGER)
         if holding.holds and (spent or (holding.outdone and not self._due())):
             holding.drop(list(holding.holds.values()))
 
     def _look(self) -> None:
-        holding, repository, sealer = self.holding, self.holding.resources.repository, self.sealer
+        holding, sealer = self.holding, self.sealer
         self._check_launch()
         if holding.launch in self.nodes.own:
-            ends = repository.ends(holding.run, holding.launch)
-            with holding.changed:
-                holding.wanted = max([holding.wanted, *(count for count in ends if count in holding.holds)])
+            heed_ends(holding)
         with holding.changed:
             unsealed = [hold for hold in holding.holds.values() if not hold.record]
         for hold in unsealed:
             if hold.failure and hold.offered and not sealer.leads:
-                sealer.ask_verdict(hold)
+                self._ask_aside(functools.partial(sealer.ask_verdict, hold))
             elif hold.count in holding.in_flight and time.monotonic() > hold.began + _PAUSE / 2:
                 if reason := sealer.stored.failure(hold.count):
                     with holding.changed:
                         holding.fail(hold.count, reason)
                 elif not hold.failure:
-                    threading.Thread(target=sealer.check_partner, args=[hold.count], daemon=True).start()
+                    self._ask_aside(functools.partial(sealer.check_partner, hold.count))
+
+    def _ask_aside(self, question: Callable[[], None]) -> None:
+        """A node that has been cut off keeps its caller for the whole timeout, and a commit may be due before that."""
+
+        def ask() -> None:
+            with contextlib.suppress(CkptdError):
+                question()
+
+        if not (self._asking and self._asking.is_alive()):
+            self._asking = threading.Thread(target=ask, name="ckptd-asking", daemon=True)
+            self._asking.start()
 
     def _check_launch(self) -> None:
         holding, was_fenced = self.holding, self.holding.fenced

@@ -86,19 +86,16 @@ def fall_back(link: Link, ranks: Ranks, search: Search, use: Callable[[Snapshot,
     passed: dict[str, str] = {}
     holds = _Holds(link, search)
     races, candidates = 0, _candidates(search, passed)
-    stored: list[Snapshot | None] = []
-    """The best commit, which waits its turn while a newer hold is tried."""
 
     def choose() -> tuple[bytes, dict[str, str], bytes, dict[str, str]] | None:
         if ranks.rank:
             return None
         holds.look()  # first: a hold goes only once what replaces it can be seen
-        if not stored:
-            stored.append(holds.named() if search.named else next(candidates, None))
-        if not (offer := holds.rival(stored[0])) and not stored[0]:
+        stored = holds.named() if search.named else next(candidates, None)
+        if not (offer := holds.rival(stored)) and not stored:
             link.check_store()
-        since = snapshot_in(search.run, offer) if offer else stored[0]
-        return msgspec.json.encode(stored[0]), passed, offer.SerializeToString() if offer else b"", holds.since(since)
+        since = snapshot_in(search.run, offer) if offer else stored
+        return msgspec.json.encode(stored), passed, offer.SerializeToString() if offer else b"", holds.since(since)
 
     while True:
         choice = ranks.together(choose, "call restore", slow=True)[0]
@@ -124,8 +121,8 @@ def fall_back(link: Link, ranks: Ranks, search: Search, use: Callable[[Snapshot,
             holds.pass_over(snapshot.id, str(error))
             if search.named and not (link.chosen and link.chosen[1]):
                 raise error
+            candidates = _candidates(search, passed)  # it may have gone because it has been committed
             continue
-        stored.clear()
         if isinstance(error, DamageError):
             passed[snapshot.id] = str(error)
             if ranks.rank == 0 and search.run == link.run:  # or retention would go on counting on it

@@ -16,7 +16,7 @@ from ckptd.ipc.addresses import Address
 from ckptd.repository import removal
 from ckptd_client import Client, load
 from support.cli import ckptd
-from support.daemons import events, tcp_listeners
+from support.daemons import daemon_of, events, tcp_listeners
 from support.jobs import PATIENCE, die, eventually, run_ranks
 from support.steps import assert_at, debris_in, repository_of, resumed_step, state_at, steps_in, whole_steps
 
@@ -63,7 +63,9 @@ def test_holds_stay_out_of_the_store_until_close_commits_the_newest(store, serve
     (snapshot,) = repository_of(store).history("run").snapshots
     assert (snapshot.id, snapshot.created, snapshot.metrics) == (held.id, held.created, {"score": 0.5})
     eventually(lambda: not daemon.status().held_bytes)
-    assert [each["step"] for each in events(daemon, "held", "committed")] == [1, 2, 4]
+    assert {("committed", 1), ("held", 2), ("committed", 4)} <= {
+        (each["event"], each["step"]) for each in events(daemon, "held", "committed")
+    }
 
 
 def test_a_commit_replaces_the_holds_before_it_and_shares_shards_across_them(store, serve):
@@ -112,7 +114,7 @@ def hold_and_die(rank, store, last):
 
 def test_the_death_of_the_trainers_commits_the_newest_hold(store):
     run_ranks(hold_and_die, 2, store, 3)
-    eventually(lambda: steps_in(store) == [3])
+    eventually(lambda: daemon_of(store).commits)
     assert whole_steps(store) == [3]
     with Client("run", store=store) as client:
         assert client.restore({"model": state_at(-1)["model"]}).snapshot.committed
@@ -183,7 +185,9 @@ def test_the_first_hold_names_a_budget_that_is_enough_and_commits_go_on(store, s
 
 def test_holds_that_do_not_fit_go_to_scratch_and_outlive_the_daemon(store, serve, tmp_path):
     def stored():
-        return sum(path.stat().st_size for path in scratch.rglob("*") if path.is_file())
+        with contextlib.suppress(FileNotFoundError):
+            return sum(path.stat().st_size for path in scratch.rglob("*") if path.is_file())
+        return float("inf")
 
     scratch, options = tmp_path / "scratch", ("--budget", "2MiB", "--scratch", str(tmp_path / "scratch"))
     daemon = serve(store, *options, name="one")

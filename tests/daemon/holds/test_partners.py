@@ -99,7 +99,7 @@ def test_each_node_keeps_a_copy_for_another_and_gets_only_what_has_changed(store
     assert steps_in(store) == [4] and not debris_in(store)
     assert torch.equal(load("run", store=store)["weights"], weights(4))
     eventually(lambda: not any(tcp_listeners(each) or each.status().held_bytes for each in daemons))
-    assert not list(Path(store).rglob("node-*"))
+    eventually(lambda: not any(name.startswith("node-") for _, _, names in os.walk(store) for name in names))
 
 
 @pytest.mark.parametrize("lost", [0, 1])
@@ -166,17 +166,27 @@ def through_a_drain(rank, addresses, store):
             assert steps_in(store) == [1]
             Path(store, "stopped").touch()
         eventually(Path(store, "started").exists)
-        for step in 2, 3:
-            try:
-                client.save(state_at(step), step=step, commit=False).wait()
-            except SaveError:  # the partner may have called before the new daemon had left its card
-                assert step == 2
+        client.save(state_at(2), step=2, commit=False).wait()
+        dist.barrier()
+        # Rank 0 is a hold ahead, and its copy goes with the daemon that took it.
+        if rank == 0:
+            pending = client.save(state_at(3), step=3, commit=False)
+            eventually(lambda: status(addresses[0]).sent_bytes == 7 * weights(0).nbytes // 2)
+            kill(addresses[1])
+            Path(store, "killed").touch()
+        eventually(Path(store, "restarted").exists)
+        with pytest.raises(SaveError, match=r"restarted after it had taken|the daemon on"):
+            (client.save(state_at(3), step=3, commit=False) if rank else pending).wait()
+        dist.barrier()
+        client.save(state_at(4), step=4, commit=False)
 
 
-def test_the_drain_of_one_node_commits_the_hold_and_its_next_daemon_joins_in(store, serve):
+def test_a_drain_of_one_node_commits_and_a_new_daemon_joins_in_without_passing_for_the_old(store, serve):
     with Job(through_a_drain, 2, [serve(store, name=name).address for name in "ab"], store) as job:
-        eventually(lambda: Path(store, "stopped").exists() or not job.processes[1].is_alive())
-        serve(store, name="b")
-        Path(store, "started").touch()
+        for awaited, answer in ("stopped", "started"), ("killed", "restarted"):
+            path = Path(store, awaited)
+            eventually(lambda path=path: path.exists() or not all(each.is_alive() for each in job.processes))
+            serve(store, name="b")
+            Path(store, answer).touch()
         job.results()
-    assert steps_in(store) == [1, 3]
+    assert steps_in(store) == [1, 4]
