@@ -45,4 +45,5 @@ def _address_of(interface: str) -> str:
 
 
 def _choices() -> str:
-    return f"set --interface or CKPTD_INTERFACE to one of {some(name for _, name in socket.if_nameindex())}"
+    lines = Path("/proc/net/dev").read_text().splitlines()[2:]  # a hardened service has no netlink to ask
+    return f"set --interface or CKPTD_INTERFACE to one of {some(line.partition(':')[0].strip() for line in lines)}"

@@ -13,7 +13,7 @@ def test_an_interface_gives_its_address():
 
 @pytest.mark.parametrize("name", ["absent", "lo" + "\0" * 14, "\x1b[2J"])
 def test_an_unknown_interface_is_refused_with_the_choices(name):
-    with pytest.raises(UsageError, match=r"no interface '.*CKPTD_INTERFACE to one of lo") as caught:
+    with pytest.raises(UsageError, match=r"no interface '.*CKPTD_INTERFACE to one of .*\blo\b") as caught:
         own_address(name)
     assert str(caught.value).isprintable()
 
