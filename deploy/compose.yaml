@@ -61,10 +61,11 @@ services:
       CKPTD_STORE: s3://checkpoints
       CKPTD_BUDGET: 1GiB
       CKPTD_DRAIN: 60s
+      CKPTD_SCRATCH: /var/lib/ckptd
     mem_limit: 2g
     stop_grace_period: 90s
     restart: unless-stopped
-    volumes: ["sockets:/run/ckptd"]
+    volumes: ["sockets:/run/ckptd", "scratch:/var/lib/ckptd"]
     depends_on:
       bucket: {condition: service_completed_successfully}
 
@@ -80,4 +81,5 @@ services:
 
 volumes:
   objects:
+  scratch:
   sockets:

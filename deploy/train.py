@@ -12,7 +12,7 @@ from torch import nn
 
 from ckptd_client import Client
 
-SAVE_EVERY = 100
+HOLD_EVERY, COMMIT_EVERY = 10, 100
 INTERRUPTED = 75
 """EX_TEMPFAIL: a scheduler must not take a job that stopped early for one that is done."""
 
@@ -35,8 +35,8 @@ def train(steps: int) -> bool:
             loss.backward()
             optimizer.step()
             stopping = client.should_stop()
-            if stopping or step % SAVE_EVERY == 0 or step == steps:
-                client.save(state, step=step, metrics={"loss": loss})
+            if stopping or step % HOLD_EVERY == 0 or step == steps:  # the end of the block commits the last hold
+                client.save(state, step=step, metrics={"loss": loss}, commit=step % COMMIT_EVERY == 0)
             if stopping:
                 return step == steps
     return True

@@ -28,17 +28,18 @@ spec:
         runAsGroup: 10001
         seccompProfile: {type: RuntimeDefault}
       initContainers:
-        # The kubelet creates the host's folder for root.
-        - name: own-sockets
+        # The kubelet creates the host's folders for root.
+        - name: own-folders
           image: ckptd:local
-          command: [chown, "10001:10001", /run/ckptd]
+          command: [chown, "10001:10001", /run/ckptd, /scratch]
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL], add: [CHOWN]}
-          volumeMounts:
+          volumeMounts: &folders
             - {name: sockets, mountPath: /run/ckptd}
+            - {name: scratch, mountPath: /scratch}
       containers:
         - name: ckptd
           image: ckptd:local
@@ -49,7 +50,12 @@ spec:
             - {name: CKPTD_DRAIN, value: 60s}
             - {name: CKPTD_GROUP, value: "10001"}
             - {name: CKPTD_METRICS, value: "0.0.0.0:9464"}
+            - {name: CKPTD_INTERFACE, value: eth0}
+            - {name: CKPTD_PORT, value: "9465"}
+            - {name: CKPTD_SCRATCH, value: /scratch}
           ports:
+            # Open only while a job of several nodes holds.
+            - {name: peers, containerPort: 9465}
             - {name: metrics, containerPort: 9464}
           # Slots are charged to this container, and not to the trainers.
           resources:
@@ -70,8 +76,10 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          volumeMounts:
-            - {name: sockets, mountPath: /run/ckptd}
+          volumeMounts: *folders
       volumes:
         - name: sockets
           hostPath: {path: /run/ckptd, type: DirectoryOrCreate}
+        # For holds that exceed the budget. Choose a fast disk of the node's own. An emptyDir would go with the pod.
+        - name: scratch
+          hostPath: {path: /var/cache/ckptd, type: DirectoryOrCreate}

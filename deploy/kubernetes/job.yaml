@@ -30,6 +30,15 @@ spec:
       terminationGracePeriodSeconds: 120
       automountServiceAccountToken: false
       enableServiceLinks: false
+      # A hold has a copy on another node only if the job spans two.
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {batch.kubernetes.io/job-name: train}
       securityContext:
         runAsNonRoot: true
         # The daemon's group. With it, a trainer may run as any user.

@@ -44,6 +44,19 @@ def test_stop_timeouts_exceed_the_drain_and_memory_limits_the_budget():
     assert int(settings["CKPTD_GROUP"]) in pod["securityContext"]["supplementalGroups"]
 
 
+def test_the_daemons_port_and_scratch_are_those_that_the_cluster_provides():
+    daemons = yaml.safe_load((DEPLOY / "kubernetes/daemonset.yaml").read_text())["spec"]["template"]
+    policy = yaml.safe_load((DEPLOY / "kubernetes/network-policy.yaml").read_text())["spec"]
+    (daemon,), (owner,) = daemons["spec"]["containers"], daemons["spec"]["initContainers"]
+    settings = {entry["name"]: entry["value"] for entry in daemon["env"]}
+    ports = {port["name"]: port["containerPort"] for port in daemon["ports"]}
+    sources = {ports[port["port"]]: rule.get("from") for rule in policy["ingress"] for port in rule["ports"]}
+    assert policy["podSelector"] == {"matchLabels": daemons["metadata"]["labels"]}
+    assert sources.keys() == set(ports.values())
+    assert sources[int(settings["CKPTD_PORT"])] == [{"podSelector": policy["podSelector"]}]
+    assert settings["CKPTD_SCRATCH"] in {mount["mountPath"] for mount in daemon["volumeMounts"]} & {*owner["command"]}
+
+
 def test_the_image_is_built_from_what_the_builder_is_sent_and_runs_as_a_user():
     recipe = (DEPLOY / "Dockerfile").read_text()
     copied = set(re.findall(r"^COPY ([^-]\S*) ", recipe, re.MULTILINE))
