@@ -31,5 +31,6 @@ pytest_plugins = [
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("engines") and "engines" not in item.config.option.markexpr:
-        pytest.skip("`make test-engines` runs it")
+    for marker in "engines", "nodes":
+        if item.get_closest_marker(marker) and marker not in item.config.option.markexpr:
+            pytest.skip(f"`make test-{marker}` runs it")

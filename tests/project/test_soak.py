@@ -14,6 +14,7 @@ from tests.soak.trainee import Trainee
     ("command", "figure"),
     [
         ("kills --count 6 --seed 1", "snapshots read back: "),
+        pytest.param("nodes --count 10", "losses: 10", marks=pytest.mark.nodes),
         ("leak --count 200", "saves: 200"),
         ("contention --count 2", "freezes: 1"),
         ("fuzz --count 30", "restore refused: "),

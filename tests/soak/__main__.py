@@ -10,6 +10,7 @@ from tests.soak.site import open_site
 
 RUNS = {
     "kills": (500, "kill -9s of trainers, single ranks and daemons"),
+    "nodes": (300, "losses of nodes that hold at every step"),
     "leak": (1000, "saves, with memory and descriptors watched"),
     "contention": (50, "saves by each of four jobs on one tight budget"),
     "fuzz": (5000, "mutated snapshots, and five times as many refs"),
@@ -25,7 +26,7 @@ def main(arguments: list[str] | None = None) -> int:
         run.add_argument("--seed", type=int, default=0)
         # Far below a client's timeout, so that waiting one out counts as a hang.
         run.add_argument("--patience", type=float, default=60, help="seconds after which a job has hung (default 60)")
-        if name != "fuzz":
+        if name not in ("fuzz", "nodes"):
             run.add_argument("--s3", action="store_true", help="use an S3 server on loopback in place of a folder")
     options, began = parser.parse_args(arguments), time.monotonic()
     importlib.import_module("conftest")  # which keeps S3 clients and gloo on loopback

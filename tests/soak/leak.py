@@ -27,7 +27,7 @@ _SLACK = {"KiB of heap": 8192, "descriptors": 4, "threads": 8, "mappings": 48, "
 """Growth that is no leak: gRPC's threads come and go, and a second set of slots is made when saves overlap."""
 
 
-def _measure(pid: int) -> dict[str, int]:
+def measure(pid: int) -> dict[str, int]:
     process, status = psutil.Process(pid), Path(f"/proc/{pid}/status").read_text()
     return {
         "KiB of heap": int(status.partition("RssAnon:")[2].split()[0]),
@@ -62,8 +62,8 @@ def train(_: int, store: str, count: int, seed: float) -> list[dict[str, dict[st
                 objects = [key for key in open_store(store).walk("run") if "/.launches/" not in key]
                 samples.append(
                     {
-                        "trainer": _measure(os.getpid()),
-                        "daemon": _measure(daemon.pid) | {"KiB of slots": daemon.slot_bytes >> 10},
+                        "trainer": measure(os.getpid()),
+                        "daemon": measure(daemon.pid) | {"KiB of slots": daemon.slot_bytes >> 10},
                         # Late metrics come and go with their snapshots.
                         "store": {"objects": sum("/.metrics/" not in key for key in objects)},
                     }

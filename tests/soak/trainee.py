@@ -36,7 +36,11 @@ class Trainee:
             model = DistributedDataParallel(model)
         self.state: dict[str, Any] = {"model": model, "optimizer": optimizer, "sharded": sharded, "stamp": None}
         if own:
-            self.state["own"] = torch.zeros(50, dtype=torch.float64)
+            self.state["own"] = self.own_value(self._rank, None)
+
+    @staticmethod
+    def own_value(rank: int, stamp: object) -> torch.Tensor:
+        return _pattern(f"own {rank}", stamp, torch.empty(50, dtype=torch.float64))
 
     def set(self, stamp: tuple[int, int]) -> None:
         self.state["stamp"] = stamp
@@ -56,7 +60,7 @@ class Trainee:
         local = sharded.to_local() if isinstance(sharded, DTensor) else sharded
         yield local, _pattern("sharded", stamp, sharded)[self._rank * len(local) :][: len(local)]
         if "own" in self.state:
-            yield self.state["own"], _pattern(f"own {self._rank}", stamp, self.state["own"])
+            yield self.state["own"], self.own_value(self._rank, stamp)
 
 
 def is_whole(loaded: dict[str, Any], stamp: tuple[int, int]) -> bool:

@@ -5,6 +5,7 @@ all are on loopback. Daemons and ranks are forked, so that a node or a launch co
 """
 
 import contextlib
+import gc
 import json
 import os
 import shutil
@@ -37,6 +38,7 @@ class Place:
     environment: dict[str, str]
 
     def __call__(self):
+        gc.freeze()  # or a collection would copy all that the fork shares
         os.environ.update(self.environment)
         if self.host:
             self.host.enter()
@@ -124,7 +126,7 @@ class Cluster(contextlib.AbstractContextManager):
             self.nodes.append(Node(self.store, self.folder / name, host, settings))
             if served:
                 self.nodes[-1].serve(prepare)
-        return self.nodes[-count:]
+        return self.nodes[len(self.nodes) - count :]
 
     def lose(self, *nodes, silently=False):
         """End their processes and wipe their disks. If `silently`, no other node is told of a closed connection."""
