@@ -14,10 +14,13 @@ UV := .tools/uv/bin/uv
 CONDA := micromamba create --quiet --yes -c conda-forge --prefix
 export PATH := $(PATH):$(CURDIR)/.tools/minio/bin
 
-.PHONY: demo test lint bench test-cuda test-engines test-clouds test-matrix test-exchange bundle minio
+.PHONY: demo demo-nodes test lint bench test-cuda test-engines test-nodes test-clouds test-matrix test-exchange bundle minio
 
 demo: $(VENV)/has-ckptd
 	$(BIN)/python examples/demo.py
+
+demo-nodes: $(VENV)/has-ckptd
+	$(BIN)/python examples/demo_nodes.py
 
 test: $(VENV)/has-test
 	$(BIN)/python $(PYTEST) $(ARGS)
@@ -39,6 +42,9 @@ test-cuda: $(VENV)/has-test
 
 test-engines: $(VENV)/has-test .tools/engines/ready
 	PATH="$$PATH:$(CURDIR)/.tools/engines/bin" .tools/engines/bin/python $(PYTEST) -m engines $(ARGS)
+
+test-nodes: $(VENV)/has-test
+	$(BIN)/python $(PYTEST) -m nodes $(ARGS)
 
 test-clouds: $(VENV)/has-test .tools/clouds/ready
 	PATH="$$PATH:$(CURDIR)/.tools/clouds/node_modules/.bin" .tools/clouds/bin/python -m pytest -m clouds $(ARGS)

@@ -3,7 +3,9 @@
 import os
 import re
 import signal
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -141,3 +143,10 @@ def test_peft_resumes_exactly_and_saves_only_the_adapter(world_size):
     assert_same(load("lora"), load("straight"))
     assert_same(load_file("adapter/adapter_model.safetensors"), load_file("straight/adapter_model.safetensors"))
     assert [".lora_" in name for name in load("lora")["adapter"]] == [True] * 4
+
+
+@pytest.mark.nodes
+def test_the_demo_loses_a_node_and_resumes_at_most_two_steps_back():
+    script = Path(__file__).parents[2] / "examples/demo_nodes.py"
+    ended = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert re.search(r"reached step \d+ and resumed at step \d+: [012] back", ended.stdout), ended.stdout + ended.stderr
