@@ -23,6 +23,7 @@ from benchmarks.rows import (
     compression,
     engines,
     gpu,
+    holds,
     long_runs,
     nodes,
     ranks,
@@ -39,11 +40,12 @@ OTHERS = [
     *(engines.fsdp1, engines.zero1, engines.zero2, engines.zero3),
     *(shapes.resnet, shapes.bfloat16, shapes.huge, shapes.tiny, shapes.budget, shapes.dcp),
     *(resources.memory, resources.daemon, resources.growth, s3.s3, s3.s3_slow, s3.s3_ddp, nodes.nodes_ddp),
+    *(holds.holds, holds.failures),
     *(commands.commands, compression.compression, scale.scale, long_runs.history, long_runs.should_stop, gpu.gpu),
 ]
 ROWS = {row.__name__.replace("_", "-"): row for row in HEADLINE + OTHERS}
 IN_A_GROUP = {shapes.gpt2, shapes.overlap, training.loop}  # DCP's process mode needs one.
-OFFLINE = {s3.s3, s3.s3_slow, s3.s3_ddp, nodes.nodes_ddp}
+OFFLINE = {s3.s3, s3.s3_slow, s3.s3_ddp, nodes.nodes_ddp, holds.holds, holds.failures}
 
 
 def parse() -> argparse.Namespace:
