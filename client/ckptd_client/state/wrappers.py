@@ -5,6 +5,7 @@ Each is an item of its own, named after its place, so it is matched and resharde
 
 import contextlib
 import dataclasses
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -23,9 +24,9 @@ from ckptd_client.state.optimizers import groups_of, is_optimizer_state, paramet
 Path = tuple[str, ...]
 
 _LEAVES = frozenset([type(None), bool, int, float, str, bytes, torch.Tensor, nn.Parameter])
-_LIBRARIES = ("torch.", "deepspeed.")
-"""Their objects leave their optimizers out of their state_dicts, or have an adapter."""
 _DEEPEST = 8
+_WIDEST = 100
+"""Of the containers among an object's attributes that are looked into. A larger one may be a whole data set."""
 
 
 def with_inner(items: list[LiveItem], *, ask: bool = True) -> list[LiveItem]:
@@ -71,7 +72,9 @@ def objects_in(value: Any) -> dict[Path, Any]:
 
 def attributes_holding(wrapper: Any) -> dict[Path, Any]:
     """The objects with a state_dict among its attributes."""
-    return {path: each for path, each in objects_in(getattr(wrapper, "__dict__", None)).items() if is_stateful(each)}
+    attributes = getattr(wrapper, "__dict__", {}).items()
+    found = (each for name, value in attributes for each in _walk(value, (name,), set(), 3, _WIDEST))
+    return {path: each for path, each in found if is_stateful(each)}
 
 
 def inside(value: Any) -> Any:
@@ -79,8 +82,8 @@ def inside(value: Any) -> Any:
 
 
 def _wrapped_by(item: LiveItem) -> dict[Path, Any]:
-    if item.kind != "stateful" or item.per_rank or type(item.value).__module__.startswith(_LIBRARIES):
-        return {}
+    if item.kind != "stateful" or item.per_rank or type(item.value).__module__.startswith("deepspeed."):
+        return {}  # DeepSpeed's have an adapter
     # One that holds only modules is asked for its state after them, when FSDP2 has put its shards back.
     found = attributes_holding(item.value)
     return {} if all(isinstance(each, nn.Module) for each in found.values()) else found
@@ -90,13 +93,19 @@ def _is_object(value: Any) -> bool:
     return type(value) is PerRank or is_stateful(value)
 
 
-def _walk(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
+def _walk(
+    value: Any, path: Path, seen: set[int], deepest: int = _DEEPEST, widest: float = math.inf
+) -> Iterator[tuple[Path, Any]]:
     yield path, value
-    if len(path) < _DEEPEST and id(value) not in seen and not _is_object(value):
+    if isinstance(value, dict | list | tuple | deque) and len(value) > widest:
+        return
+    if len(path) < deepest and id(value) not in seen and not _is_object(value):
         seen.add(id(value))
         for key, each in _members(value):
-            if type(each) not in _LEAVES and (type(each) not in (dict, list, tuple) or _members(each)):
-                yield from _walk(each, (*path, key if type(key) is str else _key_text(key)), seen)
+            if type(each) not in _LEAVES and (
+                type(each) not in (dict, list, tuple) or len(each) > _WIDEST or _members(each)
+            ):
+                yield from _walk(each, (*path, key if type(key) is str else _key_text(key)), seen, deepest, widest)
         seen.remove(id(value))
 
 

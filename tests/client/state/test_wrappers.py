@@ -154,6 +154,16 @@ def test_a_state_dict_that_the_wrapper_has_changed_is_saved_as_it_is(runs):
     assert live.inner.param_groups[0]["lr"] == saved.inner.param_groups[0]["lr"] / 2
 
 
+def test_a_data_set_among_an_objects_attributes_is_not_searched(runs):
+    class Unseen(list):
+        def __iter__(self):
+            raise AssertionError("searched")
+
+    wrapper = Counting(trained()["optimizer"])
+    wrapper.data = {"train": Unseen([{}] * 1000)}
+    assert runs.load(runs.save({"wrapper": wrapper}))["wrapper"]["steps"] == 0
+
+
 def sharded_apps(rank, runs, restoring):
     found = []
     for name, wrap in {"app": App, "list": lambda *both: list(both)}.items():

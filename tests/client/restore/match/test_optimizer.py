@@ -9,7 +9,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedules
 from torch.optim.swa_utils import SWALR, AveragedModel, get_ema_multi_avg_fn
 
-from ckptd.errors import MismatchError, UnsupportedError
+from ckptd.errors import MismatchError
 from support.jobs import run_alone
 from support.states import assert_same, frozen_copy, make_model, train, trained
 
@@ -135,11 +135,12 @@ def test_saved_settings_win_unless_they_are_excluded(runs):
     assert_same(live["optimizer"].state_dict()["state"], saved["optimizer"].state_dict()["state"])
 
 
-def test_a_scheduler_that_holds_another_is_refused_with_the_remedy(runs):
-    state = scheduled("LinearLR")
-    state["scheduler"].after = schedules.StepLR(state["optimizer"], 3)
-    with pytest.raises(UnsupportedError, match=r"scheduler/after.*StepLR.*store its state_dict"):
-        runs.save(state)
+def test_a_scheduler_that_holds_another_restores_it_in_place(runs):
+    saved, live = scheduled("LinearLR"), scheduled("LinearLR")
+    saved["scheduler"].after = schedules.StepLR(saved["optimizer"], 3)
+    live["scheduler"].after = after = schedules.StepLR(live["optimizer"], 9)
+    runs.carry(saved, live)
+    assert live["scheduler"].after is after and (after.step_size, after.optimizer) == (3, live["optimizer"])
 
 
 def test_no_step_is_taken_and_gradients_are_left_alone(runs):
