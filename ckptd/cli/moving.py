@@ -99,7 +99,7 @@ def _copy_json(copied: "Copied") -> dict[str, object]:
 
 def import_(
     path: Annotated[
-        str, typer.Argument(metavar="FILE", help="A .pt, .pth, .ckpt or safetensors file, an index, or a folder.")
+        str, typer.Argument(metavar="FILE", help="A checkpoint's file, index or folder, as a path or a URL.")
     ],
     run: Annotated[str, typer.Argument(metavar="RUN", help="The run that gets the snapshot.")],
     store: Store = None,
@@ -121,7 +121,8 @@ def import_(
 ) -> None:
     """Make a snapshot of another tool's checkpoint.
 
-    It reads torch.save and Lightning files, safetensors and DCP folders. No code from the file is run.
+    It reads torch.save, Lightning and safetensors files, and the folders of DCP, DeepSpeed and the Hugging Face
+    Trainer. No code from them is run.
 
     \b
     Example:

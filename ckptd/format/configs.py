@@ -23,7 +23,7 @@ _GENERICS: dict[Any, str] = {
     types.UnionType: "Union",
 }
 _NAMED: dict[str, Any] = {"Any": Any, "None": type(None), "...": ..., "Path": pathlib.Path}
-_INHERITED = ("struct", "readonly", "allow_objects")
+INHERITED = ("struct", "readonly", "allow_objects")
 
 
 def is_loaded() -> bool:
@@ -49,7 +49,7 @@ class Parts:
             while (above := parent._get_parent_container()) is not None:
                 keys, parent = [parent._key(), *keys], above
             self.details["within"] = [*self._node(parent), keys]
-        elif flags := {flag: value for flag in _INHERITED if (value := config._get_flag(flag)) is not None}:
+        elif flags := {flag: value for flag in INHERITED if (value := config._get_flag(flag)) is not None}:
             self.details["flags"] = self.details.get("flags", {}) | flags
 
     def _node(self, node: Any) -> tuple[Any, Details]:
@@ -81,6 +81,13 @@ class Parts:
             return "Any"
         self.classes[name := f"{kind.__module__}:{kind.__qualname__}"] = kind
         return name
+
+
+class Unbuilt:
+    """One that another tool's file holds. It is stored as the configuration would be, and needs no OmegaConf."""
+
+    def __init__(self, data: Any, details: Details) -> None:
+        self.data, self.details = data, details
 
 
 class Builder:

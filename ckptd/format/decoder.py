@@ -122,6 +122,8 @@ class Decoder:
                 members = [m for m in kind.__members__.values() if type(m.value) is type(inner) and m.value == inner]
                 if members:
                     return members[0]
+                if type(inner) is str and inner in kind.__members__:  # all that some imported pickles say of it
+                    return kind.__members__[inner]
                 if issubclass(kind, enum.Flag) and type(inner) is int:
                     with contextlib.suppress(ValueError):  # Flag's own method, whatever the class overrides
                         return vars(enum.Flag)["_missing_"].__func__(kind, inner)

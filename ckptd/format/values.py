@@ -206,9 +206,9 @@ class Encoder:
             return ["namedtuple", self._mapping(value._asdict(), path, depth), name]
         if is_record(kind):
             return ["dataclass", self._mapping(_attributes(value), path, depth), name]
-        if configs.is_config(value):
+        if kind is configs.Unbuilt or configs.is_config(value):
             self.needs.add("OmegaConf")
-            parts = configs.Parts(value)
+            parts = value if kind is configs.Unbuilt else configs.Parts(value)
             return ["OmegaConf", self.encode(parts.data, path, depth), self.encode(parts.details, path, depth)]
         if derived.base_of(kind) not in (None, kind):
             self.needs.add("derived")

@@ -26,7 +26,7 @@ from ckptd_client.restore.choose import resume
 from ckptd_client.restore.match.findings import Options
 from ckptd_client.restore.restoration import Restoration, Restored
 from ckptd_client.runtime import signals
-from ckptd_client.save.saver import Saver
+from ckptd_client.save.saver import Amend, Saver
 from ckptd_client.save.solo import SoloNames
 
 
@@ -84,7 +84,7 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
         epoch: int | None,
         metrics: Any,
         *,
-        rng: bool = True,
+        amend: Amend | None = None,
         commit: bool = True,
     ) -> PendingSave:
         self.lifetime.check()
@@ -101,7 +101,7 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
                 epoch = None if epoch is None else _whole_number(epoch, "epoch")
                 header = msgspec.structs.replace(self.header, epoch=epoch, metrics=_stored_metrics(metrics))
                 link.saves.alignment.begun(save.count, save.step)
-                self._saver.save(state, save, header, rng=rng)
+                self._saver.save(state, save, header, amend)
             except BaseException as error:
                 if not save.captured:  # or an interrupt came too late to stop it
                     self._saver.finish_copy()

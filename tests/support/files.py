@@ -12,7 +12,7 @@ from ckptd_client.convert.files.inputs import Inputs
 
 def read(path, *exclude):
     """What an import would save. It needs no daemon."""
-    return read_checkpoint(Inputs(path, list(exclude)), str(path))
+    return read_checkpoint(Inputs(path, list(exclude)))
 
 
 class MakesAFolder:

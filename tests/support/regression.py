@@ -21,9 +21,9 @@ class Regression(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
 
-def fit(folder, epochs, *callbacks, resume=None):
+def fit(folder, epochs, *callbacks, resume=None, make=Regression):
     torch.manual_seed(0)
-    module, data = Regression(), torch.utils.data.DataLoader(torch.randn(3, 2))
+    module, data = make(), torch.utils.data.DataLoader(torch.randn(3, 2))
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
     trainer = lightning.Trainer(default_root_dir=folder, max_epochs=epochs, callbacks=list(callbacks), **quiet)
     trainer.fit(module, data, data, ckpt_path=resume)

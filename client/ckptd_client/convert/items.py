@@ -47,10 +47,10 @@ def into_items(saved: Any, inputs: Inputs, item: str | None, keep_names: bool) -
         state = lightning_items.split(saved, torch.nn.Module())
         inputs.notes.append(f"a Lightning checkpoint, so its items are those of a Lightning run: {some(state)}")
     else:
-        state = _entries(saved, inputs.notes, keep_names)
+        state = entries(saved, inputs.notes, keep_names)
     if keep_names:
         return state
-    return {name: _without_wrappers(value, name, inputs.notes) for name, value in state.items()}
+    return {name: without_wrappers(value, name, inputs.notes) for name, value in state.items()}
 
 
 def bare_names(names: Iterable[str]) -> dict[str, str]:
@@ -75,7 +75,7 @@ def _is_weight(key: Any, value: Any) -> bool:
     return isinstance(key, str) and (isinstance(value, torch.Tensor) or key.endswith("_extra_state"))
 
 
-def _entries(saved: dict[Any, Any], notes: list[str], keep_names: bool) -> dict[str, Any]:
+def entries(saved: dict[Any, Any], notes: list[str], keep_names: bool) -> dict[str, Any]:
     # Beside weights there may be more, as after `state_dict["epoch"] = 3`.
     if is_weights(saved) or any(_is_weight(key, value) and "." in key for key, value in saved.items()):
         weights = OrderedDict((key, value) for key, value in saved.items() if _is_weight(key, value))
@@ -105,7 +105,7 @@ def _item_name(key: Any, keep_names: bool) -> str:
     return name if keep_names else "model" if name == "state_dict" else re.sub(r"(?<=.)_state_dict$", "", name)
 
 
-def _without_wrappers(value: Any, item: str, notes: list[str]) -> Any:
+def without_wrappers(value: Any, item: str, notes: list[str]) -> Any:
     if not is_weights(value):
         return value
     names, owners = bare_names(value), dict[str, str]()

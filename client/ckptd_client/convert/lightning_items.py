@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ckptd.errors import UnsupportedError
+from ckptd.format import configs
 from ckptd_client.save.walk.collector import Collector
 from ckptd_client.state.placement import Placements
 
@@ -34,8 +35,7 @@ def split(checkpoint: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
     if "optimizer_states" in rest:
         rest["optimizer_states"] = [f"optimizer_{index}" if index else "optimizer" for index in range(len(optimizers))]
     for key in _HYPERPARAMETERS:
-        if key in rest:
-            given = rest[key]
+        if (given := rest.get(key)) is not None and not (_is_config(given) and _is_storable(given)):
             rest[key] = {name: value for name, value in given.items() if _is_storable(value)}
             rest[f"{LEFT_OUT}_{key}"] = [str(name) for name in given if name not in rest[key]]
     return {"model": model, **dict(zip(rest.get("optimizer_states", ()), optimizers, strict=True)), "lightning": rest}
@@ -49,12 +49,19 @@ def left_out(state: Mapping[str, Any]) -> list[str]:
 def join(state: Mapping[str, Any]) -> dict[str, Any]:
     checkpoint = dict(state["lightning"])
     checkpoint[LEFT_OUT] = checkpoint.get(f"{LEFT_OUT}_hyper_parameters", [])
+    for key, kind in zip(_HYPERPARAMETERS, _CONTAINER_TYPES, strict=True):
+        if configs.is_config(checkpoint.get(key)):
+            checkpoint[kind] = type(checkpoint[key])
     checkpoint["state_dict"] = model = state["model"]
     model.update({name: value.detach() for name, value in model.items() if isinstance(value, torch.Tensor)})
     names = checkpoint.pop("optimizer_states", None)
     if names is not None and all(name in state for name in names):
         checkpoint["optimizer_states"] = [state[name] for name in names]
     return checkpoint
+
+
+def _is_config(value: Any) -> bool:
+    return type(value) is configs.Unbuilt or configs.is_config(value)
 
 
 def _is_storable(value: Any) -> bool:

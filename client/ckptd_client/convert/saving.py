@@ -1,4 +1,5 @@
-"""Around the save of an import: keeping it out of the runs that jobs train in, and telling its progress.
+"""Around the save of an import: keeping it out of the runs that jobs train in, adding what is no item, and telling
+its progress.
 
 An import is a launch. Its commit would make every later save of a running job fail, and would be what the next job
 resumes from. No store can tell whether a job is still alive, so each import marks its launch, and by default a run
@@ -8,12 +9,41 @@ takes imports only while all its launches are marked.
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
 
 from ckptd.errors import CkptdError, UsageError
 from ckptd.format import keys
+from ckptd.format.pretrained import Pretrained
+from ckptd.format.values import Encoder
 from ckptd.repository import Repository
+from ckptd_client.save.walk.collector import VALUE, Leaf
+from ckptd_client.save.walk.walker import Walked
 
 _POLL = 0.5
+
+
+class Extras(NamedTuple):
+    """What a snapshot has beside its items."""
+
+    streams: list[dict[str, Any]]
+    """The RNG streams of each rank."""
+    documents: dict[str, Pretrained]
+    """Those that publish the item `model`."""
+
+    def amend(self, walked: Walked) -> None:
+        # This process's own streams are not the training's.
+        streams = self.streams[0] | ({"ranks": self.streams} if self.streams[1:] else {}) if self.streams else None
+        walked.rng = msgspec.json.encode(Encoder().encode(streams, "the RNG state"))
+        documents = {f"/pretrained/{name}": document for name, document in self.documents.items()}
+        for name, document in documents.items():
+            data = torch.frombuffer(bytearray(msgspec.json.encode(document)), dtype=torch.uint8)
+            walked.leaves.append(Leaf(name, data.dtype, data.shape, VALUE, data.device, None))
+            walked.tensors.append(data)
+        if documents:
+            walked.items["model"] = msgspec.structs.replace(walked.items["model"], pretrained=tuple(documents))
 
 
 def check_no_job(repository: Repository, run: str) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -32,6 +32,9 @@ from ckptd_client.save.walk.collector import FROZEN, OPTIMIZER, TRAINABLE, Leaf
 from ckptd_client.save.walk.walker import Walked, Walker
 from ckptd_client.state.optimizers import is_replayable
 
+Amend = Callable[[Walked], None]
+"""Gives an import what this process cannot: the training's RNG streams, and its model's files."""
+
 
 class Saver:
     def __init__(self, link: Link, world_size: int, overlap: str, *, solo: bool, compress: bool) -> None:
@@ -46,12 +49,12 @@ class Saver:
         self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 
     @collection_paused()
-    def save(self, state: Mapping[str, Any], save: Save, header: Header, *, rng: bool) -> None:
+    def save(self, state: Mapping[str, Any], save: Save, header: Header, amend: Amend | None) -> None:
         self._warming.clear()
         self.finish_copy()
         walked = self._walk(state)
-        if not rng:
-            walked.rng = b"null"
+        if amend:
+            amend(walked)
         while True:
             attachment = self._link.connected(beginning=save)
             plan = self._plan_for(walked)

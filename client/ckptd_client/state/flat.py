@@ -66,6 +66,8 @@ class FlatOptimizer(Optimizer):
         """`stepped` has the parameters of each of the groups, and `buffers` go by the `id` of those."""
         self.inner, self.defaults, self.progress, self._stepped = inner, inner.defaults, progress, stepped
         self.stands_for = [inner, *wrappers]
+        self.masters: dict[int, torch.Tensor] = {}
+        """By a parameter's `id`, for an imported optimizer, which has no engine to show them."""
         self.buffers = {id(each): buffers[id(each)] for group in stepped for each in group if id(each) in buffers}
         self.show(divided=not self.buffers or self._divides())
 

@@ -1,14 +1,17 @@
 """Files that Lightning really writes, and exports that it really loads."""
 
+import enum
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from omegaconf import DictConfig, OmegaConf
 
 from ckptd.export import export
 from ckptd_client import load_into
 from ckptd_client.convert.counters import counters
 from ckptd_client.importing import import_checkpoint
-from ckptd_client.integrations.lightning import CkptdCallback
+from ckptd_client.integrations.lightning import CkptdCallback, load_from_checkpoint
 from support.files import read
 from support.regression import Regression, fit
 from support.states import assert_same
@@ -51,3 +54,34 @@ def test_stock_lightning_resumes_from_a_run_that_was_saved_through_ckptd(store, 
     export("run", tmp_path / "left.ckpt", store=store)
     resumed = fit(tmp_path / "second", 2, resume=tmp_path / "left.ckpt")
     assert_same(resumed.lightning_module.state_dict(), straight.lightning_module.state_dict())
+
+
+class Mode(enum.Enum):
+    FAST = "fast"
+
+
+class Configured(Regression):
+    def __init__(self, config, mode=None):
+        super(Regression, self).__init__()
+        self.save_hyperparameters(*[] if mode else [config])
+        self.config, self.mode, self.layer = config, mode, torch.nn.Linear(2, 1)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.config.lr)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", [None, Mode.FAST], ids=["as the hyperparameters", "among them"])
+def test_a_fit_resumes_from_an_import_that_holds_a_configuration(store, tmp_path, mode):
+    def make():
+        return Configured(OmegaConf.create({"base": 0.1, "lr": "${base}", "mode": Mode.FAST}), mode)
+
+    straight = fit(tmp_path, 2, ModelCheckpoint(tmp_path / "old", "{step}", save_top_k=-1), make=make)
+    import_checkpoint(tmp_path / "old" / "step=3.ckpt", "run", store=store)
+    saving = ModelCheckpoint(tmp_path / "new", "{step}", save_top_k=-1)
+    resumed = fit(tmp_path, 2, CkptdCallback("run", store=store), saving, resume="last", make=make)
+    assert [path.name for path in (tmp_path / "new").iterdir()] == ["step=6.ckpt"]
+    assert_same(resumed.lightning_module.state_dict(), straight.lightning_module.state_dict())
+    loaded = load_from_checkpoint(Configured, tmp_path / "new" / "step=6.ckpt")
+    assert type(loaded.config) is DictConfig and (loaded.config.lr, loaded.config.mode) == (0.1, Mode.FAST)
+    assert loaded.mode is mode

@@ -3,10 +3,7 @@
 DCP's own reader runs code from the folder: it unpickles the metadata, and every value that is not a tensor.
 """
 
-import mmap
 import os
-import resource
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,11 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckptd.errors import DamageError, StoreError, UnsupportedError, printable, some
+from ckptd.errors import DamageError, UnsupportedError, printable, some
 from ckptd.format import limits
 from ckptd.format.boxes import Box, tiles
 from ckptd.format.decoder import blaming
-from ckptd.system.units import format_size
 from ckptd_client.convert.files.arrays import CONSTANTS
 from ckptd_client.convert.files.inputs import Inputs, beside, shown
 from ckptd_client.convert.files.pickles import name_of, unpickle
@@ -26,9 +22,6 @@ from ckptd_client.convert.files.torch_file import ZIP, read_torch
 from ckptd_client.runtime.tensors import as_bits
 
 METADATA = ".metadata"
-
-JOIN_IN_MEMORY = 1 << 30
-"""Bytes of sharded tensors that are put together in memory. More than that goes to a temporary file."""
 
 
 class _Entry(NamedTuple):
@@ -109,20 +102,16 @@ class _Reader:
     def __init__(self, inputs: Inputs, listing: Path) -> None:
         self._inputs, self._listing = inputs, listing
         self._files: dict[str, memoryview] = {}
-        # Each rank wrote at least one file, and each mapping holds a descriptor.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
     def values(self, entries: list[_Entry]) -> list[Any]:
-        pieces = [self._pieces(entry) for entry in entries]
-        sizes = [sum(piece.nbytes for piece in each) if len(each) > 1 else 0 for each in pieces]
-        room, values = _scratch(sum(size + -size % 64 for size in sizes)), []
-        for entry, each, size in zip(entries, pieces, sizes, strict=True):
+        values = []
+        for entry in entries:
+            each = self._pieces(entry)
             if len(each) == 1:
                 values.append(each[0])
                 continue
             assert entry.shape is not None and entry.dtype
-            whole = torch.frombuffer(room[:size], dtype=entry.dtype) if size else torch.empty(0, dtype=entry.dtype)
-            whole, room = whole.view(entry.shape), room[size + -size % 64 :]
+            whole = self._inputs.scratch.empty(entry.shape, entry.dtype)
             for (box, _), piece in zip(entry.pieces, each, strict=True):
                 assert box
                 as_bits(whole)[box.slices(Box.whole(entry.shape))].copy_(as_bits(piece.resolve_conj()))
@@ -150,7 +139,7 @@ class _Reader:
         if transforms := place.get("transform_descriptors"):
             raise UnsupportedError(f"{where} was written through DCP's extension {some(transforms)}, which is not read")
         if file not in self._files:
-            self._files[file] = self._inputs.map(beside(self._listing, file))
+            self._files[file] = self._inputs.map(beside(self._inputs, self._listing, file))
         data = self._files[file][start : start + length]
         if len(data) < length:
             raise DamageError(f"{where} is cut short: it ends before {printable(name)}")
@@ -160,20 +149,6 @@ class _Reader:
                 "another save, or is not in DCP's default serialization format"
             )
         return read_torch(self._inputs, data, where, name)
-
-
-def _scratch(size: int) -> memoryview:
-    if size <= JOIN_IN_MEMORY:
-        return memoryview(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))
-    try:
-        with tempfile.TemporaryFile() as file:
-            os.posix_fallocate(file.fileno(), 0, size)  # a full disk would otherwise be a bus error
-            return memoryview(mmap.mmap(file.fileno(), size))
-    except OSError as error:
-        raise StoreError(
-            f"joining the sharded tensors takes {format_size(size)} in {tempfile.gettempdir()}: {error.strerror}; "
-            "set TMPDIR to a folder with more room"
-        ) from error
 
 
 def _unflattened(value: Any, path: str, notes: list[str]) -> Any:

@@ -13,6 +13,9 @@ from ckptd_client.convert.files.inputs import Inputs, beside, shown
 from ckptd_client.convert.files.safetensors_file import looks_like_safetensors, read_safetensors
 from ckptd_client.convert.files.torch_file import ZIP, read_torch
 
+DCP_FILES = (dcp.METADATA, ".distcp")
+"""Each stands for its folder."""
+
 _LARGEST_INDEX = 256 << 20
 _WEIGHTS = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model.bin")
 """What stands for a model's folder, in order of preference."""
@@ -28,54 +31,54 @@ _OTHER_FORMATS = {
 }
 
 
-def read_checkpoint(inputs: Inputs, typed: str) -> Any:
+def read_checkpoint(inputs: Inputs) -> Any:
     path = inputs.path
-    if "://" in typed or "\0" in typed:
-        raise UsageError(f"{typed!r:.200} is not a local path; download the checkpoint first")
-    if path.name == dcp.METADATA or path.suffix == ".distcp":
+    if path.name.endswith(DCP_FILES):
         path = path.parent
     if path.is_dir():
         if dcp.is_dcp(path):
             return dcp.read_dcp(inputs, path)
-        if (record := path / "trainer_state.json").is_file():
-            inputs.trainer_state = _json_object(record, inputs.map(record))
-        path = _weights_in(inputs, path)
+        path, others = weights_in(path)
+        if others:
+            inputs.notes.append(f"only {path.name} was imported from the folder, and not {some(others)}")
     elif re.search(r"-[0-9]{5}-of-(?!00001)[0-9]{5}\.", path.name):
         inputs.notes.append(f"{path.name} is one shard of a model; to import them all, give their index or folder")
-    return _read_file(inputs, path, index=True)
+    return read_file(inputs, path)
 
 
-def _weights_in(inputs: Inputs, folder: Path) -> Path:
+def weights_in(folder: Path) -> tuple[Path, list[str]]:
+    """With the names of the other checkpoints there."""
     files = sorted(path for path in folder.glob("*") if not path.name.startswith("."))
     found = next(filter(None, ([path for path in files if path.match(pattern)] for pattern in _WEIGHTS)), [])
     others = [path.name for path in files if path.suffix in _CHECKPOINTS and not re.search("-of-[0-9]", path.name)]
     if len(found) == 1 and not re.search("-of-(?!00001)[0-9]", found[0].name):
-        if others := [name for name in others if name != found[0].name]:
-            inputs.notes.append(f"only {found[0].name} was imported from the folder, and not {some(others)}")
-        return found[0]
+        return found[0], [name for name in others if name != found[0].name]
     if found and not others and found[0].suffix != ".json":
         raise DamageError(f"{shown(folder)} has shards of a model, but not the index (*.index.json) that lists them")
     if choices := others or [path.name for path in found]:
         raise UsageError(f"{shown(folder)} is a folder of checkpoints; import one at a time: {some(choices, 4)}")
+    if saves := sorted(path.name for path in folder.glob("checkpoint-*") if path.is_dir()):
+        raise UsageError(f"{shown(folder)} is a folder of checkpoints; import one at a time: {some(saves, 4)}")
     raise UsageError(f"{shown(folder)} is a folder with no DCP checkpoint and no safetensors in it")
 
 
-def _read_file(inputs: Inputs, path: Path, *, index: bool) -> Any:
+def read_file(inputs: Inputs, path: Path, *, index: bool = True, within: str = "") -> Any:
+    """`within` is the path of its value in what is imported."""
     data = inputs.map(path)
     head = data[:512].tobytes()
     if looks_like_safetensors(data):
         return read_safetensors(inputs, path, data)
     if re.match(re.escape(ZIP) + rb"|\x80[\x02-\x05]", head):
-        return read_torch(inputs, data, shown(path))
+        return read_torch(inputs, data, shown(path), within)
     for start, verdict in _OTHER_FORMATS.items():
         if re.match(start, head, re.DOTALL):
             raise UsageError(f"{shown(path)} is not a PyTorch checkpoint: it {verdict}")
     if index and len(data) <= _LARGEST_INDEX and (path.suffix.lower() == ".json" or head.lstrip().startswith(b"{")):
-        return _read_sharded(inputs, path, _json_object(path, data).get("weight_map"))
+        return _read_sharded(inputs, path, json_object(path, data).get("weight_map"))
     raise UsageError(f"{shown(path)} is not a torch.save or safetensors file; it begins with {head[:16]!r}")
 
 
-def _json_object(path: Path, data: memoryview) -> dict[str, Any]:
+def json_object(path: Path, data: memoryview) -> dict[str, Any]:
     try:
         document = json.loads(data.tobytes())
     except (ValueError, RecursionError) as error:
@@ -86,8 +89,8 @@ def _json_object(path: Path, data: memoryview) -> dict[str, Any]:
 def _read_sharded(inputs: Inputs, index: Path, files: Any) -> dict[str, Any]:
     if not (files and isinstance(files, dict) and all(isinstance(name, str) for name in files.values())):
         raise UsageError(f"{shown(index)} is not an index of weights: it has no weight_map from names to files")
-    paths = {name: beside(index, name) for name in dict.fromkeys(files.values())}
-    shards = {name: _read_file(inputs, path, index=False) for name, path in paths.items()}
+    paths = {name: beside(inputs, index, name) for name in dict.fromkeys(files.values())}
+    shards = {name: read_file(inputs, path, index=False) for name, path in paths.items()}
     if odd := [name for name, shard in shards.items() if not isinstance(shard, dict)]:
         raise DamageError(f"{shown(index)} names {some(odd)}, which is not a state_dict")
     weights = {}

@@ -3,13 +3,15 @@
 import contextlib
 import mmap
 import os
+import resource
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from ckptd.errors import DamageError, NotFoundError, StoreError, UsageError, printable, some
 from ckptd.system import globs
+from ckptd_client.convert.files.remote import Mirror
+from ckptd_client.convert.files.scratch import Scratch
 
 
 @dataclass
@@ -17,8 +19,9 @@ class Inputs:
     path: Path
     exclude: list[str]
     notes: list[str] = field(default_factory=list)
-    trainer_state: dict[str, Any] = field(default_factory=dict)
-    """What a Hugging Face Trainer recorded beside the weights."""
+    mirror: Mirror | None = None
+    """If `path` stands for a URL."""
+    scratch: Scratch = field(default_factory=Scratch)
     _opened: dict[Path, os.stat_result] = field(default_factory=dict)
     _excluded: list[str] = field(default_factory=list)
 
@@ -26,8 +29,21 @@ class Inputs:
     def bytes(self) -> int:
         return sum(status.st_size for status in self._opened.values())
 
+    def exists(self, path: Path) -> bool:
+        """Afterwards, a file of a URL is at hand."""
+        if self.mirror:
+            self.mirror.fetch(path)
+        return os.path.exists(path)
+
+    def size(self, path: Path) -> int:
+        return path.stat().st_size if self.exists(path) else 0
+
     def map(self, path: Path) -> memoryview:
         """A file's bytes, which take no memory that the kernel cannot have back."""
+        if self.mirror:
+            self.mirror.fetch(path)
+        if len(self._opened) == 16:  # each rank may have written files, and each mapping holds a descriptor
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         try:
             if not stat.S_ISREG(os.stat(path).st_mode):
                 raise UsageError(f"{shown(path)} is not a regular file")
@@ -69,12 +85,12 @@ class Inputs:
             self.notes.append(f"excluded: {some(dict.fromkeys(self._excluded))}")
 
 
-def beside(listing: Path, name: str) -> Path:
+def beside(inputs: Inputs, listing: Path, name: str) -> Path:
     """A file that an index or DCP's metadata names. It may be a link, as in Hugging Face's cache."""
     relative = PurePosixPath(name)
     if relative.is_absolute() or ".." in relative.parts or "\0" in name:
         raise DamageError(f"{shown(listing)} names a file outside its folder: {name!r:.200}")
-    if not os.path.exists(listing.parent / relative):
+    if not inputs.exists(listing.parent / relative):
         raise DamageError(f"{shown(listing)} names {name!r:.200}, which is missing from its folder")
     return listing.parent / relative
 

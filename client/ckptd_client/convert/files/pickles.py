@@ -15,13 +15,19 @@ from typing import Any, ClassVar
 
 from ckptd.errors import DamageError
 
-_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "pathlib._local": "pathlib"}
+_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "commands": "subprocess", "pathlib._local": "pathlib"}
 
 
 class Record:
     """An object that a pickle asked for. The class itself stands for the name, as in `torch.float32`."""
 
     name: ClassVar[str]
+    qualified: ClassVar[str] = ""
+    """The name as `module:class`."""
+    is_attribute: ClassVar[bool] = False
+    """Whether the pickle got it from a class with `getattr`."""
+    called = False
+    """Whether the class was called, and not only its `__new__`."""
     args: tuple[Any, ...]
     state: Any
     elements: list[Any]
@@ -31,6 +37,9 @@ class Record:
         record = super().__new__(cls)
         record.args, record.state, record.elements, record.pairs = args, None, [], []
         return record
+
+    def __init__(self, *_: Any) -> None:
+        self.called = True
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -54,12 +63,28 @@ def name_of(value: Any) -> str | None:
     return value.name if known else None
 
 
+def _class(qualified: str, *, is_attribute: bool = False) -> type[Record]:
+    facts = {"name": qualified.replace(":", ".", 1), "qualified": qualified, "is_attribute": is_attribute}
+    return type("Record", (Record,), facts)
+
+
+class _Attribute(Record):
+    """Before protocol 4, this is how a pickle names a class within a class."""
+
+    name = "builtins.getattr"
+
+    def __new__(cls, *args: Any) -> Any:
+        if len(args) == 2 and isinstance(args[0], type) and name_of(args[0]) and type(args[1]) is str:
+            return _class(f"{args[0].qualified}.{args[1]}", is_attribute=True)  # type: ignore[attr-defined]
+        return super().__new__(cls, *args)
+
+
 class _Unpickler(pickle.Unpickler):
     references: list[Record]
 
-    def find_class(self, module: str, name: str) -> type[Record]:
+    def find_class(self, module: str, name: str) -> Any:
         module = _MODULES.get(module, module).replace("numpy.core.", "numpy._core.")
-        return type("Record", (Record,), {"name": f"{module}.{name}"})
+        return _Attribute if (module, name) == ("builtins", "getattr") else _class(f"{module}:{name}")
 
     def persistent_load(self, reference: Any) -> Any:
         if reference[0] == "module":  # the legacy form keeps a module's source code beside its class

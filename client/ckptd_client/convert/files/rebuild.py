@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import decimal
 import fractions
+import functools
 import pathlib
 import shlex
 import uuid
@@ -17,7 +18,7 @@ from ckptd.errors import DamageError, UnsupportedError, printable, some
 from ckptd.format import limits
 from ckptd.format.decoder import blaming, new_namespace, new_random
 from ckptd.format.values import FACTORIES
-from ckptd_client.convert.files import arrays
+from ckptd_client.convert.files import arrays, settings
 from ckptd_client.convert.files.inputs import Inputs
 from ckptd_client.convert.files.pickles import Persistent, Record, name_of
 from ckptd_client.runtime import _torch
@@ -45,6 +46,7 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "builtins.range": range,
     "builtins.xrange": range,
     "builtins.slice": slice,
+    "deepspeed.runtime.zero.config.ZeroStageEnum": int,
     "datetime.date": _clock(datetime.date),
     "datetime.time": _clock(datetime.time),
     "datetime.datetime": _clock(datetime.datetime),
@@ -66,6 +68,9 @@ _CALLS: dict[str, Callable[..., Any]] = {
 _STATEFUL: dict[str, Callable[[Any, Any], Any]] = {
     "argparse.Namespace": lambda _, state: new_namespace("Namespace", state or {}),
     "types.SimpleNamespace": lambda _, state: new_namespace("SimpleNamespace", state or {}),
+    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler": lambda _, state: dict(state),
+    "deepspeed.runtime.fp16.loss_scaler.LossScaler": lambda _, state: dict(state),
+    "deepspeed.utils.tensor_fragment.fragment_address": lambda _, state: dict(state),
     "random.Random": lambda _, state: new_random(state),
     "uuid.UUID": lambda _, state: uuid.UUID(int=state["int"]),
     **arrays.STATEFUL,
@@ -141,8 +146,11 @@ class Rebuilder:
         name = name_of(raw)
         if name is None:
             raise ValueError(f"a {type(raw).__name__}")
+        if name in settings.CONTAINERS:  # Lightning saves the class too
+            reader = settings.Configuration(functools.partial(self._value, depth=depth), self._inputs.excludes)
+            return reader.take_apart(raw, path) if isinstance(raw, Record) else name
         if not isinstance(raw, Record):
-            return arrays.CONSTANTS.get(name) or self._needs(name, path)
+            return arrays.CONSTANTS.get(name) or self._member(raw, name, path)
         if name in _MAPPINGS:
             return self._mapping(raw, path, depth)
         if name == "collections.deque":
@@ -151,7 +159,7 @@ class Rebuilder:
             raise UnsupportedError(f"{self._at(path)} {reason}; leave it out with --exclude")
         name, args, state = arrays.essentials(raw)
         if name not in _CALLS and name not in _STATEFUL:
-            return self._needs(name, path)
+            return self._member(raw, name, path)
         needed = len(self._needed)
         args = tuple(
             self._persistent(*arg.args) if type(arg) is Persistent else self._value(arg, path, depth) for arg in args
@@ -225,6 +233,13 @@ class Rebuilder:
         if view := rest[2] if len(rest) > 2 else None:  # before torch 0.4.1, a storage could be part of another
             data = data[view[1] * dtype.itemsize : (view[1] + view[2]) * dtype.itemsize]
         return arrays.Storage(data, dtype)
+
+    def _member(self, raw: Any, name: str, path: str) -> object:
+        if (member := settings.enum_member(raw)) is None:
+            return self._needs(name, path)
+        kind = f"{type(member).__module__}.{type(member).__qualname__}"
+        self._inputs.notes.append(f"took {kind:.200} for an enum; where it is not loaded, a restore gives its values")
+        return member
 
     def _needs(self, name: str, path: str) -> object:
         """Go on without the value, so that one message can name all that is needed."""

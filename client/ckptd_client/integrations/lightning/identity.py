@@ -81,6 +81,8 @@ class Identity:
 
     def has_saved(self, trainer: Trainer, read: Callable[[str], Any]) -> bool:
         """`read` gives an entry of a checkpoint, or None. Weights alone have neither of these."""
+        if _is_imported(read):
+            return True
         if self.marks and (theirs := (read(OWN) or {}).get("job")):
             names = [name for name in self.marks | theirs if self.marks.get(name) != theirs.get(name)]
             self.differences = self.differences or names
@@ -91,8 +93,13 @@ class Identity:
 
     def move_in(self, checkpoint: Mapping[str, Any]) -> None:
         """Go on in the checkpoint's folder. In a new one, `ModelCheckpoint` would forget which are the best."""
-        for each in self._unplaced if self.marks else ():
+        for each in self._unplaced if self.marks and not _is_imported(checkpoint.get) else ():
             each.dirpath = checkpoint["callbacks"].get(each.state_key, {}).get("dirpath") or each.dirpath
+
+
+def _is_imported(read: Callable[[str], Any]) -> bool:
+    """Whoever imports a file into a run means the run's jobs to go on from it, wherever it was trained."""
+    return "files" not in (read(OWN) or {}) and read("optimizer_states") is not None
 
 
 def _place(trainer: Trainer) -> list[Any]:

@@ -82,15 +82,19 @@ def match_streams(match: Match, place: tuple[int, int]) -> None:
     if (saved := parts.rng(rank if has_own else 0)) == b"null":
         match.note("the resume is not exact: the snapshot has no RNG streams, so they stay as they are")
         return
-    if len(catalog.parts) != world_size:
+    tree = parse(saved, dict[str, Any], "the RNG state")
+    imported = tree.get("ranks", ["list"])[1:]  # an import is one part, however many ranks had saved
+    if rank < len(imported):
+        tree, has_own = imported[rank], True
+    if (count := len(imported) or len(parts)) != world_size:
         match.note(
-            f"the resume is not exact: the snapshot has the RNG streams of {name_ranks(range(len(catalog.parts)))}, "
+            f"the resume is not exact: the snapshot has the RNG streams of {name_ranks(range(count))}, "
             f"and the world size is {world_size} now; ranks without their own get new ones"
         )
         if not has_own:
             match.changes.append(("the RNG", functools.partial(rng.seed_streams, rng.derive_seed(saved, *place))))
             return
-    streams = match.filler.decode(parse(saved, object, "the RNG state"))
+    streams = match.filler.decode(tree)
     rng.check_streams(streams)
     if streams["cuda"] and torch.cuda.is_available():
         torch.cuda.init()

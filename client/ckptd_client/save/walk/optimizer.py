@@ -135,7 +135,7 @@ class OptimizerWalk:
         """The master weights that are more than their working copies, and the counters."""
         collector, masters = self._collector, {}
         for parameter, (key, index) in keys.items():
-            master, leaf = self._masters.get(parameter), collector.leaves[index]
+            master, leaf = self._masters.get(parameter, flat.masters.get(parameter)), collector.leaves[index]
             if master is not None and master.dtype != leaf.dtype:
                 name = collector.leaves[collector.add(master, f"{item}/masters/{key}", OPTIMIZER, None)].name
                 collector.leaves[index], masters[key] = msgspec.structs.replace(leaf, master=name), ["tensor", name]

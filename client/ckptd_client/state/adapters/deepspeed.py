@@ -27,8 +27,8 @@ _FLAT_GROUPS = {
 }
 """Where each wrapper lists its groups' parameters, the buffers that those lie in, and this rank's masters."""
 _STAGE_3, _UNFUSED = "DeepSpeedZeroOptimizer_Stage3", "FP16_UnfusedOptimizer"
-_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
-_LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 def in_use() -> bool:
@@ -101,18 +101,18 @@ class _Progress:
 
     def counters(self) -> dict[str, Any]:
         engine, size = self._engine, self._engine.gradient_accumulation_steps()
-        scale = {name: getattr(self._scaler, name) for name in _LOSS_SCALE} if self._scaler else {}
-        counts = {name: getattr(engine, name) for name in _COUNTERS}
+        scale = {name: getattr(self._scaler, name) for name in LOSS_SCALE} if self._scaler else {}
+        counts = {name: getattr(engine, name) for name in COUNTERS}
         return counts | {"micro_batches": [engine.micro_steps % size, size], "loss_scale": scale}
 
     def restore(self, counters: dict[str, Any], step: int) -> None:
         engine, size = self._engine, self._engine.gradient_accumulation_steps()
-        for name, otherwise in zip(_COUNTERS, (step, step * engine.train_batch_size(), 0), strict=True):
+        for name, otherwise in zip(COUNTERS, (step, step * engine.train_batch_size(), 0), strict=True):
             setattr(engine, name, int(counters.get(name, otherwise)))
         # A step begins where the size divides this count, and another world size mostly comes with another size.
         done, saved_size = counters.get("micro_batches", (0, size))
         engine.micro_steps = engine.global_steps * size + (int(done) if saved_size == size else 0)
-        for name in _LOSS_SCALE if self._scaler and counters.get("loss_scale") else ():
+        for name in LOSS_SCALE if self._scaler and counters.get("loss_scale") else ():
             setattr(self._scaler, name, counters["loss_scale"][name])
 
     def is_accumulating(self) -> bool:

@@ -66,7 +66,7 @@ def test_a_sharded_dcp_restores_by_name(tmp_path, store, monkeypatch):
         restored = {name: (p.detach(), optimizer.state[p]["exp_avg"]) for name, p in model.named_parameters()}
         assert_same(restored, expected)
         assert optimizer.param_groups[0]["lr"] == 0.25
-        monkeypatch.setattr("ckptd_client.convert.files.dcp.JOIN_IN_MEMORY", 0)
+        monkeypatch.setattr("ckptd_client.convert.files.scratch.IN_MEMORY", 0)
     others = {"columns": torch.arange(20.0).view(4, 5).bfloat16(), "best": np.float32(0.5)}
     assert_same(load("nested", store=store, items=others), others)
     with pytest.raises(UnsupportedError, match="one rank's piece"):

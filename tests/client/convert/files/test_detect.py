@@ -45,14 +45,13 @@ def test_shards_by_their_index_or_folder(tmp_path):
     assert_same(read(linked), weights)
 
 
-def test_a_trainers_folder_gives_its_step_and_says_what_stays_behind(tmp_path, s3_url):
+def test_a_trainers_folder_of_weights_gives_its_step_and_says_what_it_lacks(tmp_path, s3_url):
     folder, weights = tmp_path / "checkpoint-500", make_model().state_dict()
     write_shards(folder, weights)
-    torch.save({}, folder / "optimizer.pt")
     (folder / "trainer_state.json").write_text('{"epoch": 2.5, "global_step": 500, "best_metric": NaN}')
     imported = import_checkpoint(folder, "run", store=s3_url)
     assert (imported.snapshot.step, imported.snapshot.epoch) == (500, 2)
-    assert imported.notes[0].endswith("and not optimizer.pt")
+    assert "no optimizer and no scheduler" in imported.notes[0]
     export("run", tmp_path / "back.safetensors", store=s3_url)
     assert_same(safetensors.torch.load_file(tmp_path / "back.safetensors"), dict(weights))
 
@@ -114,5 +113,5 @@ def test_other_files_are_told_apart(file, tmp_path):
     os.mkfifo(tmp_path / "pipe.pt")
     with pytest.raises(UsageError, match="not a regular file"):
         read(tmp_path / "pipe.pt")
-    with pytest.raises(UsageError, match="not a local path"):
-        import_checkpoint("s3://bucket/model.pt", "run", store=tmp_path / "store")
+    with pytest.raises(UsageError, match="not a path"):
+        import_checkpoint("model\0.pt", "run", store=tmp_path / "store")
