@@ -18,6 +18,15 @@ from support.states import assert_same
 
 pytestmark = pytest.mark.engines
 
+
+class Fused(torch.optim.AdamW):
+    """DeepSpeed flattens the masters of stage 0 only for its FusedAdam, which needs a compiler."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        sys.modules["deepspeed.runtime.engine"].FusedAdam = Fused
+
+
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 12, "loss_scale_window": 2, "hysteresis": 1}}
 WARMUP = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 20}}}
@@ -31,7 +40,7 @@ CASES = {
     "3": {"stage": 3},
     "3-sub-groups-bf16": {"stage": 3, "sub_group_size": 40, "config": BF16},
     "0-bf16": {"stage": 0, "config": BF16},
-    "0-fp16": {"stage": 0, "config": FP16},
+    "0-fp16": {"stage": 0, "config": FP16, "make": Fused},
 }
 
 
