@@ -45,7 +45,8 @@ def enum_member(raw: Any) -> enum.Enum | None:
     loaded = Decoder().known_class(kind, None)
     module, _, name = kind.partition(":")
     is_class = name.rpartition(".")[2].lstrip("_")[:1].isupper() and module not in sys.stdlib_module_names
-    return _stand_in(kind, value) if (issubclass(loaded, enum.Enum) if loaded else is_class) else None
+    is_likely = is_class and (isinstance(raw, Record) or str(value).isupper())  # and not a method, or an inner class
+    return _stand_in(kind, value) if (issubclass(loaded, enum.Enum) if loaded else is_likely) else None
 
 
 @functools.lru_cache(4096, typed=True)

@@ -68,6 +68,17 @@ def test_configurations_keep_their_types_flags_and_interpolations(file, form, mo
     assert found[1].wide == 4 and OmegaConf.is_struct(found[2]) and OmegaConf.get_type(found[3]) is Schema
 
 
+def test_an_enum_that_is_not_loaded_is_stored_as_one(file, monkeypatch):
+    path = file({"mode": Mode.FAST, "named": Named.ONE, "inner": Outer.Level})
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, __name__)
+        with pytest.raises(UnsupportedError, match=r"Outer\.Level at inner"):
+            read(path)
+        tree = Encoder().encode(read(path, "inner"), "")
+        assert Decoder().decode(tree) == {"mode": "fast", "named": "ONE"}
+    assert Decoder().decode(tree) == {"mode": Mode.FAST, "named": Named.ONE}
+
+
 class Runs:
     def __reduce__(self):
         return subprocess.Popen, ("true",)
