@@ -1,4 +1,4 @@
-"""Random histories against a model: saves that overlap or are cut short, restores, tags, prunes, deletions, crashes."""
+"""Random histories against a model: overlapping and broken saves, holds, restores, tags, prunes, deletions, crashes."""
 
 import contextlib
 import functools
@@ -21,10 +21,12 @@ from ckptd.repository.retention import Policy
 from ckptd_client import Client
 from support.by_hand import DELETIONS, ByHand
 from support.cli import ckptd
+from support.jobs import eventually
 from support.memory import new_launch, write_part
 from support.steps import assert_at, repository_of, state_at, whole_steps
 
 DISTURBANCES = ["handler saves", "thread saves", "Ctrl-C", "Ctrl-C twice"]
+ENDS = ["a commit", "a later job's commit", "close", "a crash"]
 picks = st.integers(0, 100)
 numbers = itertools.count(1)
 
@@ -125,6 +127,41 @@ class History(RuleBasedStateMachine):
             if job.keep_last:
                 self.retain(job.lineage, job.keep_last)
         self.seen.add(how)
+
+    @rule(
+        holds=st.lists(st.tuples(st.integers(0, 5), st.booleans()), max_size=3),
+        end=st.sampled_from(ENDS),
+        keep_last=st.sampled_from([1, 2, None]),
+    )
+    def hold_until_an_end(self, holds, end, keep_last):
+        job = self.job
+        if any(each.launch > job.number for each in self.saved):
+            return
+        for step, healthy in [(3, True), *holds]:
+            snapshot = job.client.save(state_at(step, nan=not healthy), step=step, metrics={"loss": 1}, commit=False)
+            if healthy:
+                held = Saved(snapshot.wait().id, step, True, 1, job.number, job.lineage)
+        self.restore_to(None, held)
+        self.the_store_holds_what_the_model_does()
+        self.seen.add(f"held until {end}")
+        if end == "a commit":
+            return self.save_by(job, 4, True, 2)
+        if end == "a later job's commit":
+            self.start(keep_last)
+            self.save_by(self.job, 4, True, 2)
+            with pytest.raises(SaveError, match="a later launch has committed"):
+                job.client.close()
+            return self.restore()
+        job.client._open.lifetime.close(clean=end == "close")
+        self.saved.append(held)
+        if job.keep_last:
+            self.retain(job.lineage, job.keep_last)
+        self.start(keep_last)
+        self.restore()  # after a crash, while the commit may be under way
+        eventually(self.agrees)
+
+    def agrees(self):
+        return [each.id for each in self.repository.history(self.run).snapshots] == [each.id for each in self.saved]
 
     @rule()
     def restore(self):
@@ -289,4 +326,5 @@ def test_the_store_follows_the_model(store, serve):
         "overtaken",
         "run removed",
         *DISTURBANCES,
+        *(f"held until {end}" for end in ENDS),
     }
