@@ -31,13 +31,16 @@ class Fetcher:
         self._starved: set[Arena] = set()
         """Those that have waited for room in vain. They wait only once, or a restore would wait for every span."""
 
-    def locate(self, session: Session, digests: Iterable[str]) -> pb.LocateResponse:
+    def locate(self, session: Session, digests: Iterable[str], *, held: bool = False) -> pb.LocateResponse:
+        """What is `held` comes through the daemon anyway, and a slot is a far shorter way than an answer to Read."""
         with self._changed:
             needs = self._needs[session] = set(digests)
             self.release(session, ())
             found = self._pool.find(session.user, needs)
             others = set().union(*(n for s, n in self._needs.items() if s is not session and s.user == session.user))
-            shared = (needs & others) - found.keys() | {d for d, (slot, _) in found.items() if slot in self._pinned}
+            shared = (needs if held else needs & others) - found.keys() | {
+                d for d, (slot, _) in found.items() if slot in self._pinned
+            }
             return pb.LocateResponse(places=_places(found), shared=shared)
 
     def fetch(self, session: Session, span: pb.FetchRequest, held: _Read | None = None) -> pb.FetchResponse:

@@ -189,7 +189,8 @@ class Service:
     def Locate(self, request: pb.LocateRequest) -> pb.LocateResponse:
         with self._lock:
             self._resources.totals.cached_bytes += request.cached_bytes
-            return self._fetcher.locate(self._session(request.session), request.digests)
+            session = self._session(request.session)
+            return self._fetcher.locate(session, request.digests, held=session in self._chosen)
 
     def Fetch(self, request: pb.FetchRequest) -> pb.FetchResponse:
         sources = self._chosen.get(session := self._session(request.session))
