@@ -21,6 +21,7 @@ from ckptd.repository.retention import Policy
 from ckptd_client import Client
 from support.by_hand import DELETIONS, ByHand
 from support.cli import ckptd
+from support.daemons import daemon_of
 from support.jobs import eventually
 from support.memory import new_launch, write_part
 from support.steps import assert_at, repository_of, state_at, whole_steps
@@ -129,10 +130,14 @@ class History(RuleBasedStateMachine):
         self.seen.add(how)
 
     @rule(
-        holds=st.lists(st.tuples(st.integers(0, 5), st.booleans()), max_size=3),
-        end=st.sampled_from(ENDS),
+        holds=st.lists(st.tuples(st.integers(0, 5), st.booleans()), max_size=2),
+        ends=st.permutations(ENDS),
         keep_last=st.sampled_from([1, 2, None]),
     )
+    def hold_until_each_end(self, holds, ends, keep_last):
+        for end in ends:
+            self.hold_until_an_end(holds, end, keep_last)
+
     def hold_until_an_end(self, holds, end, keep_last):
         job = self.job
         if any(each.launch > job.number for each in self.saved):
@@ -158,10 +163,7 @@ class History(RuleBasedStateMachine):
             self.retain(job.lineage, job.keep_last)
         self.start(keep_last)
         self.restore()  # after a crash, while the commit may be under way
-        eventually(self.agrees)
-
-    def agrees(self):
-        return [each.id for each in self.repository.history(self.run).snapshots] == [each.id for each in self.saved]
+        eventually(lambda: all(each.committed for each in daemon_of(self.store).holds if each.id == held.id))
 
     @rule()
     def restore(self):

@@ -108,10 +108,10 @@ class Keeper:
                 copies=sorted(hold.parts.keys() - hold.own),
                 memory_bytes=sum(shard.slot.size for shard in hold.shards.values() if shard.slot),
                 scratch_bytes=sum(shard.nbytes for shard in hold.shards.values() if not shard.slot),
-                committed=hold.count == holding.committed,
+                committed=hold.count == holding.committed and not tender.at_work,
             )
-            for holding in (tender.holding for tender in self._tenders.values())
-            if (hold := holding.newest) and hold.record and not holding.fenced
+            for tender in self._tenders.values()
+            if (hold := (holding := tender.holding).newest) and hold.record and not holding.fenced
         ]
 
     # Without the lock
