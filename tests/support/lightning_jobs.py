@@ -95,8 +95,9 @@ class Interrupt(pl.Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.fit_loop.total_batch_idx == self.batch:
             if self.how == "die":
-                if trainer.is_global_zero:
-                    trainer.strategy.checkpoint_io._checkpoints._newest.wait_staged()
+                for save in list(trainer.strategy.checkpoint_io._checkpoints.opened.link.saves.pending.values()):
+                    eventually(lambda save=save: save.staged or save.done())
+                trainer.strategy.barrier()
                 die()
             Path("waiting").touch()
             time.sleep(PATIENCE)

@@ -2,7 +2,7 @@
 `ckptd export` and `load_into` find them as in any other run."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ WITHOUT_OPTIMIZERS = ("model", "lightning")
 LEFT_OUT = "ckptd_left_out"
 OWN = "ckptd"
 """The entry for what ckptd adds to a checkpoint."""
+WRAPPED = "ckptd_wrapped_names"
+"""A live module is stored under bare names. This entry has the keys that differ, as those below `torch.compile` do."""
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _CONTAINER_TYPES = ("hparams_type", "datamodule_hparams_type")
@@ -31,14 +33,18 @@ def split(checkpoint: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if parameter.requires_grad and isinstance(saved := model.get(name), torch.Tensor) and saved.is_floating_point():
             model[name] = saved.detach().requires_grad_()
-    optimizers = rest.get("optimizer_states", ())
+    optimizers = optimizer_items(rest.get("optimizer_states", ()))
     if "optimizer_states" in rest:
-        rest["optimizer_states"] = [f"optimizer_{index}" if index else "optimizer" for index in range(len(optimizers))]
+        rest["optimizer_states"] = list(optimizers)
     for key in _HYPERPARAMETERS:
         if (given := rest.get(key)) is not None and not (_is_config(given) and _is_storable(given)):
             rest[key] = {name: value for name, value in given.items() if _is_storable(value)}
             rest[f"{LEFT_OUT}_{key}"] = [str(name) for name in given if name not in rest[key]]
-    return {"model": model, **dict(zip(rest.get("optimizer_states", ()), optimizers, strict=True)), "lightning": rest}
+    return {"model": model, **optimizers, "lightning": rest}
+
+
+def optimizer_items(optimizers: Iterable[Any]) -> dict[str, Any]:
+    return {f"optimizer_{index}" if index else "optimizer": each for index, each in enumerate(optimizers)}
 
 
 def left_out(state: Mapping[str, Any]) -> list[str]:
@@ -54,6 +60,8 @@ def join(state: Mapping[str, Any]) -> dict[str, Any]:
             checkpoint[kind] = type(checkpoint[key])
     checkpoint["state_dict"] = model = state["model"]
     model.update({name: value.detach() for name, value in model.items() if isinstance(value, torch.Tensor)})
+    if keys := checkpoint.pop(WRAPPED, None):
+        model.update({keys.get(name, name): model.pop(name) for name in list(model)})
     names = checkpoint.pop("optimizer_states", None)
     if names is not None and all(name in state for name in names):
         checkpoint["optimizer_states"] = [state[name] for name in names]

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -43,6 +43,8 @@ class Search:
     """By id, those to try before the newest. If one is not there, that is a reason to pass it over."""
     wanted: Callable[[Snapshot], bool] = bool
     """Which of the others, going by their commits alone."""
+    ahead: Callable[[], Iterable[str]] = tuple
+    """The ids to try even before those preferred."""
     holds: bool = False
     """Whether holds will do too. One is given as not `committed`, and is read through `source_of`."""
     selector: str | int | None = None
@@ -214,6 +216,7 @@ def _candidates(search: Search, passed: dict[str, str]) -> Iterator[Snapshot]:
     """The healthy snapshots that will do, newest first. The others are added to `passed`, with the reason."""
 
     def ids() -> Iterator[str]:
+        yield from search.ahead()
         yield from search.preferred
         listed: list[str] = []
         # Retention may delete all that one listing showed, but only after a commit that the next listing shows.

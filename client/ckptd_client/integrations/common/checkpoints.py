@@ -1,6 +1,7 @@
 """A framework's checkpoints: each is a pointer to a snapshot, and the framework says which go."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import numbers
@@ -13,16 +14,16 @@ import msgspec
 from ckptd.errors import CkptdError, DamageError, NotFoundError, UsageError, printable, some
 from ckptd.format import keys, limits
 from ckptd.format.metadata import store_metrics
-from ckptd.reading.catalog import Catalog
+from ckptd.reading.catalog import Catalog, Held
 from ckptd.repository import Repository
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Location, open_store
+from ckptd_client.integrations.common import holding
 from ckptd_client.integrations.common.deleter import Deleter
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
 from ckptd_client.job.pending import PendingSave
-from ckptd_client.load import load
 from ckptd_client.open_run import OpenRun
-from ckptd_client.restore.choose import Search, fall_back, reading
+from ckptd_client.restore.choose import Search, fall_back, reading, source_of
 from ckptd_client.restore.filler import Filler
 from ckptd_client.restore.match.findings import Options
 from ckptd_client.restore.restoration import Restoration, announce, blaming_malformed
@@ -45,6 +46,9 @@ class Checkpoints:
         self.run, self.repository, self.rank = run, self.opened.link.repository, self.opened.ranks.rank
         self.deleter = Deleter(self.repository, run, lambda: self.lineage)
         self._newest: PendingSave | None = None
+        self.job: str | None = None
+        """Set it to make holds and to resume from them: what tells this job from others in the run."""
+        self._has_swept = False
 
     @property
     def lineage(self) -> str:
@@ -52,12 +56,30 @@ class Checkpoints:
 
     # Saving and deleting
 
-    @left_to_caller()
     def save(
-        self, checkpoint: Checkpoint, state: Mapping[str, Any], *, step: int, epoch: int, metrics: Mapping[str, Any]
+        self,
+        checkpoint: Checkpoint,
+        state: Mapping[str, Any],
+        *,
+        step: int,
+        epoch: int,
+        metrics: Mapping[str, Any],
+        gradients: bool = False,
     ) -> None:
-        """Save `state`, and make `checkpoint` point to it. What was there stays until the snapshot has committed."""
-        metrics = dict(_numbers(metrics))
+        """Save `state`, and make `checkpoint` point to it. What was there stays until the snapshot has committed.
+
+        Unused `gradients` are stored only if asked for, since the frameworks mostly keep them in their own way.
+        """
+        with contextlib.nullcontext() if gradients else left_to_caller():
+            self._commit(checkpoint, state, step, epoch, dict(_numbers(metrics)))
+
+    @left_to_caller()
+    def hold(self, state: Mapping[str, Any], *, step: int, epoch: int | None) -> None:
+        """No file points to it, and the framework never hears of it."""
+        assert self.job is not None
+        self.opened.save(state, step, epoch, {holding.MARK: holding.mark_of(self.job)}, commit=False)
+
+    def _commit(self, checkpoint: Checkpoint, state: Mapping[str, Any], step: int, epoch: int, metrics: Any) -> None:
         if self.rank:
             self.opened.save(state, step, epoch, metrics)
             return
@@ -71,7 +93,7 @@ class Checkpoints:
         may_precede = bool(old) or checkpoint.is_link() or not checkpoint.exists()
 
         def take_over() -> None:
-            if checkpoint.inside:
+            if checkpoint.is_folder():
                 checkpoint.delete()
             checkpoint.write(pointer)
 
@@ -94,6 +116,14 @@ class Checkpoints:
             take_over()
         if replaces:
             self.deleter.remove(None, replaces, self._newest)
+        if self.job is not None and not self._has_swept and "optimizer" in state:
+            self._sweep_holds()
+
+    def _sweep_holds(self) -> None:
+        """The end of each earlier launch has committed its last hold, which no framework would ever delete."""
+        self._has_swept, snapshots = True, self.repository.history(self.run).snapshots
+        if ids := [each.id for each in snapshots if holding.is_hold_of(self.job, each)]:
+            self.deleter.remove(None, ids, self._newest)
 
     def _has_committed(self, pointer: Pointer) -> bool:
         with contextlib.suppress(CkptdError):
@@ -154,7 +184,8 @@ class Checkpoints:
         """Collective: call `use` with the snapshot to resume from, and with others while it meets damage.
 
         That is the pointer's snapshot, and only that if the checkpoint was `named`. Without a pointer it is the
-        run's newest that is `wanted`, and the result is None if the run has none.
+        run's newest that is `wanted`, and the result is None if the run has none. A newer hold of the `job` comes
+        before any that was not named.
         """
         repository = self._repository_of(pointer)
 
@@ -174,12 +205,38 @@ class Checkpoints:
             own = functools.partial(pointer.snapshot, repository, path)
             like = functools.partial(_stands_in, repository, pointer)
             search = Search(repository, pointer.run, hopeless, own if named else None, {pointer.id: own}, like)
+        if self.job is not None and not search.named and search.run == self.run:
+            search = self._with_holds(search, pointer)
         return fall_back(self.opened.link, self.opened.ranks, search, announced)
 
-    def restore(self, state: MutableMapping[str, Any], snapshot: Snapshot, pointer: Pointer | None, rng: bool) -> None:
+    def _with_holds(self, search: Search, pointer: Pointer | None) -> Search:
+        def is_ours(snapshot: Snapshot) -> bool:
+            return holding.is_hold_of(self.job, snapshot) and not (pointer and snapshot.lineage != pointer.lineage)
+
+        def committed_since() -> Iterator[str]:
+            for id in reversed(self.repository.ids(self.run)):
+                if not pointer or keys.order(id) <= keys.order(pointer.id):
+                    return
+                with contextlib.suppress(DamageError):
+                    if (commit := self.repository.commit(self.run, id)) and is_ours(Snapshot(self.run, commit)):
+                        yield id
+
+        def wanted(snapshot: Snapshot) -> bool:
+            return is_ours(snapshot) or (snapshot.committed and search.wanted(snapshot))
+
+        return dataclasses.replace(search, wanted=wanted, ahead=committed_since, holds=True)
+
+    def restore(
+        self,
+        state: MutableMapping[str, Any],
+        snapshot: Snapshot,
+        pointer: Pointer | None,
+        rng: bool,
+        strict: bool = True,
+    ) -> None:
         """Collective: fill `state` from a snapshot, which may be another run's, and say nothing of its other items."""
         others = [name for name in self.items(snapshot, pointer) if name not in state]
-        ranks, options = self.opened.ranks, Options.of(others, True, rng)
+        ranks, options = self.opened.ranks, Options.of(others, strict, rng)
         with reading():
             if pointer and pointer.run != self.run:
                 restoration = Restoration(self._repository_of(pointer), ranks, (ranks.rank, ranks.size), state, options)
@@ -191,31 +248,30 @@ class Checkpoints:
         """Collective."""
         if pointer and pointer.id == snapshot.id:
             return pointer.items
-        with reading():
-            return self.from_rank_0(lambda: list(Catalog(self._repository_of(pointer), snapshot).items), list[str])
+        return self._look(snapshot, pointer, lambda catalog: list(catalog.items), list[str])
 
     def text(self, snapshot: Snapshot, pointer: Pointer | None, item: str) -> str:
         """Collective: an item that is a string."""
-        store = self._repository_of(pointer).store.url
-        with reading():
-            return str(self.from_rank_0(lambda: load(str(snapshot), store=store, items=item)[item], str))
+        return str(self._look(snapshot, pointer, lambda catalog: _value(catalog, catalog.item(item)), str))
 
     def names(self, snapshot: Snapshot, pointer: Pointer | None, item: str) -> list[str]:
         """Collective: the keys of an item that is a module or a dict."""
-        repository = self._repository_of(pointer)
+        return self._look(snapshot, pointer, lambda catalog: list(catalog.item(item).entries()), list[str])
+
+    def _look(self, snapshot: Snapshot, pointer: Pointer | None, work: Callable[[Catalog], T], kind: Any) -> T:
+        def look() -> T:
+            with source_of(self.opened.link, snapshot) as held:
+                return work(Catalog(held or self._repository_of(pointer), snapshot))
+
         with reading():
-            return self.from_rank_0(lambda: list(Catalog(repository, snapshot).item(item).entries()), list[str])
+            return self.from_rank_0(look, kind)
 
     def entry(self, snapshot: Snapshot, item: str, key: str) -> Any:
         """One entry of an item that is a dict, without reading the others. None if there is no such thing."""
         catalog = Catalog(self.repository, snapshot)
         if item not in catalog.items or not (held := catalog.item(item).entries().get(key)):
             return None
-        filler = Filler(catalog, cpu_only=True)
-        with blaming_malformed(catalog):
-            value = filler.build(held)
-        filler.read()
-        return value
+        return _value(catalog, held)
 
     def _repository_of(self, pointer: Pointer | None) -> Repository:
         """This run is in the daemon's store, even if that has moved since the pointer was written."""
@@ -233,6 +289,14 @@ class Checkpoints:
             if pointer and (pointer.run, pointer.lineage) == (self.run, self.lineage):
                 return pointer
         return None
+
+
+def _value(catalog: Catalog, held: Held) -> Any:
+    filler = Filler(catalog, cpu_only=True)
+    with blaming_malformed(catalog):
+        value = filler.build(held)
+    filler.read()
+    return value
 
 
 def _stands_in(repository: Repository, pointer: Pointer, snapshot: Snapshot) -> bool:

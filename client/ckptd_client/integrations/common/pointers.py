@@ -58,6 +58,8 @@ class Checkpoint:
     def read(self) -> Pointer | None:
         """None if there is nothing here, or a checkpoint of the framework's own."""
         path = os.path.join(self.path, self.inside) if self.inside else self.path
+        if os.path.isdir(path):
+            return None
         # Stores follow no links, and Lightning's `last.ckpt` may be one.
         store, name = _file(path if "://" in path else os.path.realpath(path))
         if store.read(name, len(START)) != START:
@@ -77,6 +79,10 @@ class Checkpoint:
     def is_link(self) -> bool:
         return os.path.islink(self.path)
 
+    def is_folder(self) -> bool:
+        """Lightning's sharded strategies write one where a pointer is a file."""
+        return not self.is_link() and bool(self.inside or os.path.isdir(self.path))
+
     def write(self, pointer: Pointer) -> None:
         store, name = _file(self.path, self.inside)
         if not store.is_bucket:
@@ -84,7 +90,7 @@ class Checkpoint:
         store.publish(name, msgspec.json.encode(pointer) + b"\n")
 
     def delete(self) -> None:
-        if self.inside and not self.is_link():
+        if self.is_folder():
             shutil.rmtree(self.path, ignore_errors=True)
         else:
             store, name = _file(self.path)

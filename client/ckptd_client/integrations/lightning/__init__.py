@@ -3,6 +3,7 @@
 It may import `integrations.common` and below.
 """
 
-from ckptd_client.integrations.lightning.callback import CkptdCallback, CkptdIO, load_from_checkpoint
+from ckptd_client.integrations.lightning.callback import CkptdCallback, CkptdIO
+from ckptd_client.integrations.lightning.loading import load_from_checkpoint
 
 __all__ = ["CkptdCallback", "CkptdIO", "load_from_checkpoint"]

@@ -1,4 +1,7 @@
-"""Accumulated gradients in a Lightning checkpoint. Under DDP each rank has its own, and only rank 0 saves."""
+"""Accumulated gradients in a Lightning checkpoint.
+
+Under DDP each rank has its own, which go into the checkpoint's dict. Sharded ones are saved with their optimizer.
+"""
 
 import logging
 from typing import Any
@@ -6,9 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.optim import Optimizer
 
-from ckptd_client.state.gradients import named_parameters, set_gradients
+from ckptd_client.integrations.lightning.strategies import is_sharded
+from ckptd_client.state.gradients import named_parameters, set_gradients, watch_steps
 from ckptd_client.state.optimizers import parameters_of
 
 log = logging.getLogger("ckptd")
@@ -29,6 +34,10 @@ class Accumulation:
         self._waiting: list[Optimizer] = []
         """The optimizers that have not stepped since the last backward pass."""
         self._saved: list[Gradients] = []
+        self._restored: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """The parameters that got a gradient with their optimizer's state, each with it."""
+        if is_sharded(trainer):
+            watch_steps()
 
     def after_backward(self) -> None:
         self._waiting = list(self._trainer.optimizers)
@@ -36,9 +45,16 @@ class Accumulation:
     def before_step(self, optimizer: Optimizer) -> None:
         self._waiting = [each for each in self._waiting if each is not optimizer]
 
+    def is_for_the_save(self) -> bool:
+        """Whether the save itself should look for unused gradients. DeepSpeed is asked to step after every batch."""
+        trainer = self._trainer
+        return is_sharded(trainer) and (bool(self._waiting) or isinstance(trainer.strategy, DeepSpeedStrategy))
+
     def state(self) -> list[Gradients]:
         """Collective. On rank 0: each rank's unused gradients, or their mean alone, or nothing if there are none."""
         trainer, module = self._trainer, self._trainer.lightning_module
+        if is_sharded(trainer):
+            return []
         waiting = {id(each) for optimizer in self._waiting for each in parameters_of(optimizer)}
         parameters = named_parameters(module) if waiting else {}
         mine = {name: p.grad.detach() for name, p in parameters.items() if id(p) in waiting and p.grad is not None}
@@ -71,6 +87,10 @@ class Accumulation:
     def load(self, ranks: list[Gradients]) -> None:
         """DDP is going to average them, so their mean on every rank makes the same step but for rounding."""
         trainer = self._trainer
+        if ranks and is_sharded(trainer):
+            if trainer.is_global_zero:
+                log.warning("ckptd: the resume is not exact: the next step lacks the batches accumulated before it")
+            return
         if len(ranks) in (0, trainer.world_size):
             self._saved = ranks[trainer.global_rank :][:1]
             return
@@ -82,8 +102,17 @@ class Accumulation:
                 mean[name] = mean[name] + each / len(ranks) if name in mean else each / len(ranks)
         self._saved = [mean]
 
+    def keep_restored(self) -> None:
+        parameters = (each for optimizer in self._trainer.optimizers for each in parameters_of(optimizer))
+        self._restored = [(each, each.grad) for each in parameters if each.grad is not None]
+
     def start(self) -> None:
         """When training starts. Lightning has cleared the gradients just before."""
         if self._saved:
             set_gradients(self._trainer.lightning_module, self._saved.pop())
+            self.after_backward()
+        if self._restored:
+            for parameter, gradient in self._restored:
+                parameter.grad = gradient
+            self._restored = []
             self.after_backward()

@@ -1,51 +1,55 @@
 """The callback that follows a fit, and the plugin through which its checkpoints are written and read."""
 
 import contextlib
-import inspect
-import io
+import functools
 import logging
 import os
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import lightning
-import torch
-from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 
-from ckptd.errors import StoreError, UnsupportedError, UsageError, printable, some
+from ckptd.errors import UsageError, printable, some
 from ckptd.format import keys
-from ckptd.repository import Repository
-from ckptd.stores import Location, open_store, store_url
-from ckptd.stores.urls import protocol_of
+from ckptd.stores import Location, store_url
 from ckptd_client.convert import lightning_items
 from ckptd_client.convert.lightning_items import OWN
 from ckptd_client.integrations.common.checkpoints import Checkpoints
+from ckptd_client.integrations.common.holding import Cadence, check_interval
 from ckptd_client.integrations.common.hooks import require, wrapped
-from ckptd_client.integrations.common.pointers import START, Checkpoint, Pointer
-from ckptd_client.integrations.lightning import accumulation, identity, position, requeue
+from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
+from ckptd_client.integrations.lightning import (
+    accumulation,
+    first_load,
+    identity,
+    loading,
+    position,
+    requeue,
+    strategies,
+)
 from ckptd_client.integrations.lightning.accumulation import Accumulation
+from ckptd_client.integrations.lightning.dump import WEIGHTS, Dump
 from ckptd_client.integrations.lightning.first_load import FirstLoad
 from ckptd_client.integrations.lightning.identity import Identity
 from ckptd_client.integrations.lightning.position import Position
 from ckptd_client.integrations.lightning.requeue import Requeue
-from ckptd_client.load import load
-
-M = TypeVar("M", bound=LightningModule)
 
 log = logging.getLogger("ckptd")
 
-_RELIED_ON = ("_checkpoint_connector.resume_start", *position.RELIED_ON, *identity.RELIED_ON, *requeue.RELIED_ON)
+_RELIED_ON: tuple[str, ...] = ("_checkpoint_connector.dump_checkpoint", *first_load.RELIED_ON)
+_RELIED_ON += (*position.RELIED_ON, *identity.RELIED_ON, *requeue.RELIED_ON)
+_IN_FOLDERS = ("meta.pt", "zero_to_fp32.py", "latest")
+"""What the folder of a sharded strategy's own checkpoint is known by."""
 
 
 class CkptdIO(TorchCheckpointIO):
     """The plugin that `CkptdCallback` installs. During `fit` a checkpoint is a snapshot, and its file a pointer.
 
-    At other times it writes ordinary files, and it reads both kinds.
+    At other times the strategy writes its ordinary files. Both kinds are read.
     """
 
     def __init__(self, callback: "CkptdCallback") -> None:
@@ -55,6 +59,8 @@ class CkptdIO(TorchCheckpointIO):
         self._callback = callback
         self._checkpoints: Checkpoints | None = None
         self._first: FirstLoad | None = None
+        self._dump: Dump | None = None
+        self._cadence: Cadence | None = None
         self._lineage = ""
         self._trainer: Trainer | None = None
         self._left_out: set[str] = set()
@@ -68,61 +74,106 @@ class CkptdIO(TorchCheckpointIO):
         self.metrics: Mapping[str, Any] = {}
         self.error: BaseException | None = None
 
-    def open(self, trainer: Trainer) -> None:
+    def follow(self, trainer: Trainer, *, fitting: bool) -> None:
+        """Until the strategy's teardown. Those that shard ask no plugin, and the others ask only on rank 0."""
+        strategy, wrap = trainer.strategy, self._wraps.enter_context
+        wrap(wrapped(strategy, "teardown", self._after_teardown))
+        if strategies.is_sharded(trainer):
+            wrap(wrapped(strategy, "load_checkpoint", functools.partial(self._load, trainer)))
+            wrap(wrapped(strategy, "load_model_state_dict", _unless_loaded))
+        if not fitting:
+            return
         options = self._callback
         require(trainer, _RELIED_ON, "Trainer", f"Lightning {lightning.__version__}")
-        self._checkpoints = Checkpoints(options.run, options.store, options.address, options.timeout, solo=True)
+        self._checkpoints = Checkpoints(options.run, options.store, options.address, options.timeout, solo=False)
         if trainer.global_step and self._lineage:  # another call of `fit` carries on where the last one stopped
             self._checkpoints.opened.header.lineage = self._lineage
-        self._trainer, self.error = trainer, None
-        self._first = FirstLoad(trainer, self._checkpoints, self.identity, self._files)
+        self._trainer, self._dump, self.error = trainer, Dump(trainer), None
         self.position, self.accumulation = Position(trainer), Accumulation(trainer)
+        self._first = FirstLoad(trainer, self._checkpoints, self.identity, self.accumulation, self._files, self._wraps)
+        self._first.with_holds = bool(options.hold_every)
         self.position.follow(self._wraps)
         self.requeue = Requeue(trainer, self.position, self._wraps)
-        self._wraps.enter_context(wrapped(trainer._checkpoint_connector, "resume_start", self._first.start))
+        wrap(wrapped(trainer, "save_checkpoint", functools.partial(self._save, trainer)))
+        wrap(wrapped(trainer.fit_loop.epoch_loop, "on_advance_end", functools.partial(self._hold, trainer)))
 
-    def resumed(self) -> None:
-        """Only the load with which `fit` begins is sure to be made by all ranks."""
-        first, self._first = self._first, None
-        if first:
-            first.warn_if_fresh()
+    def begin_training(self, trainer: Trainer) -> None:
+        if self._callback.hold_every:
+            self._cadence = Cadence(self._callback.hold_every, trainer.global_step)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        name = os.path.basename(path)
+    def _save(self, trainer: Trainer, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         # Lightning hides the files that it only keeps for a moment, such as the Tuner's.
-        if not self._checkpoints or not self._trainer or name.startswith("."):
-            return super().save_checkpoint(checkpoint, path, storage_options)
+        if not self._dump or os.path.basename(filepath).startswith("."):
+            return save(filepath, *args, **kwargs)
+        with self._dump.ungathered(), wrapped(trainer.strategy, "save_checkpoint", self._write):
+            save(filepath, *args, **kwargs)
+
+    def _write(self, _: object, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        checkpoints, trainer, file = self._checkpoints, self._trainer, Checkpoint(os.fspath(path))
+        assert checkpoints and trainer and self.accumulation
         if storage_options is not None:
             raise UsageError("ckptd takes no storage_options; give CkptdCallback a store")
-        step = self._trainer.global_step
-        self._files[os.fspath(path)] = self._checkpoints.opened.link.next_id(step)
+        if file.is_folder() and not any(os.path.exists(os.path.join(path, each)) for each in _IN_FOLDERS):
+            raise UsageError(f"{printable(file.path)} is a folder, and no checkpoint that could be replaced")
+        step, gradients = trainer.global_step, self.accumulation.is_for_the_save()
+        self._files[file.path] = checkpoints.opened.link.next_id(step)
+        if self._cadence:
+            self._cadence.committed(step, resumable=OWN in checkpoint)
+        metrics, self.metrics = self.metrics, {}
+        with self._as_state(trainer, checkpoint) as state:
+            checkpoints.save(file, state, step=step, epoch=_epoch(trainer), metrics=metrics, gradients=gradients)
+        if os.path.basename(path).startswith("hpc_ckpt_"):  # Slurm is about to be asked to end the job
+            checkpoints.wait()
+
+    def _hold(self, trainer: Trainer, on_advance_end: Callable[..., None], *args: Any) -> None:
+        """After all of a batch's hooks, and so after `ModelCheckpoint` has had its turn."""
+        if self._cadence and self._cadence.is_due(step := trainer.global_step):
+            assert self._checkpoints and self._dump and self.position
+            with self.position.after_batch(), self._dump.ungathered():
+                checkpoint, self.metrics = trainer._checkpoint_connector.dump_checkpoint(False), {}
+                with self._as_state(trainer, checkpoint) as state:
+                    self._checkpoints.hold(state, step=step, epoch=_epoch(trainer))
+        on_advance_end(*args)
+
+    @contextlib.contextmanager
+    def _as_state(self, trainer: Trainer, checkpoint: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        assert self._dump
         if OWN in checkpoint:
             checkpoint[OWN] |= {"job": self.identity.marks, "files": self._files}
-        state = lightning_items.split(checkpoint, self._trainer.lightning_module)
-        if news := set(lightning_items.left_out(state)) - self._left_out:
-            log.warning("ckptd: these hyperparameters are not plain data, and are not saved: %s", some(sorted(news)))
-            self._left_out |= news
-        metrics, self.metrics = self.metrics, {}
-        epoch = self._trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
-        self._checkpoints.save(Checkpoint(os.fspath(path)), state, step=step, epoch=epoch, metrics=metrics)
-        if name.startswith("hpc_ckpt_"):  # Slurm is about to be asked to end the job
-            self._checkpoints.wait()
+            checkpoint[OWN][first_load.SHARDED] = strategies.is_sharded(trainer)
+        with self._dump.as_state(checkpoint) as state:
+            if trainer.is_global_zero and (news := sorted(set(lightning_items.left_out(state)) - self._left_out)):
+                log.warning("ckptd: these hyperparameters are not plain data, and are not saved: %s", some(news))
+                self._left_out.update(news)
+            yield state
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        path, checkpoints, first = os.fspath(path), self._checkpoints, self._first
+        return self._load(None, super().load_checkpoint, path, *args, **kwargs)
+
+    def _load(
+        self, into: Trainer | None, ordinary: Callable[..., dict[str, Any]], path: Any, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        """A sharded strategy loads `into` the Trainer's own model and optimizers."""
+        path, checkpoints = os.fspath(path), self._checkpoints
+        first = self._first if self._first and self._first.under_way else None
         if first and path in first.found:
             return first.found.pop(path)
-        together = first and checkpoints
-        pointer = together.from_rank_0(lambda: _pointer(path), Pointer | None) if together else _pointer(path)
+        look = functools.partial(loading.pointer_at, path)
+        if first and checkpoints:
+            pointer = checkpoints.from_rank_0(look, Pointer | None)
+        else:
+            pointer = into.strategy.broadcast(look() if into.is_global_zero else None) if into else look()
         if not pointer:
-            return super().load_checkpoint(path, *args, **kwargs)
+            return ordinary(path, *args, **kwargs)
         if first:
             return first.through(path, pointer)
         own = pointer.run == self._callback.run
         if checkpoints and own:
             checkpoints.await_commit(pointer)
         store = self._callback.store if own and self._callback.store else pointer.store
-        return _load(path, pointer, store, weights_alone=not checkpoints)
+        if into:
+            return loading.read_in_place(into, path, pointer, store)
+        return loading.read(path, pointer, store, weights_alone=not checkpoints)
 
     def remove_checkpoint(self, path: Any) -> None:
         if self._checkpoints and not os.path.basename(path).startswith("."):
@@ -131,9 +182,15 @@ class CkptdIO(TorchCheckpointIO):
         else:
             super().remove_checkpoint(path)
 
+    def _after_teardown(self, teardown: Callable[[], None]) -> None:
+        try:
+            teardown()
+        finally:
+            self.teardown()
+
     def teardown(self) -> None:
         checkpoints, error = self._checkpoints, self.error
-        self._checkpoints = self._trainer = self._first = self.error = None
+        self._checkpoints = self._trainer = self._first = self._dump = self._cadence = self.error = None
         self.position = self.accumulation = self.requeue = None
         self._wraps.close()
         if checkpoints:
@@ -144,20 +201,25 @@ class CkptdIO(TorchCheckpointIO):
 class CkptdCallback(Callback):
     """Sends the Trainer's checkpoints to ckptd, and adds each rank's RNG streams to them.
 
-    `ModelCheckpoint` still decides when to save and what to keep. The arguments are those of `Client`.
+    `ModelCheckpoint` still decides when to save and what to keep. Between its commits, `hold_every` makes a hold
+    every so many steps. The other arguments are those of `Client`.
     """
 
-    def __init__(self, run: str, *, store: Location = None, address: str | None = None, timeout: float = 600.0) -> None:
+    def __init__(
+        self,
+        run: str,
+        *,
+        store: Location = None,
+        address: str | None = None,
+        timeout: float = 600.0,
+        hold_every: int | None = None,
+    ) -> None:
+        self.hold_every = check_interval(hold_every)
         self.run, self.address, self.timeout = keys.check_run(run), address, timeout
         self.store = None if store is None else store_url(store)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        strategy, kind = trainer.strategy, type(trainer.strategy)
-        if (kind.save_checkpoint, kind.load_checkpoint) != (Strategy.save_checkpoint, Strategy.load_checkpoint):
-            raise UnsupportedError(
-                f"{kind.__name__} writes its own checkpoints and bypasses the CheckpointIO plugin, so ckptd would save "
-                "nothing. Use one device or DDP, or call ckptd_client.Client from a loop of your own"
-            )
+        strategies.check(strategy := trainer.strategy)
         if type(strategy.checkpoint_io) not in (TorchCheckpointIO, CkptdIO):
             raise UsageError(f"CkptdCallback installs its own plugin; remove {type(strategy.checkpoint_io).__name__}")
         if sum(isinstance(each, CkptdCallback) for each in trainer.callbacks) > 1:  # type: ignore[attr-defined]
@@ -165,11 +227,7 @@ class CkptdCallback(Callback):
         if not isinstance(strategy.checkpoint_io, CkptdIO):
             strategy.checkpoint_io = CkptdIO(self)
         _plugin(trainer).identity.note_defaults(trainer)
-        if stage == TrainerFn.FITTING:
-            _plugin(trainer).open(trainer)
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _plugin(trainer).resumed()
+        _plugin(trainer).follow(trainer, fitting=stage == TrainerFn.FITTING)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         plugin = _plugin(trainer)
@@ -177,6 +235,7 @@ class CkptdCallback(Callback):
             plugin.identity.identify_data(trainer)
             plugin.accumulation.start()
             plugin.position.start()
+            plugin.begin_training(trainer)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if accumulation := _plugin(trainer).accumulation:
@@ -215,48 +274,17 @@ class CkptdCallback(Callback):
             plugin.error = exception
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.strategy.barrier("ckptd")  # rank 0 has waited for the commits, which any rank may now want to read
+        trainer.strategy.barrier("ckptd")  # rank 0 has deleted what was due, and any rank may now look
 
 
-def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], /, *, store: Location = None, **kwargs: Any) -> M:
-    """`cls.load_from_checkpoint`, which asks no plugin, for pointers as well as ordinary files.
-
-    `store` is needed only if the store has moved since the pointer was written.
-    """
-    path = os.fspath(path)
-    if not (pointer := _pointer(path)):
-        return cls.load_from_checkpoint(path, **kwargs)
-    checkpoint = _load(path, pointer, store or pointer.store, weights_alone=True)
-    if missing := [name for name in checkpoint.get(lightning_items.LEFT_OUT, ()) if name not in kwargs]:
-        raise UsageError(f"{printable(path)} does not hold these hyperparameters, so pass them: {some(missing)}")
-    file = io.BytesIO()
-    torch.save(checkpoint, file)
-    file.seek(0)
-    del checkpoint
-    if "weights_only" in inspect.signature(cls.load_from_checkpoint).parameters:
-        kwargs["weights_only"] = False  # it has just been pickled here, from plain data
-    return cls.load_from_checkpoint(file, **kwargs)
+def _epoch(trainer: Trainer) -> int:
+    return int(trainer.fit_loop.epoch_progress.current.processed)  # type: ignore[attr-defined]
 
 
-def _pointer(path: str) -> Pointer | None:
-    """Pointers lie where stores can. Lightning can read ordinary files from other places, and in other ways."""
-    try:
-        store_url(path)
-        return Checkpoint(path).read()
-    except UsageError:
-        return None
-    except StoreError:
-        if protocol_of(path) not in ("", "file", "s3"):
-            with contextlib.suppress(Exception), get_filesystem(path).open(path, "rb") as file:
-                if file.read(len(START)) != START:
-                    return None
-        raise
-
-
-def _load(path: str, pointer: Pointer, store: Location, *, weights_alone: bool) -> dict[str, Any]:
-    snapshot = pointer.snapshot(Repository(open_store(store)), path)
-    items = lightning_items.WITHOUT_OPTIMIZERS if weights_alone else None
-    return lightning_items.join(load(str(snapshot), store=store, items=items))
+def _unless_loaded(load_model_state_dict: Callable[..., None], checkpoint: Mapping[str, Any], **kwargs: Any) -> None:
+    """DeepSpeed with `load_full_weights` would look for weights that are in the model already."""
+    if WEIGHTS in checkpoint:
+        load_model_state_dict(checkpoint, **kwargs)
 
 
 def _plugin(trainer: Trainer) -> CkptdIO:

@@ -16,32 +16,64 @@ from ckptd.errors import DamageError, UnsupportedError, some
 from ckptd.repository.snapshot import Snapshot
 from ckptd_client.convert import lightning_items
 from ckptd_client.integrations.common.checkpoints import Checkpoints
+from ckptd_client.integrations.common.hooks import wrapped
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
+from ckptd_client.integrations.lightning import loading, strategies
+from ckptd_client.integrations.lightning.accumulation import Accumulation
+from ckptd_client.integrations.lightning.dump import OPTIMIZERS, WEIGHTS, Shown
 from ckptd_client.integrations.lightning.identity import Identity
 
 log = logging.getLogger("ckptd")
+
+RELIED_ON = ("_checkpoint_connector._restore_modules_and_callbacks",)
+"""Of a Trainer."""
+SHARDED = "sharded"
+"""In ckptd's entry of a checkpoint: whether a sharded strategy saved it."""
 
 
 class FirstLoad:
     """All ranks make this load, so it is collective. `files` is filled with the id that each pointer names."""
 
-    def __init__(self, trainer: Trainer, checkpoints: Checkpoints, identity: Identity, files: dict[str, str]) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        checkpoints: Checkpoints,
+        identity: Identity,
+        accumulation: Accumulation,
+        files: dict[str, str],
+        wraps: contextlib.ExitStack,
+    ) -> None:
         self._trainer, self._checkpoints, self._identity, self._files = trainer, checkpoints, identity, files
-        self._begun = False
+        self._accumulation = accumulation
+        self._from_shards: tuple[Snapshot, Pointer | None, Shown] | None = None
+        """What a sharded strategy saved and another has read, with its weights and optimizers before the hooks."""
+        self.under_way = self.with_holds = False
         self.found: dict[str, dict[str, Any]] = {}
         """A checkpoint that has no file, by the path that Lightning is about to ask for."""
+        wraps.enter_context(wrapped(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._restore))
+        wraps.enter_context(wrapped(trainer.strategy, "load_optimizer_state_dict", self._load_optimizers))
 
-    def start(self, resume_start: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any) -> None:
-        """Wraps Lightning's loading of `path`. Later calls are the Tuner's."""
-        if not self._begun:
-            self._begun = True
-            self._identity.identify(self._trainer)
-            path = self._find_last(path) if _wants_last(self._trainer) else path
-        resume_start(path, *args, **kwargs)
+    def _restore(self, restore: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._identity.identify(self._trainer)
+        if self.with_holds:
+            self._checkpoints.job = self._identity.job(self._trainer)
+        path = self._find_last(path) if _wants_last(self._trainer) else path
+        self.under_way = True
+        restore(path, *args, **kwargs)
+        self.under_way = False
+        self._warn_if_fresh()
+
+    def _load_optimizers(self, by_position: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:
+        """An engine has its own order of parameters, and its master weights, so those are restored by name."""
+        (read, self._from_shards) = self._from_shards, None
+        if read and self._trainer.strategy.reduce_boolean_decision(read[2].is_still(_tensors_of(checkpoint))):
+            self._fill(*read[:2])
+        else:
+            by_position(checkpoint)
 
     def through(self, path: str, pointer: Pointer) -> dict[str, Any]:
         def read(snapshot: Snapshot) -> dict[str, Any]:
-            checkpoint = self._read(snapshot, pointer, pointer.items)
+            checkpoint = self._read(snapshot, pointer)
             if pointer.run == self._checkpoints.run:
                 self._adopt(snapshot, checkpoint)
             return checkpoint
@@ -50,7 +82,7 @@ class FirstLoad:
         assert checkpoint
         return checkpoint
 
-    def warn_if_fresh(self) -> None:
+    def _warn_if_fresh(self) -> None:
         repository, run, differences = self._checkpoints.repository, self._checkpoints.run, self._identity.differences
         if self._checkpoints.rank or self._trainer.ckpt_path or self._trainer.global_step:
             return
@@ -77,7 +109,7 @@ class FirstLoad:
         def read(snapshot: Snapshot) -> str:
             if checkpoints.rank == 0:
                 log.warning('ckptd: Lightning found no file for ckpt_path="last", so %s takes its place', snapshot)
-            self.found[str(snapshot)] = checkpoint = self._read(snapshot, None, checkpoints.items(snapshot, None))
+            self.found[str(snapshot)] = checkpoint = self._read(snapshot, None)
             self._identity.move_in(checkpoint)
             self._adopt(snapshot, checkpoint)
             return str(snapshot)
@@ -86,10 +118,24 @@ class FirstLoad:
             self._identity.identify_data(trainer)
         return checkpoints.resume("", None, read, named=False, wanted=wanted)
 
-    def _read(self, snapshot: Snapshot, pointer: Pointer | None, items: list[str]) -> dict[str, Any]:
-        state = dict.fromkeys(items)
+    def _read(self, snapshot: Snapshot, pointer: Pointer | None) -> dict[str, Any]:
+        if strategies.is_sharded(self._trainer):
+            return self._fill(snapshot, pointer)
+        # There are no optimizers yet, and the hooks may change what is loaded.
+        state = dict.fromkeys(self._checkpoints.items(snapshot, pointer))
         self._checkpoints.restore(state, snapshot, pointer, rng=False)
-        return lightning_items.join(state)
+        checkpoint = lightning_items.join(state)
+        if checkpoint.get(lightning_items.OWN, {}).get(SHARDED):
+            self._from_shards = snapshot, pointer, Shown(_tensors_of(checkpoint))
+        return checkpoint
+
+    def _fill(self, snapshot: Snapshot, pointer: Pointer | None) -> dict[str, Any]:
+        """Returns the rest of the checkpoint."""
+        state = loading.to_fill(self._trainer, self._checkpoints.items(snapshot, pointer))
+        strict = self._trainer.lightning_module.strict_loading
+        self._checkpoints.restore(state, snapshot, pointer, rng=False, strict=strict)
+        self._accumulation.keep_restored()
+        return loading.rest_of(state)
 
     def _adopt(self, resumed: Snapshot, checkpoint: dict[str, Any]) -> None:
         """Make the pointers that have been lost again, so that the best can be loaded and the others deleted."""
@@ -108,6 +154,10 @@ class FirstLoad:
                         checkpoints.adopt(Checkpoint(path), snapshot)
 
         checkpoints.from_rank_0(adopt, None)
+
+
+def _tensors_of(checkpoint: dict[str, Any]) -> list[Any]:
+    return [checkpoint.get(WEIGHTS), checkpoint.get(OPTIMIZERS)]
 
 
 def _is_newest(path: str) -> bool:

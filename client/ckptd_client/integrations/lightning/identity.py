@@ -24,7 +24,9 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
 from ckptd_client.convert.lightning_items import OWN
+from ckptd_client.integrations.lightning import strategies
 from ckptd_client.integrations.lightning.data import flattened, own_sampler
+from ckptd_client.runtime._torch import RECOMPUTED
 from ckptd_client.state import rng
 
 RELIED_ON = ("fit_loop._data_source.dataloader",)
@@ -59,7 +61,10 @@ class Identity:
         if self._folders:
             return
         module, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
-        shapes = [(n, None if torch.nn.parameter.is_lazy(p) else p.shape) for n, p in module.named_parameters()]
+        with strategies.whole_module(trainer) as whole:
+            shapes = [(n, None if torch.nn.parameter.is_lazy(p) else p.shape) for n, p in whole.named_parameters()]
+        if strategies.is_sharded(trainer):  # which may have added these wrappers itself
+            shapes = [(name.replace(f"{RECOMPUTED}.", ""), shape) for name, shape in shapes]
         facts: dict[str, Any] = {"the folder for logs": _place(trainer), "the model": [type(module), shapes]}
         facts["the seed"] = os.environ.get("PL_GLOBAL_SEED")  # which `seed_everything` sets
         for owner, whose in [(module, "the"), (datamodule, "the data's")]:
@@ -78,6 +83,11 @@ class Identity:
             error.add_note('ckptd asks for the training data early, to find this job\'s "last". A dirpath avoids that.')
             raise
         self.marks[_DATA] = _digest([_loader(each) for each in flattened(data)])
+
+    def job(self, trainer: Trainer) -> str:
+        """All that identifies it, in one text."""
+        self.identify_data(trainer)
+        return repr([sorted(map(str, self._folders)), sorted(self.marks.items())])
 
     def has_saved(self, trainer: Trainer, read: Callable[[str], Any]) -> bool:
         """`read` gives an entry of a checkpoint, or None. Weights alone have neither of these."""

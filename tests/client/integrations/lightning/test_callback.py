@@ -127,7 +127,7 @@ def test_an_ordinary_file_loads_from_wherever_lightning_can_read(tmp_path):
 
 def around_fit(store):
     from lightning.pytorch.plugins.io import AsyncCheckpointIO
-    from lightning.pytorch.strategies import ModelParallelStrategy
+    from lightning.pytorch.strategies import SingleDeviceStrategy
 
     from ckptd_client.integrations.lightning import CkptdIO, load_from_checkpoint
     from support.lightning_jobs import CkptdCallback, ModelCheckpoint, Net, make_trainer
@@ -156,8 +156,9 @@ def around_fit(store):
         make_trainer([callback], plugins=[AsyncCheckpointIO()]).fit(Net())
     with pytest.raises(ckptd.UsageError, match="add CkptdCallback"):
         CkptdIO("run")
-    with pytest.raises(ckptd.UnsupportedError, match="ModelParallelStrategy writes its own"):
-        callback.setup(make_trainer([callback], strategy=ModelParallelStrategy()), model, "fit")
+    own = type("Own", (SingleDeviceStrategy,), {"save_checkpoint": lambda *_, **__: None})
+    with pytest.raises(ckptd.UnsupportedError, match="Own writes its own"):
+        make_trainer([callback], strategy=own()).fit(Net())
     return True
 
 
