@@ -14,8 +14,9 @@ import msgspec
 from ckptd.errors import CkptdError, DamageError, NotFoundError, UsageError, printable, some
 from ckptd.format import keys, limits
 from ckptd.format.metadata import store_metrics
-from ckptd.reading.catalog import Catalog, Held
+from ckptd.reading.catalog import Catalog
 from ckptd.repository import Repository
+from ckptd.repository.retention import Policy
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Location, open_store
 from ckptd_client.integrations.common import holding
@@ -41,13 +42,22 @@ ACCUMULATED = "accumulated"
 class Checkpoints:
     """Every rank opens it. Only rank 0 touches the framework's files."""
 
-    def __init__(self, run: str, store: Location, address: str | None, timeout: float, *, solo: bool) -> None:
-        self.opened = OpenRun(run, store, address, timeout, solo=solo)
+    def __init__(
+        self,
+        run: str,
+        store: Location,
+        address: str | None,
+        timeout: float,
+        *,
+        solo: bool,
+        policy: Policy | None = None,
+    ) -> None:
+        self.opened = OpenRun(run, store, address, timeout, policy or Policy(), solo=solo)
         self.run, self.repository, self.rank = run, self.opened.link.repository, self.opened.ranks.rank
         self.deleter = Deleter(self.repository, run, lambda: self.lineage)
         self._newest: PendingSave | None = None
         self.job: str | None = None
-        """Set it to make holds and to resume from them: what tells this job from others in the run."""
+        """Where jobs share a run, what tells this one from the others. Once it is set, `resume` takes its holds."""
         self._has_swept = False
 
     @property
@@ -62,7 +72,7 @@ class Checkpoints:
         state: Mapping[str, Any],
         *,
         step: int,
-        epoch: int,
+        epoch: int | None,
         metrics: Mapping[str, Any],
         gradients: bool = False,
     ) -> None:
@@ -73,13 +83,9 @@ class Checkpoints:
         with contextlib.nullcontext() if gradients else left_to_caller():
             self._commit(checkpoint, state, step, epoch, dict(_numbers(metrics)))
 
-    @left_to_caller()
-    def hold(self, state: Mapping[str, Any], *, step: int, epoch: int | None) -> None:
-        """No file points to it, and the framework never hears of it."""
-        assert self.job is not None
-        self.opened.save(state, step, epoch, {holding.MARK: holding.mark_of(self.job)}, commit=False)
-
-    def _commit(self, checkpoint: Checkpoint, state: Mapping[str, Any], step: int, epoch: int, metrics: Any) -> None:
+    def _commit(
+        self, checkpoint: Checkpoint, state: Mapping[str, Any], step: int, epoch: int | None, metrics: Any
+    ) -> None:
         if self.rank:
             self.opened.save(state, step, epoch, metrics)
             return
@@ -118,6 +124,24 @@ class Checkpoints:
             self.deleter.remove(None, replaces, self._newest)
         if self.job is not None and not self._has_swept and "optimizer" in state:
             self._sweep_holds()
+
+    def hold(
+        self,
+        state: Mapping[str, Any],
+        *,
+        step: int,
+        epoch: int | None,
+        metrics: Mapping[str, Any],
+        gradients: bool = False,
+    ) -> None:
+        """Like `save`, but the snapshot stays with the daemons, and no file stands for it."""
+        with contextlib.nullcontext() if gradients else left_to_caller():
+            self.opened.save(state, step, epoch, dict(_numbers(metrics)), commit=False)
+
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        """Add metrics to the newest save."""
+        if self._newest:
+            self.opened.report(self._newest, dict(_numbers(metrics)))
 
     def _sweep_holds(self) -> None:
         """The end of each earlier launch has committed its last hold, which no framework would ever delete."""
@@ -180,12 +204,12 @@ class Checkpoints:
         *,
         named: bool,
         wanted: Callable[[Snapshot], bool] = bool,
+        holds: bool = False,
     ) -> T | None:
         """Collective: call `use` with the snapshot to resume from, and with others while it meets damage.
 
         That is the pointer's snapshot, and only that if the checkpoint was `named`. Without a pointer it is the
-        run's newest that is `wanted`, and the result is None if the run has none. A newer hold of the `job` comes
-        before any that was not named.
+        run's newest that is `wanted`, which with `holds` may be one of those, and the result is None if it has none.
         """
         repository = self._repository_of(pointer)
 
@@ -200,7 +224,7 @@ class Checkpoints:
                 log.warning("ckptd: %s", note)
             return use(snapshot)
 
-        search = Search(repository, self.run, hopeless, wanted=wanted)
+        search = Search(repository, self.run, hopeless, wanted=wanted, holds=holds)
         if pointer:
             own = functools.partial(pointer.snapshot, repository, path)
             like = functools.partial(_stands_in, repository, pointer)
@@ -248,30 +272,43 @@ class Checkpoints:
         """Collective."""
         if pointer and pointer.id == snapshot.id:
             return pointer.items
-        return self._look(snapshot, pointer, lambda catalog: list(catalog.items), list[str])
+        return self._look_up(snapshot, pointer, lambda catalog: list(catalog.items), list[str])
 
     def text(self, snapshot: Snapshot, pointer: Pointer | None, item: str) -> str:
         """Collective: an item that is a string."""
-        return str(self._look(snapshot, pointer, lambda catalog: _value(catalog, catalog.item(item)), str))
+
+        def read(catalog: Catalog) -> str:
+            if item not in catalog.items:
+                raise NotFoundError(f"{snapshot} has no item {item}; it has {some(catalog.items)}")
+            with blaming_malformed(catalog):
+                return str(Filler(catalog, cpu_only=True).build(catalog.item(item)))
+
+        return self._look_up(snapshot, pointer, read, str)
 
     def names(self, snapshot: Snapshot, pointer: Pointer | None, item: str) -> list[str]:
         """Collective: the keys of an item that is a module or a dict."""
-        return self._look(snapshot, pointer, lambda catalog: list(catalog.item(item).entries()), list[str])
+        return self._look_up(snapshot, pointer, lambda catalog: list(catalog.item(item).entries()), list[str])
 
-    def _look(self, snapshot: Snapshot, pointer: Pointer | None, work: Callable[[Catalog], T], kind: Any) -> T:
-        def look() -> T:
+    def _look_up(self, snapshot: Snapshot, pointer: Pointer | None, read: Callable[[Catalog], T], kind: Any) -> T:
+        """Collective, within `resume`, whose snapshot may be a hold."""
+
+        def work() -> T:
             with source_of(self.opened.link, snapshot) as held:
-                return work(Catalog(held or self._repository_of(pointer), snapshot))
+                return read(Catalog(held or self._repository_of(pointer), snapshot))
 
         with reading():
-            return self.from_rank_0(look, kind)
+            return self.from_rank_0(work, kind)
 
     def entry(self, snapshot: Snapshot, item: str, key: str) -> Any:
         """One entry of an item that is a dict, without reading the others. None if there is no such thing."""
         catalog = Catalog(self.repository, snapshot)
         if item not in catalog.items or not (held := catalog.item(item).entries().get(key)):
             return None
-        return _value(catalog, held)
+        filler = Filler(catalog, cpu_only=True)
+        with blaming_malformed(catalog):
+            value = filler.build(held)
+        filler.read()
+        return value
 
     def _repository_of(self, pointer: Pointer | None) -> Repository:
         """This run is in the daemon's store, even if that has moved since the pointer was written."""
@@ -291,12 +328,10 @@ class Checkpoints:
         return None
 
 
-def _value(catalog: Catalog, held: Held) -> Any:
-    filler = Filler(catalog, cpu_only=True)
-    with blaming_malformed(catalog):
-        value = filler.build(held)
-    filler.read()
-    return value
+def check_hold_every(every: int | None) -> int | None:
+    if every is not None and (type(every) is not int or every < 1):
+        raise UsageError(f"hold_every must be a whole number of steps above 0, not {every!r:.100}")
+    return every
 
 
 def _stands_in(repository: Repository, pointer: Pointer, snapshot: Snapshot) -> bool:

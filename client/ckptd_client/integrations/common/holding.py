@@ -2,26 +2,19 @@
 
 import xxhash
 
-from ckptd.errors import UsageError
 from ckptd.repository.snapshot import Snapshot
 
 MARK = "ckptd_hold"
 """A hold's only metric. It stays when the end of a job commits the hold."""
 
 
-def check_interval(hold_every: int | None) -> int | None:
-    if hold_every is not None and (type(hold_every) is not int or hold_every < 1):
-        raise UsageError(f"hold_every must be a whole number of steps from 1 up, or None, not {hold_every!r:.100}")
-    return hold_every
-
-
-def mark_of(job: str) -> int:
+def metrics_of(job: str) -> dict[str, float]:
     """Jobs may share a run, and even a lineage. A metric is exact up to 53 bits."""
-    return xxhash.xxh3_64_intdigest(ascii(job).encode()) >> 16
+    return {MARK: xxhash.xxh3_64_intdigest(ascii(job).encode()) >> 16}
 
 
 def is_hold_of(job: str | None, snapshot: Snapshot) -> bool:
-    return job is not None and snapshot.metrics.get(MARK) == mark_of(job)
+    return job is not None and snapshot.metrics.get(MARK) == metrics_of(job)[MARK]
 
 
 class Cadence:

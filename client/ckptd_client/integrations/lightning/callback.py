@@ -18,8 +18,8 @@ from ckptd.format import keys
 from ckptd.stores import Location, store_url
 from ckptd_client.convert import lightning_items
 from ckptd_client.convert.lightning_items import OWN
-from ckptd_client.integrations.common.checkpoints import Checkpoints
-from ckptd_client.integrations.common.holding import Cadence, check_interval
+from ckptd_client.integrations.common.checkpoints import Checkpoints, check_hold_every
+from ckptd_client.integrations.common.holding import Cadence, metrics_of
 from ckptd_client.integrations.common.hooks import require, wrapped
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
 from ckptd_client.integrations.lightning import (
@@ -128,11 +128,12 @@ class CkptdIO(TorchCheckpointIO):
     def _hold(self, trainer: Trainer, on_advance_end: Callable[..., None], *args: Any) -> None:
         """After all of a batch's hooks, and so after `ModelCheckpoint` has had its turn."""
         if self._cadence and self._cadence.is_due(step := trainer.global_step):
-            assert self._checkpoints and self._dump and self.position
+            checkpoints = self._checkpoints
+            assert checkpoints and checkpoints.job and self._dump and self.position
             with self.position.after_batch(), self._dump.ungathered():
                 checkpoint, self.metrics = trainer._checkpoint_connector.dump_checkpoint(False), {}
                 with self._as_state(trainer, checkpoint) as state:
-                    self._checkpoints.hold(state, step=step, epoch=_epoch(trainer))
+                    checkpoints.hold(state, step=step, epoch=_epoch(trainer), metrics=metrics_of(checkpoints.job))
         on_advance_end(*args)
 
     @contextlib.contextmanager
@@ -214,7 +215,7 @@ class CkptdCallback(Callback):
         timeout: float = 600.0,
         hold_every: int | None = None,
     ) -> None:
-        self.hold_every = check_interval(hold_every)
+        self.hold_every = check_hold_every(hold_every)
         self.run, self.address, self.timeout = keys.check_run(run), address, timeout
         self.store = None if store is None else store_url(store)
 

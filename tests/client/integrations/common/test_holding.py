@@ -5,7 +5,8 @@ import os
 import pytest
 
 import ckptd
-from ckptd_client.integrations.common.holding import Cadence, check_interval
+from ckptd_client.integrations.common.checkpoints import check_hold_every
+from ckptd_client.integrations.common.holding import Cadence
 from support.daemons import stop_daemons
 from support.frameworks import call, frameworks, steps  # noqa: F401
 from support.states import assert_same
@@ -20,7 +21,7 @@ def test_a_hold_is_due_once_in_each_interval_that_has_no_resumable_commit():
     assert held == [3, 7, 8, 10]
     for bad in (0, True, 1.5, "2"):
         with pytest.raises(ckptd.UsageError, match="hold_every"):
-            check_interval(bad)
+            check_hold_every(bad)
 
 
 def fit(name, store, **options):

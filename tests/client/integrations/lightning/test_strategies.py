@@ -133,14 +133,14 @@ def use_the_best(name, store):
     saving = {"every_n_train_steps": None, "monitor": "score", "mode": "max", "save_top_k": 2, "save_last": False}
     trainer = trainer_for(name, store, saving=saving, max_epochs=3, limit_val_batches=1)
     torch.manual_seed(0)
-    trainer.fit(model := Model())
+    trainer.fit(Model())
     best = trainer.checkpoint_callback
     assert best.best_model_path.endswith("epoch=0-step=4.ckpt")
     loaded = load_from_checkpoint(Model, best.best_model_path)
     assert loaded.net(torch.arange(5).view(1, 5)).item() == pytest.approx(best.best_model_score.item())
     if not name.startswith("ZeRO"):  # whose own state_dict is hollow
         assert loaded.note == (0, {key: tuple(each.shape) for key, each in loaded.state_dict().items()})
-    (scores,) = trainer.validate(model, ckpt_path="best", verbose=False)
+    (scores,) = trainer.validate(Model(), ckpt_path="best", verbose=False)
     assert scores["score"] == best.best_model_score.item()
 
 
@@ -148,7 +148,10 @@ def resume_in_stock_lightning(path):
     from support.lightning_strategies import Model
 
     assert Model.load_from_checkpoint(path).note[0] == 0
-    assert fit("one device", None, seed=9, resume=path).losses == pytest.approx(fit("one device", None).losses[4:])
+    resumed, straight = (fit("one device", None, max_epochs=1, **each) for each in ({"seed": 9, "resume": path}, {}))
+    assert not resumed.losses
+    torch.testing.assert_close(resumed.state_dict(), straight.state_dict())
+    torch.testing.assert_close(*(each.trainer.optimizers[0].state_dict()["state"] for each in (resumed, straight)))
 
 
 @pytest.mark.parametrize("name", [pytest.param(each, marks=slow) for each in ("FSDP", "FSDP2", "ZeRO-3")])
