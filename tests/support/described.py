@@ -7,7 +7,7 @@ import torch
 
 from ckptd_client import Client
 from ckptd_client.save.pretrained import Publishing
-from ckptd_client.save.walk.collector import VALUE, Leaf
+from ckptd_client.save.walk.leaves import VALUE, Leaf
 
 
 def save_described(store, tensors, *documents):

@@ -19,7 +19,7 @@ from ckptd.format import keys
 from ckptd.format.pretrained import Pretrained
 from ckptd.format.values import Encoder
 from ckptd.repository import Repository
-from ckptd_client.save.walk.collector import VALUE, Leaf
+from ckptd_client.save.walk.leaves import VALUE, Leaf
 from ckptd_client.save.walk.walker import Walked
 
 _POLL = 0.5

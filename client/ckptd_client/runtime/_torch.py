@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ckptd_client.runtime.slices import Slice
+from ckptd_client.runtime.trials import sample_module, sample_tensor, tried
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,34 +25,6 @@ PARALLEL, COMPILED, RECOMPUTED = "module", "_orig_mod", "_checkpoint_wrapped_mod
 """What DDP, `torch.compile` and activation checkpointing call the module that they wrap."""
 PRIVATE_WRAPPERS = (COMPILED, RECOMPUTED, "_fsdp_wrapped_module")
 """Unlike `PARALLEL`, these are never a user's own names."""
-
-FALLBACKS: dict[str, Callable[..., Any]] = {}
-"""By name, what stands in for each function here that this torch might not support."""
-
-
-def _if(works: Callable[[Any], object], otherwise: Callable[..., Any]) -> Callable[[F], F]:
-    """Keeps a function only if it passes a trial on this torch."""
-
-    def choose(function: F) -> F:
-        FALLBACKS[function.__name__] = otherwise
-        with contextlib.suppress(Exception), torch.inference_mode(False):
-            if works(function):
-                return function
-        return otherwise  # type: ignore[return-value]
-
-    return choose
-
-
-def _tensor(size: int = 2) -> torch.Tensor:
-    return torch.zeros(size, device="cpu")
-
-
-def _module() -> nn.Module:
-    module = nn.Module()
-    module.child, module.weight = nn.Module(), nn.Parameter(_tensor())
-    module.register_buffer("saved", _tensor())
-    module.register_buffer("unsaved", _tensor(), persistent=False)
-    return module
 
 
 def loaded(module: str, name: str) -> tuple[type, ...]:
@@ -153,7 +126,7 @@ def _public_children(module: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in module.named_modules(remove_duplicate=False) if name and "." not in name}
 
 
-@_if(lambda children: list(children(_module())) == ["child"], _public_children)
+@tried(lambda children: list(children(sample_module())) == ["child"], _public_children)
 def children(module: nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, with every name of a shared child."""
     return module._modules
@@ -164,7 +137,7 @@ def _public_registered(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any
     return dict(module.named_parameters(**own)), dict(module.named_buffers(**own))
 
 
-@_if(lambda own: list(map(list, own(_module()))) == [["weight"], ["saved", "unsaved"]], _public_registered)
+@tried(lambda own: list(map(list, own(sample_module()))) == [["weight"], ["saved", "unsaved"]], _public_registered)
 def registered(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """A module's own parameters and buffers."""
     return module._parameters, module._buffers
@@ -175,41 +148,9 @@ def _public_unsaved_buffers(module: nn.Module) -> Iterable[str]:
     return names - module.state_dict().keys() if names else ()
 
 
-@_if(lambda unsaved: list(unsaved(_module())) == ["unsaved"], _public_unsaved_buffers)
+@tried(lambda unsaved: list(unsaved(sample_module())) == ["unsaved"], _public_unsaved_buffers)
 def unsaved_buffers(module: nn.Module) -> Iterable[str]:
     return (name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None)
-
-
-def _sees_load_hooks(loads_by_copying: Callable[[nn.Module], bool]) -> bool:
-    plain, before, after = _module(), _module(), _module()
-    before.register_load_state_dict_pre_hook(print)
-    after.register_load_state_dict_post_hook(print)
-    return list(map(loads_by_copying, (plain, before, after))) == [True, False, False]
-
-
-_COPYING_LOADERS = [
-    getattr(kind, "_load_from_state_dict", 0) for kind in (nn.Module, nn.BatchNorm1d, nn.InstanceNorm1d)
-]
-
-
-@_if(_sees_load_hooks, lambda module: False)
-def loads_by_copying(module: nn.Module) -> bool:
-    """Whether `load_state_dict` does no more for this module than copy into its tensors."""
-    return type(module)._load_from_state_dict in _COPYING_LOADERS and not (
-        module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-    )
-
-
-_WRAPPER_HOOKS = ("torch.distributed.", "torch._dynamo.", "torch.nn.modules.lazy")
-
-
-@_if(lambda has_own: _sees_load_hooks(lambda module: not has_own(module)), lambda module: True)
-def has_own_loader(module: nn.Module) -> bool:
-    """Whether `load_state_dict` may take other names or shapes than this module has. torch's wrappers never do."""
-    hooks = (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values())
-    return type(module)._load_from_state_dict not in _COPYING_LOADERS or not all(
-        str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(_WRAPPER_HOOKS) for hook in hooks
-    )
 
 
 def averages_now_and_then(optimizer: Optimizer) -> bool:
@@ -266,81 +207,18 @@ def _is_plain(optimizer: Optimizer, method: str) -> bool:
     )
 
 
-def _references(container: Any, key: Any) -> tuple[int, int]:
-    return sys.getrefcount(container[key]), weakref.getweakrefcount(container[key])
-
-
-_UNSHARED = _references({0: {}}, 0)
-
-
-def is_unshared(container: Any, key: Any) -> bool:
-    """Whether nothing but its container refers to an object, even weakly."""
-    return _references(container, key) == _UNSHARED
-
-
-def _owners(container: Any, key: Any) -> tuple[object, ...]:
-    """The references that Python and C++ hold to a tensor, and then those to its storage."""
-    references, tensor = _references(container, key), container[key]
-    storage = {0: tensor.untyped_storage()}
-    in_cpp = torch._C._storage_Use_Count(storage[0]._cdata)
-    return references, tensor._use_count(), _references(storage, 0), in_cpp
-
-
-_ALONE: list[object] = []
-
-
-def _sees_aliases(is_alone: Callable[[Any, Any], bool]) -> bool:
-    def as_gradient(tensor: torch.Tensor) -> torch.Tensor:
-        owner = _tensor()
-        owner.grad = tensor  # which only C++ refers to
-        return owner
-
-    _ALONE.extend(_owners({0: _tensor()}, 0))
-    aliases = (lambda t: t), (lambda t: t[1:]), torch.Tensor.detach, torch.Tensor.untyped_storage, as_gradient
-    for alias in (*aliases, weakref.ref):
-        container = {0: _tensor()}
-        before, _held = is_alone(container, 0), alias(container[0])
-        if not before or is_alone(container, 0):
-            return False
-    return True
-
-
-@_if(_sees_aliases, lambda container, key: False)
-def is_alone(container: Any, key: Any) -> bool:
-    """Whether its container is the one way to a tensor's memory, through any view, alias or weak reference."""
-    if is_dtensor(container[key]):
-        if (_references(container, key), container[key]._use_count()) != tuple(_ALONE[:2]):
-            return False
-        return hasattr(container[key], "_local_tensor") and is_alone(_Attributes(container[key]), "_local_tensor")
-    if type(container[key]) is not torch.Tensor or container[key].layout is not torch.strided:
-        return False
-    if _owners(container, key) != tuple(_ALONE):
-        return False
-    # Memory that torch did not allocate, or shares with other processes, has writers that no count shows.
-    storage = container[key].untyped_storage()
-    return bool(storage.resizable() and not (container[key].is_cpu and storage.is_shared()))
-
-
-class _Attributes:
-    def __init__(self, owner: object) -> None:
-        self._owner = owner
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self._owner, name)
-
-
 def _tells_storages_apart(identity: Callable[[torch.Tensor], int]) -> bool:
-    whole, empty, other = _tensor(), _tensor(0), _tensor(0)
+    whole, empty, other = sample_tensor(), sample_tensor(0), sample_tensor(0)
     return identity(whole) == identity(whole[1:]) and identity(empty) != identity(other)
 
 
-@_if(_tells_storages_apart, lambda tensor: tensor.untyped_storage().data_ptr() or id(tensor))
+@tried(_tells_storages_apart, lambda tensor: tensor.untyped_storage().data_ptr() or id(tensor))
 def storage_identity(tensor: torch.Tensor) -> int:
     """Unlike an address, this also tells empty storages apart."""
     return int(tensor.untyped_storage()._cdata)
 
 
-@_if(lambda version: version(tensor := _tensor()) != version(tensor.add_(1)), lambda tensor: None)
+@tried(lambda version: version(tensor := sample_tensor()) != version(tensor.add_(1)), lambda tensor: None)
 def version(tensor: torch.Tensor) -> int | None:
     """Counts in-place writes, except fused ones and those through `.data`. None if they cannot be counted."""
     return 0 if tensor.is_inference() else tensor._version
@@ -357,7 +235,7 @@ def _public_coo_components(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [(tensor := tensor.coalesce()).indices(), tensor.values()]
 
 
-@_if(lambda _: (torch.Tensor._indices, torch.Tensor._values), _public_coo_components)
+@tried(lambda _: (torch.Tensor._indices, torch.Tensor._values), _public_coo_components)
 def coo_components(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Without coalescing, which would change the order of the sums."""
     return [tensor._indices(), tensor._values()]
@@ -371,6 +249,6 @@ def sparse_components(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
 
 
-@_if(lambda _: dist.distributed_c10d._get_default_store, lambda: dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+@tried(lambda _: dist.distributed_c10d._get_default_store, lambda: dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
 def rendezvous_store() -> Any:
     return dist.distributed_c10d._get_default_store()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ckptd_client.runtime import _torch
+from ckptd_client.runtime import _torch, owners
 from ckptd_client.state.optimizers import is_replayable
 
 _SMALLEST = 256 << 10
@@ -25,15 +25,15 @@ def sole_owned(optimizer: Optimizer) -> set[int]:
         not (_torch.is_stock(optimizer) and _torch.saves_plainly(optimizer))
         or is_replayable(optimizer)
         or any(group.get("differentiable") for group in optimizer.param_groups)
-        or not _torch.is_unshared(vars(optimizer), "state")
+        or not owners.is_unshared(vars(optimizer), "state")
     ):
         return set()
     owned, state = set[int](), optimizer.state
     for parameter in state:
         if not isinstance(parameter, torch.Tensor) or parameter.numel() * parameter.element_size() < _SMALLEST:
             continue
-        if _torch.is_unshared(state, parameter) and type(entry := state[parameter]) is dict:
-            owned.update(id(_torch.local_tensor(entry[key])) for key in entry if _torch.is_alone(entry, key))
+        if owners.is_unshared(state, parameter) and type(entry := state[parameter]) is dict:
+            owned.update(id(_torch.local_tensor(entry[key])) for key in entry if owners.is_alone(entry, key))
     return owned
 
 

@@ -10,7 +10,7 @@ import torch
 
 from ckptd.format.metadata import Health
 from ckptd_client.runtime import _torch
-from ckptd_client.save.walk.collector import FROZEN, OPTIMIZER, TRAINABLE, VALUE, Leaf
+from ckptd_client.save.walk.leaves import FROZEN, OPTIMIZER, TRAINABLE, VALUE, Leaf
 from ckptd_client.state import gradients
 from ckptd_client.state.optimizers import parameters_of
 

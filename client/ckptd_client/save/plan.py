@@ -16,7 +16,7 @@ from ckptd.format.metadata import Health, Piece, Rule, Table, Tensor
 from ckptd.format.shard import HEADER, Array
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd_client.runtime.tensors import DTYPE_NAMES
-from ckptd_client.save.walk.collector import BUFFER, TRAINABLE, Leaf
+from ckptd_client.save.walk.leaves import BUFFER, TRAINABLE, Leaf
 
 _LEAST_SHARE = 256 << 10
 """Bytes. A small row is shared out among few replicas, so that a reader need not visit them all for it."""

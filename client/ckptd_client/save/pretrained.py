@@ -22,7 +22,7 @@ from ckptd.format.pretrained import Pretrained
 from ckptd.format.values import TENSOR_TAGS, tag_of
 from ckptd.system.units import format_size
 from ckptd_client.runtime.tracing import Trace
-from ckptd_client.save.walk.collector import VALUE, Leaf
+from ckptd_client.save.walk.leaves import VALUE, Leaf
 from ckptd_client.save.walk.walker import Walked
 from ckptd_client.state import gradients, rng
 from ckptd_client.state.adapters import peft, schedulefree, transformers

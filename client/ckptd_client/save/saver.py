@@ -28,7 +28,7 @@ from ckptd_client.save.health import health_of
 from ckptd_client.save.plan import Plan
 from ckptd_client.save.pretrained import Publishing
 from ckptd_client.save.schedule import Schedule
-from ckptd_client.save.walk.collector import FROZEN, OPTIMIZER, TRAINABLE, Leaf
+from ckptd_client.save.walk.leaves import FROZEN, OPTIMIZER, TRAINABLE, Leaf
 from ckptd_client.save.walk.walker import Walked, Walker
 from ckptd_client.state.optimizers import is_replayable
 

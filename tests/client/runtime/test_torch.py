@@ -10,14 +10,15 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 from ckptd_client import Client, load
-from ckptd_client.runtime import _torch
+from ckptd_client.runtime import _torch, owners
+from ckptd_client.runtime.trials import FALLBACKS
 from ckptd_client.save.gate import Gate
 from support.jobs import run_alone, run_ranks
 from support.states import assert_same, frozen_copy, make_model, train, trained
 
 
 def in_use():
-    return {name for name, fallback in _torch.FALLBACKS.items() if getattr(_torch, name) is fallback}
+    return {name for (module, name), slower in FALLBACKS.items() if getattr(sys.modules[module], name) is slower}
 
 
 def test_this_torch_needs_no_slower_way():
@@ -40,6 +41,7 @@ def save_on_changed_torch(rank, store, change):
     expected, (alter, lost) = frozen_copy(state), CHANGES[change]
     alter()
     importlib.reload(_torch)
+    importlib.reload(owners)
     assert lost in in_use()
     view = state["optimizer"].state[state["model"][3].weight]["exp_avg"][1:]
     with Client("run", store=store, overlap="all" if lost == "version" else "optimizer") as client:
@@ -69,9 +71,9 @@ def resume_by_public_calls(rank, store):
         moments = [each for entry in state["optimizer"].state.values() for each in entry.values()]
         return [_torch.local_tensor(each).detach() for each in (*state["model"].state_dict().values(), *moments)]
 
-    for name, fallback in _torch.FALLBACKS.items():
+    for (module, name), fallback in FALLBACKS.items():
         if name != "rendezvous_store" or hasattr(dist.ProcessGroup, "get_group_store"):
-            setattr(_torch, name, fallback)
+            setattr(sys.modules[module], name, fallback)
     old, new = build(0) | {"sparse": torch.eye(3).to_sparse()}, build(1) | {"sparse": None}
     train(old["model"], old["optimizer"], 2)
     with Client("run", store=store) as client:
@@ -87,11 +89,11 @@ def test_a_sharded_job_resumes_with_every_slower_way(store):
 
 def test_the_trials_draw_no_random_number_and_work_in_any_mode():
     script = """
-import torch
+import sys, torch
 before = torch.get_rng_state()
 with torch.inference_mode(), torch.device("meta"):
-    from ckptd_client.runtime import _torch
+    from ckptd_client.runtime import _torch, load_hooks, owners, trials
 assert torch.equal(torch.get_rng_state(), before)
-print(*sorted(name for name, fallback in _torch.FALLBACKS.items() if getattr(_torch, name) is fallback))
+print(*sorted(name for (at, name), slower in trials.FALLBACKS.items() if getattr(sys.modules[at], name) is slower))
 """
     assert set(subprocess.check_output([sys.executable, "-c", script], text=True).split()) == in_use()

@@ -13,7 +13,7 @@ from torch import nn
 
 from ckptd import SaveError
 from ckptd_client import Client, load
-from ckptd_client.runtime import _torch
+from ckptd_client.runtime import owners, trials
 from ckptd_client.runtime.gc_pause import collection_paused
 from ckptd_client.save.capture import Capture
 from ckptd_client.save.copier import Copier
@@ -70,7 +70,7 @@ LATER = {
     "drop": lambda state: state.clear(),
 }
 needs_the_gate = pytest.mark.skipif(
-    _torch.is_alone is _torch.FALLBACKS["is_alone"], reason="this torch cannot count a storage's owners"
+    owners.is_alone in trials.FALLBACKS.values(), reason="this torch cannot count a storage's owners"
 )
 
 

@@ -12,7 +12,7 @@ from ckptd.format.shard import HEADER, SHARD
 from ckptd_client import Client, load
 from ckptd_client.save.plan import Plan
 from ckptd_client.save.schedule import Schedule
-from ckptd_client.save.walk.collector import Leaf
+from ckptd_client.save.walk.leaves import Leaf
 from ckptd_client.state.placement import Placement, replicated_over
 from support.daemons import stop_daemons
 

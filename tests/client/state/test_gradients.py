@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from ckptd.reading.catalog import Catalog
-from ckptd_client.runtime import _torch
+from ckptd_client.runtime import _torch, trials
 from ckptd_client.state.gradients import left_to_caller
 from support.jobs import run_ranks
 from support.layouts import mesh, whole
@@ -209,7 +209,7 @@ assert hooks
 
 
 def test_a_torch_that_counts_no_writes_says_that_it_cannot_tell(runs, monkeypatch):
-    monkeypatch.setattr(_torch, "version", _torch.FALLBACKS["version"])
+    monkeypatch.setattr(_torch, "version", trials.FALLBACKS[_torch.__name__, "version"])
     assert "may not be exact" in runs.carry(trained(), trained(1))
 
 

@@ -12,9 +12,9 @@ from ckptd.errors import printable, some
 from ckptd.format.meshes import lowest
 from ckptd.format.values import SUBCLASS_TAGS, attributes_in, tag_of
 from ckptd.reading.catalog import NOBODY, Held, names_in
-from ckptd_client.restore.filler import ON_META
 from ckptd_client.restore.match.findings import Match
 from ckptd_client.restore.match.module_loaders import ModuleLoaders
+from ckptd_client.restore.placer import ON_META
 from ckptd_client.restore.subclasses import fill_subclass
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN

@@ -10,7 +10,7 @@ from torch import nn
 
 from ckptd.errors import MismatchError, some
 from ckptd_client.restore.match.findings import Match
-from ckptd_client.runtime import _torch
+from ckptd_client.runtime import _torch, load_hooks
 from ckptd_client.state.items import LiveItem
 from ckptd_client.state.naming import Naming, innermost, module_state
 
@@ -25,11 +25,11 @@ class ModuleLoaders:
 
     def __init__(self, match: Match, item: LiveItem, naming: Naming, live: dict[str, Any]) -> None:
         self.match, self.item, self._module, self.naming, self.live = match, item.name, item.value, naming, live
-        hooked = [(prefix, module) for prefix, module in naming.modules if not _torch.loads_by_copying(module)]
+        hooked = [(prefix, module) for prefix, module in naming.modules if not load_hooks.loads_by_copying(module)]
         self._overridden = type(item.value).load_state_dict is not nn.Module.load_state_dict
         self.needed = self._overridden or bool(hooked)
         """Whether `load_state_dict` does more than copy."""
-        self.prefixes = {prefix for prefix, module in hooked if _torch.has_own_loader(module)}
+        self.prefixes = {prefix for prefix, module in hooked if load_hooks.has_own_loader(module)}
         self.prefixes |= {""} if self._overridden else set()
         self.busy: set[str] = set()
         """The prefixes of those that have something to convert. Nothing below them is filled in place."""

@@ -16,7 +16,8 @@ from ckptd_client.runtime import _torch, fsdp, fsdp1
 from ckptd_client.runtime.subclasses import is_flattened
 from ckptd_client.runtime.tensors import PLAIN
 from ckptd_client.save import gate
-from ckptd_client.save.walk.collector import FROZEN, GRADIENT, OPTIMIZER, TRAINABLE, VALUE, Collector
+from ckptd_client.save.walk.collector import Collector
+from ckptd_client.save.walk.leaves import FROZEN, GRADIENT, OPTIMIZER, TRAINABLE, VALUE
 from ckptd_client.save.walk.subclasses import encode_parts, first_leaf
 from ckptd_client.state import gradients, partitions
 from ckptd_client.state.adapters import torchao

@@ -18,7 +18,8 @@ from ckptd.format.values import Encoder, Node
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.subclasses import is_flattened
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN
-from ckptd_client.save.walk.collector import BUFFER, FROZEN, TRAINABLE, VALUE, Collector, Leaf, Section
+from ckptd_client.save.walk.collector import Collector
+from ckptd_client.save.walk.leaves import BUFFER, FROZEN, TRAINABLE, VALUE, Leaf, Section
 from ckptd_client.save.walk.optimizer import OptimizerWalk, raw
 from ckptd_client.save.walk.subclasses import encode_parts, first_leaf
 from ckptd_client.state import rng
