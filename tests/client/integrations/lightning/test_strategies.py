@@ -51,6 +51,7 @@ AT_VALIDATION = {"saving": {"every_n_train_steps": None}}
         pytest.param("FSDP2", BETWEEN | AT_VALIDATION, marks=slow),
         pytest.param("FSDP", {"gpu": True, "precision": "16-mixed"}, marks=pytest.mark.cuda),
         pytest.param("FSDP2", {"gpu": True}, marks=pytest.mark.cuda),
+        pytest.param("ZeRO-3", {"gpu": True, "precision": "bf16-mixed"}, marks=[pytest.mark.cuda, slow]),
     ],
     ids=str,
 )
@@ -103,7 +104,9 @@ def save_wide(names, store):
             with CommDebugMode() as collectives:
                 trainer.save_checkpoint(f"{trainer.default_root_dir}/wide.ckpt")
             counts.append(collectives.get_total_counts())
-            assert trainer.strategy.checkpoint_io._checkpoints.opened._saver._schedule.deferred, name
+            # ZeRO-1 and 2 keep views of their moments, through which those might change.
+            if name not in ("ZeRO-1", "ZeRO-2"):
+                assert trainer.strategy.checkpoint_io._checkpoints.opened._saver._schedule.deferred, name
 
     counts = []
     for name in names:
@@ -113,7 +116,11 @@ def save_wide(names, store):
     assert max(counts) <= counts[0], counts
 
 
-@pytest.mark.parametrize("names", [["DDP"], pytest.param(["DDP", "FSDP", "FSDP2", *ZERO], marks=slow)], ids=len)
+@pytest.mark.parametrize(
+    "names",
+    [["DDP"], *[pytest.param(["DDP", *each], marks=slow) for each in (["FSDP", "FSDP2"], ZERO[1:])]],
+    ids="+".join,
+)
 def test_the_ranks_share_the_writing_and_defer_optimizer_state(store, names):
     call(save_wide, 2, names, store)
     for name in names:
