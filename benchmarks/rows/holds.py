@@ -106,10 +106,13 @@ def failures(settings: Settings) -> Table:
         table.merge(saves)
         for _ in range(min(settings.rounds, _MOST_SLOW_ROUNDS)):
             table.merge(cluster.launch(_restart, settings, DcpOnS3, step))
+    return _add_up(table)
+
+
+def _add_up(table: Table) -> Table:
     for who in Holds.name, DcpOnS3.name:
         step, lost, safe, restart = (table.median(who, metric) for metric in (_STEP, _LOST, _SAFE, _RESTART))
-        best = math.sqrt(2 * max(lost, 0) * _BETWEEN_FAILURES) if who == DcpOnS3.name else 0  # Young's
-        interval = max(best, safe, step)
+        interval = max(math.sqrt(2 * max(lost, 0) * _BETWEEN_FAILURES), safe, step)  # Young's, if it can keep up
         # On average, a failure comes half an interval after the newest save became safe.
         table.add(who, _INTERVAL, interval / 1000)
         table.add(who, _IN_ALL, 100 * (max(lost, 0) / interval + (interval / 2 + safe + restart) / _BETWEEN_FAILURES))
