@@ -28,6 +28,8 @@ _WRITERS = 4
 """Each has two copies of a shard, outside the budget."""
 _ANSWER = 5.0
 """Seconds after which a node counts as gone. A mistake costs only a second write."""
+_LULL = 0.5
+"""Seconds without a request for chunks after which a restore counts as over."""
 _ASK_EVERY, _COUNT_EVERY = 1.0, 15.0
 
 
@@ -161,6 +163,7 @@ class Ending:
         }
 
         def write(shard: tuple[str, int]) -> None:
+            give_way(holding)
             array, key = part.arrays[shard[0]], keys.shard_key(folder, *shard)
             whole = memoryview(bytearray(array.slot_bytes(shard[1])))
             with holding.changed:
@@ -179,3 +182,10 @@ class Ending:
             if store.read(key := keys.shared_key(self._run, self._id, name), 1) is None:
                 store.publish(key, holding.document(self._count, key))
         store.publish(keys.part_key(self._run, self._id, rank), seal(part, group=True))
+
+
+def give_way(holding: Holding) -> None:
+    """A job that waits for a hold has the link first, but not for so long that the commit would seem to be stuck."""
+    deadline = time.monotonic() + min(holding.terms.timeout / 4, _COUNT_EVERY)
+    while (left := min(holding.fetched + _LULL, deadline) - time.monotonic()) > 0:
+        time.sleep(left)

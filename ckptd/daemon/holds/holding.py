@@ -5,6 +5,7 @@ record lets an older hold go.
 """
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -133,6 +134,8 @@ class Holding:
         """Why the store no longer knows of the launch."""
         self.spent: float | None = None
         """Since when the store needs nothing more from here. The newest hold then stays only to speed up a restart."""
+        self.fetched = -math.inf
+        """When another node last took chunks for a restore."""
 
     def id(self, count: int) -> str:
         return keys.snapshot_id(self.launch, count)

@@ -78,6 +78,7 @@ class Shelf:
         with holding.changed:
             if kind == "chunks" and (match := _CHUNKS.fullmatch(rest)):
                 answer = holding.lend(count, f"{folder}/{match[3]}", int(match[1]), int(match[2]))
+                holding.fetched = time.monotonic()
             elif kind == "object" and DOCUMENT.fullmatch(rest):
                 answer = memoryview(holding.document(count, f"{folder}/{rest}"))
             elif kind == "inventory":
