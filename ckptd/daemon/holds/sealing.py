@@ -101,14 +101,14 @@ class Sealer:
             with self._holding.changed:
                 self._holding.fail(hold.count, str(error), certain=True)
 
-    def check_partner(self, count: int) -> None:
+    def check_partner(self, hold: Hold) -> None:
         """While a hold waits: nobody else may notice that this node's partner has died since it took its copies."""
-        if self._job and self._awaiting != "copy":
+        if hold.bundle.copies and self._awaiting != "copy":
             try:
-                self._peer(self._partner()).get(f"inventory/{self._holding.id(count)}", limits.DOCUMENT_BYTES)
+                self._peer(self._partner()).get(f"inventory/{self._holding.id(hold.count)}", limits.DOCUMENT_BYTES)
             except DaemonError as error:
                 with self._holding.changed:
-                    self._holding.fail(count, str(error))
+                    self._holding.fail(hold.count, str(error))
 
     @property
     def leads(self) -> bool:

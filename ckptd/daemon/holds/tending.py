@@ -115,7 +115,7 @@ class Tender:
                     with holding.changed:
                         holding.fail(hold.count, reason)
                 elif not hold.failure:
-                    self._ask_aside(functools.partial(sealer.check_partner, hold.count))
+                    self._ask_aside(functools.partial(sealer.check_partner, hold))
 
     def _ask_aside(self, question: Callable[[], None]) -> None:
         """A node that has been cut off keeps its caller for the whole timeout, and a commit may be due before that."""

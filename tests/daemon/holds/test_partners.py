@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -166,6 +167,7 @@ def through_a_drain(rank, addresses, store):
             assert steps_in(store) == [1]
             Path(store, "stopped").touch()
         eventually(Path(store, "started").exists)
+        time.sleep(2.5 * rank)  # rank 0's hold waits for the new card, and must not blame the daemon that has gone
         client.save(state_at(2), step=2, commit=False).wait()
         dist.barrier()
         # Rank 0 is a hold ahead, and its copy goes with the daemon that took it.
