@@ -29,14 +29,15 @@ class Budget:
 
         `sizes` are of some parts, by rank, and `parts` is how many the node is likely to keep in all.
         """
-        holding.sizes |= sizes
+        sizes = holding.sizes | sizes
         others = sum(2 * sum(h.sizes.values()) for h in self._holdings() if h is not holding and _claims(h, holding))
-        known = 2 * sum(holding.sizes.values())
-        likely = known * max(parts, len(holding.sizes)) // len(holding.sizes)
+        known = 2 * sum(sizes.values())
+        likely = known * max(parts, len(sizes)) // len(sizes)
         if self._room.scratch:
             holding.spills |= others + likely > self._pool.keepable
         elif others + known > self._pool.keepable:
             raise self._shortage(others + likely)
+        holding.sizes = sizes
 
     def keep(self, holding: Holding, hold: Hold, slot: Slot, digests: Sequence[str], chunk_bytes: int) -> None:
         """Make what a slot has a shard of a hold."""

@@ -135,12 +135,7 @@ class Shelf:
             if holding.hold(hold.count).record:
                 raise SaveError("this hold has already ended")
             if kind == "parts":
-                before = holding.sizes.copy()
-                try:
-                    self._budget.claim(holding, sizes, 0)
-                except SaveError:
-                    holding.sizes = before
-                    raise
+                self._budget.claim(holding, sizes, 0)
                 holding.add_parts(hold, bundle, own=False)
             else:
                 hold.offers.parts |= bundle.parts

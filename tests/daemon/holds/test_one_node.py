@@ -183,6 +183,15 @@ def test_the_first_hold_names_a_budget_that_is_enough_and_commits_go_on(store, s
     assert steps_in(store) == [2, 4, 8, 11]
 
 
+def test_a_hold_that_was_refused_takes_no_room_from_another_job(store, serve):
+    serve(store, "--budget", "6MiB")
+    with Client("run", store=store) as small, Client("large", store=store) as greedy:
+        hold(small, 1).wait()
+        with pytest.raises(SaveError, match="needs a budget"):
+            greedy.save(large(1), step=1, commit=False).wait()
+        hold(small, 2).wait()
+
+
 def test_holds_that_do_not_fit_go_to_scratch_and_outlive_the_daemon(store, serve, tmp_path):
     def stored():
         with contextlib.suppress(FileNotFoundError):
