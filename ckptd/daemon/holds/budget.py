@@ -46,7 +46,7 @@ class Budget:
         with self._pause:
             while True:
                 if holding.holds.get(hold.count) is not hold:
-                    raise SaveError(hold.failure or "a later hold has taken its place")
+                    raise SaveError(hold.failure or "it was dropped")
                 if holding.reuse(hold, name):
                     return
                 if not holding.spills and (self._fits(slot) or (self.evict() and self._fits(slot))):

@@ -94,7 +94,7 @@ class Ending:
     def tidy(self, commit: Commit) -> None:
         """What follows any commit."""
         repository, run, record = self._repository, self._run, self._hold.record
-        if self._hold.reported:
+        if self._hold.reported and commit.id == self._id:
             repository.report(run, commit.id, self._hold.reported)
         if self.leads and record:
             policy, lineage = record.policy, commit.lineage

@@ -142,7 +142,9 @@ class Holding:
 
     @property
     def newest(self) -> Hold | None:
-        return max((hold for hold in self.holds.values() if hold.record), key=lambda hold: hold.count, default=None)
+        """It may be asked for without the lock."""
+        sealed = (hold for hold in list(self.holds.values()) if hold.record)
+        return max(sealed, key=lambda hold: hold.count, default=None)
 
     def hold(self, count: int) -> Hold:
         """One that has not failed. The first call begins it, here or on the node whose copies this one keeps."""
@@ -270,6 +272,8 @@ class Holding:
     def drop(self, holds: Iterable[Hold]) -> None:
         for hold in list(holds):
             self.holds.pop(hold.count, None)
+            if not hold.record:  # threads may be waiting for the one or the other
+                hold.failure = hold.failure or self.fenced or "a later snapshot has taken its place"
             self.forget_file(hold)
             while hold.shards:
                 self.room.release(hold.shards.popitem()[1])
