@@ -62,6 +62,7 @@ class Launch:
         self.chores = Chores(resources.repository, run, id, self._changed, self._warn, moved_on)
         here = Here(self._changed, self._expected_here, self._hold_patience, lambda: self.parts_here, self._policy)
         self.holds = HoldQueue(resources, keeper, run, id, here, self._conclude_hold)
+        self._stored.before_unhealthy = self.holds.commit_before
         self.parts_here = 0
         self._crashed = False
         self._departed: dict[int, tuple[int, str]] = {}

@@ -51,6 +51,8 @@ class StoredSaves:
         """The last save whose commit was sent to the store. If that failed, the commit may still arrive."""
         self.before: Parts | None = None
         """The launch's last snapshot, if that is a hold."""
+        self.before_unhealthy: Callable[[int], None] = lambda _: None
+        """Called with the count of a save that holds NaN, just before it is committed."""
         self._held: list[range] = []
         """The counts of the holds since the last commit."""
 
@@ -138,6 +140,8 @@ class StoredSaves:
         `held` is what its hold's record says. Two nodes that commit a hold then write the same bytes.
         """
         commit, index, parts = self.assemble(count, header, documents, held=held)
+        if commit.nan:
+            self.before_unhealthy(count)
         stored = {keys.part_key(self.run, commit.id, rank): document for rank, document in enumerate(documents)}
         for key in self.index_of(commit, index):
             self.store.publish(key, stored.setdefault(key, index))

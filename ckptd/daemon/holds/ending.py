@@ -54,7 +54,7 @@ class Ending:
     def commit(self) -> Commit | None:
         """None if a newer hold has taken its place."""
         holding, hold, store = self._holding, self._hold, self._repository.store
-        if commit := self._stored.find(self._count):
+        if commit := self._committed_elsewhere():
             return commit
         check_not_superseded(self._repository, self._run, holding.launch)
         if not self._alone and self._parts > 1:
@@ -68,7 +68,7 @@ class Ending:
         documents: dict[int, bytes] = {}
         seen, moved = -1, time.monotonic()
         asked, counted = moved - _ASK_EVERY, moved
-        while holding.wanted == self._count:
+        while holding.wanted == self._count and (holding.newest or hold).count <= self._count:
             if (now := time.monotonic()) >= asked + _ASK_EVERY and not self._alone:
                 asked = now
                 heed_ends(holding)  # another node may know of a newer hold than this one does
@@ -114,9 +114,9 @@ class Ending:
         return self._stored.commit(self._count, header, documents, held)
 
     def _committed_elsewhere(self) -> Commit | None:
-        """This hold, or a later one that this node has not heard to be whole."""
+        """This hold, or else a later snapshot that this node has not heard of."""
         own = self._repository.ids(self._run, prefix=self._holding.launch)
-        counts = (count for id in reversed(own) if (count := keys.order(id)[2]) >= self._count)
+        counts = (count for id in own if (count := keys.order(id)[2]) >= self._count)
         return next(filter(None, map(self._stored.find, counts)), None)
 
     def _stand_in(self) -> None:

@@ -266,8 +266,8 @@ class Holding:
         self.committed = max(self.committed, count)
         if not commit.nan:
             self._restorable = max(self._restorable, count)
-            self.drop(hold for hold in self.holds.values() if hold.count < count and hold.count not in self.in_flight)
-        self.moved()
+        replaced = min(self._restorable, self.committed - 1)
+        self.drop(hold for hold in self.holds.values() if hold.count <= replaced and hold.count not in self.in_flight)
 
     def drop(self, holds: Iterable[Hold]) -> None:
         for hold in list(holds):

@@ -59,7 +59,10 @@ class Keeper:
         return sum(tender.holding.progress for (of, _), tender in self._tenders.items() if run in (None, of))
 
     def find(self, run: str, launch: str) -> Holding | None:
-        return tender.holding if (tender := self._tenders.get((run, launch))) else None
+        return tender.holding if (tender := self.tender_of(run, launch)) else None
+
+    def tender_of(self, run: str, launch: str) -> Tender | None:
+        return self._tenders.get((run, launch))
 
     def tender(self, run: str, launch: str, terms: Terms) -> Tender:
         """For a launch that has clients here."""

@@ -1,4 +1,4 @@
-"""A launch's holds on their way, and the thread that takes them in order. No commit waits for it, nor it for one."""
+"""A launch's holds on their way, and the thread that takes them in order. No healthy commit waits for it."""
 
 import logging
 import threading
@@ -20,7 +20,7 @@ _LOG_EVERY = 60.0
 
 
 class HoldQueue:
-    """The public methods are called with the lock held."""
+    """The public methods are called with the lock held, except `commit_before`."""
 
     def __init__(
         self, resources: Resources, keeper: Keeper, run: str, launch: str, here: Here, concluded: Concluded
@@ -51,6 +51,21 @@ class HoldQueue:
             holding.in_flight, holding.open, holding.ending, holding.closed = self.in_flight, open, ending, closed
             holding.spent = None if open else holding.spent
             holding.moved()
+
+    def commit_before(self, count: int) -> None:
+        """Commit the last healthy hold ahead of a save with NaN, after which no earlier snapshot can be committed.
+
+        That save goes on whatever comes of it, and before the other nodes have lost patience.
+        """
+        with self._resources.lock:
+            if not (tender := self._keeper.tender_of(self._run, self._launch)):
+                return
+            holding, deadline = tender.holding, time.monotonic() + tender.holding.terms.timeout / 2
+            holding.changed.wait_for(lambda: min(self.saves, default=count) >= count, deadline - time.monotonic())
+            if (hold := holding.newest) and holding.committed < hold.count < count:
+                holding.wanted = max(holding.wanted, hold.count)
+                holding.moved()
+                holding.changed.wait_for(lambda: not tender.at_work, deadline - time.monotonic())
 
     def _work(self, tender: Tender) -> None:
         while True:

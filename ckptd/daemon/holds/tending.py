@@ -65,7 +65,9 @@ class Tender:
         if self.failure and self.failure[0] == count and time.monotonic() < self.failure[2] + _RETRY:
             return 0
         stale = newest and newest.count > count
-        return 0 if count <= holding.committed or holding.fenced or stale else count
+        # It would overtake a commit that is on its way, or have it pruned before this node has seen it.
+        early = any(other < count for other in holding.in_flight)
+        return 0 if count <= holding.committed or holding.fenced or stale or early else count
 
     def _tend(self) -> None:
         holding, looked = self.holding, time.monotonic()
@@ -164,8 +166,9 @@ class Tender:
                 resources.totals.commits += 1
                 resources.activity.committed(holding.run, commit, seconds)
             about |= {"id": commit.id}
+            size, healthy = commit.bytes, not commit.nan
             log_event(
-                "committed", logging.INFO, **about, step=commit.step, bytes=commit.bytes, seconds=seconds, healthy=True
+                "committed", logging.INFO, **about, step=commit.step, bytes=size, seconds=seconds, healthy=healthy
             )
             try:
                 ending.tidy(commit)
@@ -178,4 +181,5 @@ class Tender:
             self._working, self.failure = False, (count, reason, time.monotonic()) if reason else None
             holding.wanted = 0 if reason else holding.wanted
             self._let_go()
+            holding.moved()
             self._moved_on()

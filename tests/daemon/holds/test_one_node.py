@@ -38,11 +38,11 @@ def assert_large(client, step, size=4 * MB):
 
 
 @contextlib.contextmanager
-def unwritable(store, id):
+def unwritable(store, id, run="run"):
     """Nothing of that snapshot can be stored while a file has its folder's name."""
-    (path := Path(store, "run", id)).touch()
+    (path := Path(store, run, id)).touch()
     yield
-    path.unlink()
+    path.unlink(missing_ok=True)
 
 
 def test_holds_stay_out_of_the_store_until_close_commits_the_newest(store, serve):
@@ -88,6 +88,20 @@ def test_a_hold_with_nan_displaces_no_healthy_one(store, serve):
         assert_at(state, 1)
         assert re.fullmatch(r"passed over run@.*3: unhealthy: NaN in model/bias", restored.notes[0])
     assert whole_steps(store) == [1]
+
+
+def test_the_last_healthy_hold_is_committed_ahead_of_a_commit_with_nan(store, serve):
+    daemon = serve(store)
+    with Client("run", store=store, keep_last=1) as client:
+        client.save(state_at(1), step=1)
+        hold(client, 2)
+        hold(client, 3, nan=True)
+        assert not client.save(state_at(4, nan=True), step=4).wait().healthy
+    assert whole_steps(store) == [2, 4] and not daemon.status().held_bytes
+    with Client("other", store=store) as client, unwritable(store, hold(client, 1).wait().id, "other"):
+        assert client.save(state_at(2, nan=True), step=2).wait().committed
+        assert resumed_step(client) == 1
+    control.stop(Address.parse(daemon.address), PATIENCE)
 
 
 def test_a_frozen_tensor_that_turns_nan_after_a_hold_is_not_tolerated(store, serve):
