@@ -14,7 +14,7 @@ from ckptd.daemon.chores import Chores
 from ckptd.daemon.holds.holding import Record, Terms
 from ckptd.daemon.holds.keeper import Keeper
 from ckptd.daemon.holds.queue import HoldQueue
-from ckptd.daemon.holds.sealing import Here
+from ckptd.daemon.holds.sealing import MIXED, Here
 from ckptd.daemon.holds.writer import HoldWriter
 from ckptd.daemon.resources import Resources, explain, log_event
 from ckptd.daemon.saving.committer import Committer, NodeSave
@@ -33,7 +33,6 @@ _ORPHAN_PATIENCE = 20.0
 """Seconds that a restarted job waits for the other nodes of the launch that it replaces."""
 _HOLD_PATIENCE = 3.0
 """The same for a hold, which is a single step ahead of the last."""
-_MIXED = "the ranks disagree on whether to commit it. Every rank must call save with the same value of commit"
 
 
 class Launch:
@@ -175,9 +174,9 @@ class Launch:
             else:
                 self.saves[count] = save
             if hold is not None and hold != held:
-                writer.fail(_MIXED)
+                writer.fail(MIXED)
             elif hold is False and (others := self._keeper.find(self.run, self.id)):
-                others.fail(count, _MIXED)
+                others.fail(count, MIXED)
         if not held:
             self._offer_reuse(session, count)
         last = session.writers.get(writer.follows)

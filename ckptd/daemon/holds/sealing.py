@@ -27,6 +27,7 @@ from ckptd.repository.snapshot import Snapshot
 from ckptd.system.threads import run_each
 
 _ALIKE = "Every rank must call save, with the same value of commit"
+MIXED = "the ranks disagree on whether to commit it. Every rank must call save with the same value of commit"
 _STREAMS = 4
 _LOOK = 0.25
 """Seconds between looks at the clock."""
@@ -224,7 +225,7 @@ class Sealer:
 
         def tell() -> None:
             with contextlib.suppress(CkptdError):
-                if job:  # the others hear of it from rank 0's daemon
+                if job and MIXED not in reason:  # the others hear of it from rank 0's daemon, unless they commit
                     if 0 not in save.writers:
                         self._peer(job[0]).put(f"failure/{holding.id(save.count)}", reason.encode(errors="replace"))
                     return

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from ckptd.daemon.holds.ending import Ending, heed_ends
 from ckptd.daemon.holds.holding import Holding
 from ckptd.daemon.holds.nodes import Node, Nodes
-from ckptd.daemon.holds.sealing import Sealer
+from ckptd.daemon.holds.sealing import MIXED, Sealer
 from ckptd.daemon.peers.peer import Peer
 from ckptd.daemon.resources import explain, log_event
 from ckptd.errors import CkptdError, DamageError, SaveError
@@ -113,11 +113,17 @@ class Tender:
             if hold.failure and hold.offered and not sealer.leads:
                 self._ask_aside(functools.partial(sealer.ask_verdict, hold))
             elif hold.count in holding.in_flight and time.monotonic() > hold.began + _PAUSE / 2:
-                if reason := sealer.stored.failure(hold.count):
+                if reason := sealer.stored.failure(hold.count) or self._disagreement(hold.count):
                     with holding.changed:
                         holding.fail(hold.count, reason)
                 elif not hold.failure:
                     self._ask_aside(functools.partial(sealer.check_partner, hold))
+
+    def _disagreement(self, count: int) -> str | None:
+        """Nothing of a hold is in the store before some node has marked its end."""
+        holding, repository = self.holding, self.holding.resources.repository
+        stored = holding.launch in self.nodes.own and self.sealer.stored.count_objects(count)
+        return MIXED if stored and count not in repository.ends(holding.run, holding.launch) else None
 
     def _ask_aside(self, question: Callable[[], None]) -> None:
         """A node that has been cut off keeps its caller for the whole timeout, and a commit may be due before that."""

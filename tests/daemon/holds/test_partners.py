@@ -192,3 +192,21 @@ def test_a_drain_of_one_node_commits_and_a_new_daemon_joins_in_without_passing_f
             Path(store, answer).touch()
         job.results()
     assert steps_in(store) == [1, 4]
+
+
+def disagree(rank, addresses, store):
+    with Client("run", address=addresses[rank], timeout=10 * PATIENCE) as client:
+        # Before the daemons have met, and after.
+        for step, committer in (1, 1), (3, 0), (5, 1):
+            with pytest.raises(SaveError, match="the ranks disagree on whether to commit"):
+                client.save(state_at(step), step=step, commit=rank == committer).wait()
+            client.save(state_at(step + 1), step=step + 1, commit=False).wait()
+        poisoned = torch.nn.Linear(1, 1)
+        poisoned.bias.data.fill_(torch.nan)
+        assert not client.save({"model": poisoned}, step=7).wait().healthy
+        assert steps_in(store) == [6, 7]
+
+
+def test_nodes_that_disagree_on_commit_fail_at_once_and_a_commit_with_nan_comes_after_the_last_hold(store, serve):
+    run_ranks(disagree, 2, [serve(store).address for _ in range(2)], store)
+    assert torch.equal(load("run@6", store=store)["weights"], weights(6))
