@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import time
+from collections.abc import Callable
 
 import msgspec
 
@@ -39,10 +40,15 @@ def heed_ends(holding: Holding) -> None:
         holding.wanted = max([holding.wanted, *(count for count in ends if count in holding.holds)])
 
 
+class Lost(SaveError):
+    """No node that answers has some part of the hold, so this one can do no more for it."""
+
+
 class Ending:
     """One attempt to commit one hold."""
 
-    def __init__(self, holding: Holding, nodes: Nodes, count: int) -> None:
+    def __init__(self, holding: Holding, nodes: Nodes, count: int, neighbours: Callable[[int], set[int]]) -> None:
+        self._neighbours = neighbours
         self._holding, self._nodes, self._count, self._id = holding, nodes, count, holding.id(count)
         self._repository, self._run, self._parts = holding.resources.repository, holding.run, holding.terms.parts
         self._stored = StoredSaves(self._repository, self._run, holding.launch)
@@ -57,12 +63,11 @@ class Ending:
         if commit := self._committed_elsewhere():
             return commit
         check_not_superseded(self._repository, self._run, holding.launch)
-        if not self._alone and self._parts > 1:
+        if not hold.parts and not (self._parts > 1 and self._nodes.of(holding.launch)):
+            raise Lost("the daemon that held it was lost")
+        if not self._alone:
             store.publish(keys.end_key(self._run, holding.launch, self._count), b"")
-            if hold.own:  # a daemon that has found it in scratch has no card yet
-                self._nodes.announce(holding.launch, sorted(hold.own))
-        elif not hold.parts:
-            raise SaveError("the daemon that held it was lost")
+            self._nodes.announce(holding.launch, sorted(hold.own))  # a daemon that has been restarted has no card yet
         for rank in sorted(hold.own):
             self._write(rank, or_leave=not self._alone)
         documents: dict[int, bytes] = {}
@@ -84,10 +89,8 @@ class Ending:
                 counted = now
                 if seen != (seen := self._stored.count_objects(self._count)):
                     moved, holding.progress = time.monotonic(), holding.progress + 1
-                elif now > moved + holding.terms.timeout:
-                    lacking = self._stored.without_part(self._count, range(self._parts))
-                    what = f"wrote the part of {name_ranks(lacking)}" if lacking else "made the commit"
-                    raise SaveError(f"nothing happened for {holding.terms.timeout:g} s: no node {what}")
+                elif commit := self._at_a_standstill(now - moved):
+                    return commit
             time.sleep(min(max((now - moved) / 10, self._parts * 0.002), 1))
         return None
 
@@ -106,6 +109,19 @@ class Ending:
                 removal.defer_policy(repository, run, self._holding.launch, policy, lineage)
                 prune(reader=ShortReader(repository, run, policy, lineage))
             removal.sweep(repository, run, reader=ShortReader(repository, run, policy, lineage))
+
+    def _at_a_standstill(self, seconds: float) -> Commit | None:
+        """Raise if there is no use in waiting on. A node lets go of a hold once it is committed, so look for that."""
+        lacking, timeout = self._stored.without_part(self._count, range(self._parts)), self._holding.terms.timeout
+        what = f"wrote the part of {name_ranks(lacking)}" if lacking else "made the commit"
+        awaited = min(lacking, default=0)
+        if awaited not in self._still_held(self._neighbours(awaited)):
+            if commit := self._committed_elsewhere():
+                return commit
+            raise Lost(f"no node {what}, and none that answers has that of rank {awaited}")
+        if seconds > timeout:
+            raise SaveError(f"nothing happened for {timeout:g} s: no node {what}")
+        return None
 
     def _publish(self, documents: list[bytes]) -> Commit:
         assert self._hold.record

@@ -53,7 +53,7 @@ class Keeper:
     @property
     def failed(self) -> bool:
         """Whether some launch's last hold could not be committed."""
-        return any(tender.failure and not tender.holding.fenced for tender in self._tenders.values())
+        return any(tender.owes for tender in self._tenders.values())
 
     def progress(self, run: str | None = None) -> int:
         return sum(tender.holding.progress for (of, _), tender in self._tenders.items() if run in (None, of))

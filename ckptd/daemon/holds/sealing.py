@@ -111,6 +111,14 @@ class Sealer:
                 with self._holding.changed:
                     self._holding.fail(hold.count, str(error))
 
+    def neighbours(self, rank: int) -> set[int]:
+        """The ranks of the two nodes that have a part, or all if this daemon has not met the job."""
+        job = self._job
+        for node, keeper in zip(job, partners([node.card.host for node in job]) if job else (), strict=True):
+            if rank in node.ranks:
+                return {*node.ranks, *job[keeper].ranks}
+        return set(range(self._holding.terms.parts))
+
     @property
     def leads(self) -> bool:
         return bool(self._job) and self._job[0] == self._nodes.own.get(self._holding.launch)

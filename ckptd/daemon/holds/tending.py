@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ckptd.daemon.holds.ending import Ending, heed_ends
+from ckptd.daemon.holds.ending import Ending, Lost, heed_ends
 from ckptd.daemon.holds.holding import Holding
 from ckptd.daemon.holds.nodes import Node, Nodes
 from ckptd.daemon.holds.sealing import MIXED, Sealer
@@ -31,7 +31,7 @@ class Tender:
         self.sealer = Sealer(holding, nodes)
         self.failure: tuple[int, str, float] | None = None
         """The hold that could not be committed, why, and when."""
-        self._working = False
+        self._working = self._lost = False
         self._asking: threading.Thread | None = None
         self._pause = max(_PAUSE, holding.terms.parts * _PAUSE_PER_RANK)
 
@@ -42,6 +42,12 @@ class Tender:
     def at_work(self) -> bool:
         """Whether a commit is due or under way. With the lock held."""
         return self._working or bool(self._due())
+
+    @property
+    def owes(self) -> bool:
+        """Whether a commit has failed that this node may yet help to make. With the lock held."""
+        holding = self.holding
+        return bool(self.failure and self.failure[0] > holding.committed and not (holding.fenced or self._lost))
 
     def flush(self, count: int) -> tuple[bool, str | None]:
         """Ask for a hold's commit. Returns whether that has been made, or why it will not be. With the lock held."""
@@ -98,7 +104,8 @@ class Tender:
             holding.spent = holding.spent or time.monotonic()
         stored = not newest or newest.count == holding.committed
         useless = holding.outdone or (holding.closed and stored)
-        spent = holding.spent is not None and (useless or time.monotonic() > holding.spent + LINGER)
+        expired = holding.spent is not None and time.monotonic() > holding.spent + LINGER and not self.owes
+        spent = holding.spent is not None and (useless or expired)
         if holding.holds and (spent or (holding.outdone and not self._due())):
             holding.drop(list(holding.holds.values()))
 
@@ -154,11 +161,11 @@ class Tender:
     def _commit(self, count: int) -> None:
         holding, resources, began = self.holding, self.holding.resources, time.monotonic()
         about = {"run": holding.run, "id": holding.id(count)}
-        ending, commit, reason = Ending(holding, self.nodes, count), None, ""
+        ending, commit, reason = Ending(holding, self.nodes, count, self.sealer.neighbours), None, ""
         try:
             commit = ending.commit()
         except Exception as error:
-            reason = explain(error)
+            reason, self._lost = explain(error), isinstance(error, Lost)
             with contextlib.suppress(CkptdError):
                 self._check_launch()
                 if holding.fenced:  # the later launch may have swept before these parts were written

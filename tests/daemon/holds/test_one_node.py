@@ -1,6 +1,7 @@
 """Holds in a job of one node."""
 
 import contextlib
+import os
 import re
 import shutil
 import signal
@@ -303,3 +304,18 @@ def disagree(rank, store):
 def test_ranks_that_disagree_fail_that_save_alone(store):
     assert run_ranks(disagree, 2, store) == [5, 5]
     assert whole_steps(store) == [4] and steps_in(store, "solo") == [5]
+
+
+def lose_the_daemon(rank, store):
+    client = Client("run", store=store, timeout=10 * PATIENCE)
+    client.save(state_at(1, rank), step=1, commit=False).wait()
+    torch.distributed.barrier()
+    if rank == 0:
+        os.kill(daemon_of(store).pid, signal.SIGKILL)
+    eventually(lambda: not client._open.link.attachment.is_alive())
+    with pytest.raises(SaveError, match="the daemon that held it was lost"):
+        client.close()
+
+
+def test_several_ranks_hear_at_once_that_their_hold_went_with_the_daemon(store):
+    run_ranks(lose_the_daemon, 2, store)

@@ -15,7 +15,7 @@ from ckptd.connection import control
 from ckptd.daemon.holds.nodes import partners
 from ckptd.ipc.addresses import Address
 from ckptd_client import Client, load
-from support.daemons import frozen, tcp_listeners
+from support.daemons import events, frozen, tcp_listeners
 from support.jobs import PATIENCE, SHORT, Job, die, eventually, run_ranks
 from support.layouts import mesh
 from support.steps import debris_in, steps_in
@@ -210,3 +210,23 @@ def disagree(rank, addresses, store):
 def test_nodes_that_disagree_on_commit_fail_at_once_and_a_commit_with_nan_comes_after_the_last_hold(store, serve):
     run_ranks(disagree, 2, [serve(store).address for _ in range(2)], store)
     assert torch.equal(load("run@6", store=store)["weights"], weights(6))
+
+
+def lose_the_daemons(rank, addresses, lost):
+    client = Client("run", address=addresses[rank], timeout=4 * SHORT)
+    client.save(state_at(1), step=1, commit=False).wait()
+    dist.barrier()
+    if rank == 0:
+        kill(*lost)
+    dist.barrier()
+    die()
+
+
+@pytest.mark.nodes
+def test_the_others_give_up_a_hold_that_has_lost_both_partners_and_can_be_stopped(store, serve):
+    daemons = [serve(store) for _ in range(4)]
+    run_ranks(lose_the_daemons, 4, addresses_of(daemons), addresses_of(daemons[1::2]))
+    for daemon in daemons[::2]:
+        control.stop(Address.parse(daemon.address), PATIENCE)
+        assert "none that answers has that of rank 1" in events(daemon, "failed")[0]["reason"]
+    assert not steps_in(store)
