@@ -153,13 +153,18 @@ class _Holds:
         self._offers: dict[str, pb.Offer] = {}
         self._passed: dict[str, str] = {}
         self._looked = not search.holds or search.run != link.run
-        self.was_read = False
+        self._failed: dict[str, str] = {}
+
+    @property
+    def was_read(self) -> bool:
         """One has failed, perhaps in mid-read, after which the live state is no fresh start."""
+        return bool(self._failed)
 
     def look(self) -> None:
         if not self._looked:
-            (offers, self._passed), self._looked = offered(self._link), True
-            snapshots = (snapshot_in(self._link.run, offer) for offer in offers.values())
+            offers, passed = offered(self._link)
+            self._passed, self._looked = passed | self._failed, True
+            snapshots = (snapshot_in(self._link.run, offer) for id, offer in offers.items() if id not in self._failed)
             selected = (
                 s for s in snapshots if not self._search.named or self._search.selector in ("latest", s.id, s.step)
             )
@@ -177,8 +182,10 @@ class _Holds:
         return self._offers[newest] if newest and not (stored and keys.order(stored.id) > keys.order(newest)) else None
 
     def pass_over(self, id: str, reason: str) -> None:
+        """It may have gone because a newer one has become whole, so the nodes are asked again."""
         self._offers.pop(id, None)
-        self._passed[id], self.was_read = reason, True
+        self._passed[id] = self._failed[id] = reason
+        self._looked = len(self._failed) > _RACES
 
     def since(self, chosen: Snapshot | None) -> dict[str, str]:
         """Why those that are newer were passed over. A count of 0 stands for any hold of its launch."""

@@ -16,6 +16,8 @@ from ckptd.connection import control
 from ckptd.ipc.addresses import Address
 from ckptd.repository import removal
 from ckptd_client import Client, load
+from ckptd_client.job.holds import offered
+from ckptd_client.restore import choose
 from support.cli import ckptd
 from support.daemons import daemon_of, events, tcp_listeners
 from support.jobs import PATIENCE, die, eventually, run_ranks
@@ -247,6 +249,22 @@ def test_a_hold_that_has_rotted_is_passed_over_and_is_no_damage(store, serve, tm
     with pytest.raises(SaveError, match=r"scratch does not match its digest|is held here"):
         client.close()
     assert steps_in(store) == [1] and daemon.status().failures == 1
+
+
+def test_a_hold_that_is_replaced_under_a_restore_gives_way_to_the_next_and_not_to_the_commit(store, serve, monkeypatch):
+    serve(store)
+    with Client("run", store=store) as earlier, Client("run", store=store) as restarted:
+        earlier.save(state_at(1), step=1).wait()
+        hold(earlier, 2).wait()
+
+        def overtaken(link):
+            monkeypatch.setattr(choose, "offered", offered)
+            found = offered(link)
+            hold(earlier, 3).wait()
+            return found
+
+        monkeypatch.setattr(choose, "offered", overtaken)
+        assert resumed_step(restarted) == 3
 
 
 def test_the_store_rules_over_holds(store, serve):
