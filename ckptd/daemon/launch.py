@@ -1,7 +1,6 @@
 """A launch's ranks on this node, and the thread that takes its saves in order."""
 
 import contextlib
-import functools
 import logging
 import math
 import threading
@@ -17,6 +16,7 @@ from ckptd.daemon.holds.queue import HoldQueue
 from ckptd.daemon.holds.sealing import MIXED, Here
 from ckptd.daemon.holds.writer import HoldWriter
 from ckptd.daemon.resources import Resources, explain, log_event
+from ckptd.daemon.saving import reuse
 from ckptd.daemon.saving.committer import Committer, NodeSave
 from ckptd.daemon.saving.writer import PartWriter
 from ckptd.daemon.session import Session
@@ -24,7 +24,6 @@ from ckptd.errors import SaveError
 from ckptd.format import keys
 from ckptd.format.metadata import Commit, Metrics
 from ckptd.ipc import daemon_pb2 as pb
-from ckptd.repository import removal
 from ckptd.repository.commit import StoredSaves, overtaken_by
 from ckptd.repository.parts import Parts
 from ckptd.repository.retention import Policy
@@ -58,6 +57,7 @@ class Launch:
         self.finished = False
         self._changed = threading.Condition(resources.lock)
         self._stored = StoredSaves(resources.repository, run, id)
+        self._committer = Committer(self._stored, parts, self._changed, self._expected_here, self._patience)
         self.chores = Chores(resources.repository, run, id, self._changed, self._warn, moved_on)
         here = Here(self._changed, self._expected_here, self._hold_patience, lambda: self.parts_here, self._policy)
         self.holds = HoldQueue(resources, keeper, run, id, here, self._conclude_hold)
@@ -178,12 +178,8 @@ class Launch:
             elif hold is False and (others := self._keeper.find(self.run, self.id)):
                 others.fail(count, MIXED)
         if not held:
-            self._offer_reuse(session, count)
-        last = session.writers.get(writer.follows)
-        needed = {writer.follows, last.follows if last and held else 0}
-        for old, other in list(session.writers.items()):
-            if old < count - 1 and old not in needed and old < session.unknown_from and not other.holds_slots:
-                del session.writers[old]
+            reuse.offer(session.writers, count, session.policy, self._stored)
+        reuse.forget_old(session.writers, count, session.unknown_from, held=held)
         self._changed.notify_all()
         return writer
 
@@ -216,34 +212,6 @@ class Launch:
     @property
     def _spans_nodes(self) -> bool:
         return sum(rank < self.parts for rank in self.members.keys() | self._departed.keys()) < self.parts
-
-    def _offer_reuse(self, session: Session, count: int) -> None:
-        """One damaged file must not take two neighbouring snapshots that both stay.
-
-        So shards come from two saves back, or from the last save if this one's commit is to delete that.
-        """
-
-        def goes(writer: PartWriter) -> bool:
-            return bool(writer.part and session.policy.goes_with_next(writer.part.step))
-
-        writer = session.writers[count]
-        if not (last := session.writers.get(writer.follows)) or last.failure:
-            return
-        earlier = session.writers.get(last.follows)
-        if goes(last):
-            writer.reusable, source = last.written, self._stored.id(writer.follows)
-        elif earlier and not goes(earlier):  # or the last one may share its files
-            writer.reusable, source = earlier.written, self._stored.id(last.follows)
-        else:
-            return
-        writer.may_reuse = functools.cache(functools.partial(self._may_share, source, neighbour=goes(last)))
-
-    def _may_share(self, id: str, *, neighbour: bool) -> bool:
-        """A tag would keep a neighbour. And rot leaves a file's stamp as it was, so only a mark can tell of it."""
-        repository = self._resources.repository
-        if neighbour and any(tagged == id for _, tagged in repository.tags(self.run)):
-            return False
-        return id not in repository.found_damaged(self.run, id)
 
     def _warn(self, text: str) -> None:
         with self._changed:
@@ -286,7 +254,6 @@ class Launch:
         self._moved_on()
 
     def _work(self) -> None:
-        committer = Committer(self._stored, self.parts, self._changed, self._expected_here, self._patience)
         while True:
             with self._changed:
                 self._changed.wait_for(
@@ -302,7 +269,7 @@ class Launch:
                 self.chores.do(chore)
             elif save:
                 try:
-                    result: Commit | str = committer.resolve(save)
+                    result: Commit | str = self._committer.resolve(save)
                 except Exception as error:
                     result = explain(error)
                 self._conclude(save, result)
@@ -335,7 +302,7 @@ class Launch:
                     writer.fail(result)
                 self._failed_writers += [writer for writer in save.writers.values() if writer.jobs]
                 self.chores.swept = False
-                self.chores.put_first(lambda: self._abandon(save, result))
+                self.chores.put_first(lambda: self._committer.abandon(save, result, tell=self._spans_nodes))
             self._moved_on()
         seconds = round(time.monotonic() - save.began, 3)
         if isinstance(result, Commit):
@@ -343,19 +310,3 @@ class Launch:
             log_event("committed", level, **about, bytes=result.bytes, seconds=seconds, healthy=not result.nan)
         else:
             log_event("failed", logging.ERROR, **about, seconds=seconds, reason=result)
-
-    def _abandon(self, save: NodeSave, reason: str) -> None:
-        """Tell the other nodes of a failure. Only rank 0's daemon knows that no commit will come, so only it
-        deletes published parts. Those of a commit that may still arrive are left to the next sweep."""
-        repository, id = self._resources.repository, self._stored.id(save.count)
-        # A daemon that died may have committed it, unknown to the client that has now given it up.
-        if repository.is_committed(self.run, id):
-            return
-        try:
-            if 0 in save.writers and self._stored.attempted != save.count:
-                with self._changed:
-                    self._changed.wait_for(lambda: not any(w.jobs for w in save.writers.values()), self._timeout)
-                removal.discard(repository, self.run, id)
-        finally:
-            if self._spans_nodes and not save.failed_elsewhere:
-                self._stored.record_failure(save.count, min(save.writers), reason)

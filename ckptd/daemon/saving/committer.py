@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ckptd.daemon.saving.writer import PartWriter
 from ckptd.errors import SaveError, name_ranks
 from ckptd.format.metadata import Commit, parse
+from ckptd.repository import removal
 from ckptd.repository.commit import Header, StoredSaves
 
 _SLOWEST_POLL = 1.0
@@ -98,6 +99,22 @@ class Committer:
                 counted, save.remote_objects = now, self.stored.count_objects(save.count)
             if now > moved + patience and save.progress == seen:
                 raise SaveError(self._stalled(save, awaited_here, patience))
+
+    def abandon(self, save: NodeSave, reason: str, *, tell: bool) -> None:
+        """After a failure, which it may `tell` the other nodes of. Only rank 0's daemon knows that no commit will come,
+        so only it deletes published parts. Those of a commit that may still arrive are left to the next sweep."""
+        stored, id = self.stored, self.stored.id(save.count)
+        # A daemon that died may have committed it, unknown to the client that has now given it up.
+        if stored.repository.is_committed(stored.run, id):
+            return
+        try:
+            if 0 in save.writers and stored.attempted != save.count:
+                with self.changed:
+                    self.changed.wait_for(lambda: not any(w.jobs for w in save.writers.values()), self.patience(False))
+                removal.discard(stored.repository, stored.run, id)
+        finally:
+            if tell and not save.failed_elsewhere:
+                stored.record_failure(save.count, min(save.writers), reason)
 
     def _awaited_here(self, save: NodeSave) -> set[int]:
         return save.unfinished() | self.expected_here(save.count)
