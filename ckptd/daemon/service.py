@@ -14,19 +14,17 @@ from typing import Any
 import grpc
 
 from ckptd.daemon.calls import settle
-from ckptd.daemon.fetcher import Fetcher
-from ckptd.daemon.holds.finding import Sources
 from ckptd.daemon.holds.keeper import Keeper, Options
-from ckptd.daemon.holds.shelf import DOCUMENT
 from ckptd.daemon.launch import Launch
 from ckptd.daemon.memory.pool import slot_size
 from ckptd.daemon.resources import Resources
+from ckptd.daemon.restoring import Restoring
 from ckptd.daemon.saving.writer import PartWriter
 from ckptd.daemon.session import Session
 from ckptd.errors import CkptdError, DaemonError, StoreError, UsageError, printable
 from ckptd.format import keys, limits
 from ckptd.format.metadata import Metrics, parse
-from ckptd.format.shard import HEADER, SHARD
+from ckptd.format.shard import HEADER
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.repository.retention import Policy
 from ckptd.version import __version__
@@ -35,7 +33,7 @@ _DAEMON = pb.DESCRIPTOR.services_by_name["Daemon"]
 
 
 class Service:
-    """Each method with a capital answers the call of that name in daemon.proto."""
+    """Each method with a capital answers the call of that name in daemon.proto. `Restoring` has the others."""
 
     def __init__(
         self, resources: Resources, options: Options, *, private: bool, wake_server: Callable[[], None]
@@ -43,9 +41,8 @@ class Service:
         self._resources, self._lock, self._pool = resources, resources.lock, resources.pool
         self._private, self._wake_server = private, wake_server
         self._prepared = not private
-        self._fetcher = Fetcher(resources)
         self.keeper = Keeper(resources, options, self._moved_on)
-        self._chosen: dict[Session, Sources] = {}
+        self._restoring = Restoring(resources, self.keeper, self._session, self._member)
         self._started = time.monotonic()
         self.sessions: dict[str, Session] = {}
         self._launches: dict[tuple[str, str], Launch] = {}
@@ -69,7 +66,10 @@ class Service:
             return self._resources.jobs_finished + self.keeper.progress() + launches
 
     def add_to(self, server: grpc.Server) -> None:
-        handlers = {call.name: _handler(call.name, getattr(self, call.name)) for call in _DAEMON.methods}
+        handlers = {
+            name: _handler(name, getattr(self if hasattr(self, name) else self._restoring, name))
+            for name in _DAEMON.methods_by_name
+        }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_DAEMON.full_name, handlers)])
 
     def attach(self, connection: socket.socket, pid: int, user: int, wish: pb.Attach) -> Session:
@@ -82,8 +82,7 @@ class Service:
     def detach(self, session: Session) -> None:
         with self._lock:
             del self.sessions[session.token]
-            self._fetcher.locate(session, ())
-            self._chosen.pop(session, None)
+            self._restoring.forget(session)
             if session.launch:
                 self._launches[session.run, session.launch].leave(session)
                 if session.closed and not any(s.launch and s.run == session.run for s in self.sessions.values()):
@@ -185,50 +184,6 @@ class Service:
             return pb.WarmResponse(
                 slots=[pb.Slot(offset=s.offset, size=s.size) for s in self._pool.idle(arena)], more=more
             )
-
-    def Locate(self, request: pb.LocateRequest) -> pb.LocateResponse:
-        with self._lock:
-            self._resources.totals.cached_bytes += request.cached_bytes
-            session = self._session(request.session)
-            return self._fetcher.locate(session, request.digests, held=session in self._chosen)
-
-    def Fetch(self, request: pb.FetchRequest) -> pb.FetchResponse:
-        sources = self._chosen.get(session := self._session(request.session))
-        return self._fetcher.fetch(session, request, sources.read_into if sources else None)
-
-    def Release(self, request: pb.ReleaseRequest) -> None:
-        self._fetcher.release(self._session(request.session), request.digests)
-
-    def Survey(self, request: pb.SurveyRequest) -> pb.SurveyResponse:
-        if not all(map(keys.LAUNCH.fullmatch, request.launches)):
-            raise UsageError("those are not launches")
-        with self._lock:
-            session, launch = self._member(request.session)
-            asker = launch.holds.tender(launch.terms(session)) if request.launches else None
-        if not request.world_size:
-            return pb.SurveyResponse(offers=self.keeper.survey(session.run, asker, request.launches))
-        if len(launch.members) < request.world_size:
-            self.keeper.open_to_others(session.run)
-        return pb.SurveyResponse()
-
-    def Choose(self, request: pb.ChooseRequest) -> None:
-        with self._lock:
-            session, launch = self._member(request.session)
-            self._chosen.pop(session, None)
-            if request.HasField("offer"):
-                find = functools.partial(self.keeper.find, session.run)
-                self._chosen[session] = Sources(request.offer, find, launch.holds.tender(launch.terms(session)))
-
-    def Read(self, request: pb.ReadRequest) -> pb.ReadResponse:
-        sources = self._chosen.get(session := self._session(request.session))
-        if not sources or not request.key.startswith(folder := keys.under(session.run, sources.id, "")):
-            raise UsageError(f"{request.key!r} is not in the hold that has been chosen")
-        if DOCUMENT.fullmatch(request.key.removeprefix(folder)):
-            return pb.ReadResponse(data=sources.document(request.key))
-        if not keys.is_snapshot_object(request.key) or request.length > SHARD:
-            raise UsageError(f"{request.key!r} is not a shard, or the range is too long")
-        found = sources.read_into(request.key, request.offset, memoryview(data := bytearray(request.length)))
-        return pb.ReadResponse(data=bytes(data) if found else b"")
 
     def Flush(self, request: pb.FlushRequest) -> pb.FlushResponse:
         with self._lock:
