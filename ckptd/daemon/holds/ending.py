@@ -115,7 +115,7 @@ class Ending:
         lacking, timeout = self._stored.without_part(self._count, range(self._parts)), self._holding.terms.timeout
         what = f"wrote the part of {name_ranks(lacking)}" if lacking else "made the commit"
         awaited = min(lacking, default=0)
-        if awaited not in self._still_held(self._neighbours(awaited)):
+        if not self._hold.has(awaited) and awaited not in self._still_held(self._neighbours(awaited)):
             if commit := self._committed_elsewhere():
                 return commit
             raise Lost(f"no node {what}, and none that answers has that of rank {awaited}")
