@@ -52,6 +52,8 @@ class Sealer:
         """All its nodes, once they are known. Rank 0's is the first."""
         self._offered: dict[str, bytes] = {}
         """The shared documents of the last hold, which rank 0's daemon need not be sent again."""
+        self._checked: dict[str, bytes] = {}
+        """There, those of the last that it sealed. They outlast a failure, which another node may not have shared."""
         self._awaiting = ""
 
     def resolve(self, save: NodeSave, here: Here) -> Record:
@@ -215,9 +217,9 @@ class Sealer:
         holding, offers = self._holding, hold.offers
         header: Header = parse(save.writers[0].header, Header, "the save's header")
         documents = [offers.parts[rank] for rank in range(holding.terms.parts)]
-        shared = self._offered | offers.shared
+        shared = self._checked | offers.shared
         commit, index, parts = self.stored.assemble(hold.count, header, documents, _fetch_from(shared))
-        offers.shared = self._offered = {name: shared[name] for part in parts for name in part.shared if name in shared}
+        offers.shared = self._checked = {name: shared[name] for part in parts for name in part.shared if name in shared}
         known = {keys.part_key(holding.run, commit.id, rank): document for rank, document in enumerate(documents)}
         known |= {keys.shared_key(holding.run, commit.id, name): data for name, data in offers.shared.items()}
         self.stored.before = Parts(self.stored.repository, Snapshot(holding.run, commit))

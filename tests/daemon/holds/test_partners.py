@@ -195,12 +195,13 @@ def test_a_drain_of_one_node_commits_and_a_new_daemon_joins_in_without_passing_f
 
 
 def disagree(rank, addresses, store):
+    own = {f"stage{rank}": {f"{rank}.{n}": torch.zeros(1) for n in range(300)}}  # a table that is sent only once
     with Client("run", address=addresses[rank], timeout=10 * PATIENCE) as client:
         # Before the daemons have met, and after.
         for step, committer in (1, 1), (3, 0), (5, 1):
             with pytest.raises(SaveError, match="the ranks disagree on whether to commit"):
                 client.save(state_at(step), step=step, commit=rank == committer).wait()
-            client.save(state_at(step + 1), step=step + 1, commit=False).wait()
+            client.save(state_at(step + 1) | own, step=step + 1, commit=False).wait()
         poisoned = torch.nn.Linear(1, 1)
         poisoned.bias.data.fill_(torch.nan)
         assert not client.save({"model": poisoned}, step=7).wait().healthy
@@ -209,7 +210,7 @@ def disagree(rank, addresses, store):
 
 def test_nodes_that_disagree_on_commit_fail_at_once_and_a_commit_with_nan_comes_after_the_last_hold(store, serve):
     run_ranks(disagree, 2, [serve(store).address for _ in range(2)], store)
-    assert torch.equal(load("run@6", store=store)["weights"], weights(6))
+    assert torch.equal(load("run@6", store=store, rank=0)["weights"], weights(6))
 
 
 def lose_the_daemons(rank, addresses, lost):
