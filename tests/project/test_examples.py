@@ -14,19 +14,12 @@ from safetensors.torch import load_file
 import ckptd_client
 from ckptd.connection import control
 from support.daemons import stop_daemons
-from support.frameworks import call, example, frameworks, launch, snapshots, steps  # noqa: F401
+from support.frameworks import call, command, example, frameworks, launch, snapshots, steps  # noqa: F401
 from support.states import assert_same
 
 
 def run(name, world_size, *arguments):
     return call(example, world_size, name, *arguments)[1]
-
-
-def command(*arguments):
-    from ckptd.cli import main
-
-    sys.argv = ["ckptd", *arguments]
-    assert main() == 0
 
 
 def make_tiny_gpt2():

@@ -30,6 +30,8 @@ _server.set_forkserver_preload(
         "transformers.models.auto.tokenization_auto",
         "transformers.generation.utils",
         "peft",
+        "deepspeed",  # these two only where `make test-engines` has installed them
+        "trl.trainer.sft_trainer",
         "ckptd.stores.s3.store",
     ]
 )
@@ -72,6 +74,13 @@ def example(name, *arguments):
         runpy.run_path(sys.argv[0], run_name="__main__")
     except SystemExit as exit:
         assert not exit.code
+
+
+def command(*arguments):
+    from ckptd.cli import main
+
+    sys.argv = ["ckptd", *arguments]
+    assert main() == 0
 
 
 def snapshots(store, run="run"):

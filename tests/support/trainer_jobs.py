@@ -63,6 +63,21 @@ class Settle(TrainerCallback):
         eventually(lambda: not newest or newest.done())
 
 
+class Die(TrainerCallback):
+    """Be killed once a number of steps are complete, and what has been saved is with the daemon."""
+
+    trainer = None
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == self.step:
+            self.trainer._checkpoints.opened.wait()
+            self.trainer.accelerator.wait_for_everyone()
+            die()
+
+
 class Counter(TrainerCallback):
     taken = 0
 
@@ -91,7 +106,9 @@ def train(store, *, seed=0, resume=None, kill=None, hold=None, lora=False, score
     callbacks = [counter, Interrupt(kill[0], store, kill[1])] if kill else [counter]
     callbacks += [Interrupt(hold, store, None)] if hold else []
     callbacks += [extra := Settle() if extra == "settle" else Stop(*extra)] if extra else []
+    callbacks += [extra := Die(options.pop("die_at"))] if "die_at" in options else []
     given = {"train_dataset": data, "callbacks": callbacks}
+    given |= {"hold_every": options.pop("hold_every")} if "hold_every" in options else {}
     if scores:
         defaults |= {"eval_strategy": "steps", "eval_steps": 3, "metric_for_best_model": "score"}
         defaults |= {"load_best_model_at_end": True, "restore_callback_states_from_checkpoint": True}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import SWALR
 
 from ckptd.errors import UnsupportedError, UsageError
@@ -77,6 +78,7 @@ class LiveItem(NamedTuple):
 
 _EPOCH = "accelerate_iteration"
 """A prepared loader sets its sampler's epoch from this count, and leaves it out of its state_dict."""
+_PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas")
 _ORDER = ("module", "value", "scaler", "stateful", "optimizer")
 
 
@@ -131,10 +133,29 @@ def state_of(item: LiveItem) -> Any:
         ) from error
     if isinstance(item.value, SWALR):  # older torch leaves a function in it, which the constructor sets
         return {name: value for name, value in state.items() if name != "anneal_func"}
-    return state | {_EPOCH: item.value.iteration} if _is_prepared_loader(item.value) else state
+    return state | {_EPOCH: epoch_of(item.value)} if _is_prepared_loader(item.value) else state
+
+
+def epoch_of(prepared: Any) -> int:
+    """On its last batch a prepared loader has not counted the epoch yet, but a resume begins the next."""
+    is_running = any(each is prepared for each in prepared.gradient_state.dataloader_references)
+    return int(prepared.iteration + (is_running and prepared.end_of_dataloader))
+
+
+def _for_groups(scheduler: LRScheduler, state: Any) -> Any:
+    """DeepSpeed drops empty groups, so under another engine a schedule that all groups share has more or fewer."""
+    count = len(getattr(getattr(scheduler, "optimizer", None), "param_groups", ()))
+    if not (count and isinstance(state, dict) and (saved := len(state.get("base_lrs", ()))) and saved != count):
+        return state
+    lists = {name: state[name] for name in _PER_GROUP if isinstance(state.get(name), list)}
+    if any(each != each[:1] * saved for each in lists.values()):
+        return state
+    return state | {name: each[:1] * count for name, each in lists.items()}
 
 
 def load_state(item: LiveItem, state: Any) -> None:
+    if isinstance(item.value, LRScheduler):
+        state = _for_groups(item.value, state)
     if _is_prepared_loader(item.value):
         state = dict(state)
         item.value.iteration = state.pop(_EPOCH, item.value.iteration)

@@ -204,12 +204,12 @@ class Checkpoints:
         *,
         named: bool,
         wanted: Callable[[Snapshot], bool] = bool,
-        holds: bool = False,
+        holds: bool = True,
     ) -> T | None:
         """Collective: call `use` with the snapshot to resume from, and with others while it meets damage.
 
         That is the pointer's snapshot, and only that if the checkpoint was `named`. Without a pointer it is the
-        run's newest that is `wanted`, which with `holds` may be one of those, and the result is None if it has none.
+        run's newest that is `wanted`, and the result is None if it has none. Without `holds`, the `job`'s do not count.
         """
         repository = self._repository_of(pointer)
 
@@ -224,12 +224,12 @@ class Checkpoints:
                 log.warning("ckptd: %s", note)
             return use(snapshot)
 
-        search = Search(repository, self.run, hopeless, wanted=wanted, holds=holds)
+        search = Search(repository, self.run, hopeless, wanted=wanted)
         if pointer:
             own = functools.partial(pointer.snapshot, repository, path)
             like = functools.partial(_stands_in, repository, pointer)
             search = Search(repository, pointer.run, hopeless, own if named else None, {pointer.id: own}, like)
-        if self.job is not None and not search.named and search.run == self.run:
+        if holds and self.job is not None and not search.named and search.run == self.run:
             search = self._with_holds(search, pointer)
         return fall_back(self.opened.link, self.opened.ranks, search, announced)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import threading
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +12,7 @@ from ckptd.errors import CkptdError
 from ckptd.repository import Repository
 from ckptd.repository.history import History, HistoryReader
 from ckptd.repository.removal import prune
-from ckptd.repository.retention import Policy
+from ckptd.repository.retention import Policy, recorded_best
 from ckptd.repository.snapshot import Snapshot
 from ckptd_client.integrations.common.pointers import Checkpoint
 from ckptd_client.job.pending import PendingSave, save_of
@@ -36,9 +37,17 @@ class _Held(HistoryReader):
         return self._marked(super().read(lambda history: relied_on(self._marked(history))))
 
     def _marked(self, history: History) -> History:
-        snapshots = [
-            each if each.id in self.going else dataclasses.replace(each, tags=("held",)) for each in history.snapshots
-        ]
+        metric = (recorded_best(history.snapshots) or "").rpartition(":")[0]
+        scores = {each.metrics.get(metric) for each in history.snapshots if each.id not in self.going and each.healthy}
+
+        def mark(snapshot: Snapshot) -> Snapshot:
+            if snapshot.id not in self.going:
+                return dataclasses.replace(snapshot, tags=("held",))
+            # Of equals the frameworks keep the older as the best, and retention would spare the newer as well.
+            tied = metric in snapshot.metrics and snapshot.metrics[metric] in scores
+            return dataclasses.replace(snapshot, reported={metric: math.nan}) if tied else snapshot
+
+        snapshots = list(map(mark, history.snapshots))
         # The latest is spared, unless the framework itself has let go of it: the Trainer ends with the best alone.
         if snapshots and snapshots[-1].id in self.going:
             snapshots.sort(key=lambda each: each.id not in self.going)

@@ -1,10 +1,7 @@
 """The `Trainer` methods that save and load, overridden."""
 
-import dataclasses
 import functools
-import json
 import logging
-import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -12,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from accelerate.scheduler import AcceleratedScheduler
 from torch import nn
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import HubStrategy, TrainOutput
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
@@ -23,13 +20,16 @@ from ckptd.errors import UnsupportedError, UsageError, some
 from ckptd.format import keys
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Location
-from ckptd_client.integrations.common.checkpoints import ACCUMULATED, Checkpoints
+from ckptd_client.integrations.common import holding
+from ckptd_client.integrations.common.checkpoints import ACCUMULATED, Checkpoints, check_hold_every
+from ckptd_client.integrations.common.folders import POINTER
 from ckptd_client.integrations.common.hooks import require
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
-from ckptd_client.integrations.transformers.folders import POINTER, Found, adopt, checkpoint_of, find, rotate
+from ckptd_client.integrations.transformers import contents
+from ckptd_client.integrations.transformers.deepspeed import left_unloaded
+from ckptd_client.integrations.transformers.folders import Found, find, folders_in
 from ckptd_client.integrations.transformers.step import Step
 from ckptd_client.state import rng
-from ckptd_client.state.adapters.transformers import is_model, is_processor
 from ckptd_client.state.items import PerRank, Replicated, is_stateful
 
 log = logging.getLogger("ckptd")
@@ -40,12 +40,15 @@ _RELIED_ON = (
     "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
     "_load_rng_state",
+    "_maybe_log_save_evaluate",
     "_save_checkpoint",
     "get_batch_samples",
 )
 """What this overrides or calls, of which `Trainer` promises nothing. No public hook replaces its saving and loading."""
 
 _TRAINER_STATE = "trainer_state"
+_JOB = "Trainer"
+"""A run has only one."""
 _Train = Callable[[str | None], TrainOutput]
 
 
@@ -53,7 +56,8 @@ class CkptdTrainer(Trainer):
     """A `Trainer` whose checkpoint folders point to snapshots. `TrainingArguments` still say when to save and what
     to keep. With a subclass of `Trainer`, put this first: `class MyTrainer(CkptdTrainer, Seq2SeqTrainer)`.
 
-    `run`, `store`, `address` and `timeout` are those of `Client`.
+    `run`, `store`, `address` and `timeout` are those of `Client`. With `hold_every`, each step that is a multiple
+    of it and has no checkpoint gets a hold, which a restart resumes from.
     """
 
     def __init__(
@@ -62,31 +66,41 @@ class CkptdTrainer(Trainer):
         run: str,
         store: Location = None,
         address: str | None = None,
+        hold_every: int | None = None,
         timeout: float = 600.0,
         **kwargs: Any,
     ) -> None:
         require(Trainer, _RELIED_ON, "Trainer", f"transformers {transformers.__version__}")
         self._ckptd_options = keys.check_run(run), store, address, timeout
+        self._hold_every = check_hold_every(hold_every)
         self._checkpoints: Checkpoints | None = None
         self._resuming: tuple[Snapshot, Pointer | None] | None = None
         self._streams: Any = None
         self._ckptd_trial: Any = None
         self._ckptd_step: Step | None = None
+        self._ckptd_saved: int | None = None
+        """The step of the last checkpoint, for as long as the model has the weights that it holds."""
+        self._ckptd_held: int | None = None
         self._ckptd_adapter: tuple[nn.Module, Any] | None = None
         super().__init__(*args, **kwargs)
 
     def checkpoint_state(self) -> dict[str, Any]:
         """What a checkpoint holds. Override it to add objects of your own, such as an EMA copy of the model."""
         state = {"model": self._model_item(), "optimizer": self.optimizer, "scheduler": self.lr_scheduler}
+        if isinstance(self.lr_scheduler, AcceleratedScheduler):  # as DeepSpeed's own are
+            state["scheduler"] = self.lr_scheduler.scheduler
+        if getattr(self, "use_adaptive_entropy", False):  # TRL's GRPOTrainer writes these to a file of its own
+            state["entropy"] = contents.Attributes(self, ("entropy_coef", "_last_world_entropy"))
         scaler = getattr(self.accelerator, "scaler", None)
         return state if scaler is None else state | {"scaler": scaler}
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """With `resume_from_checkpoint=True`, a run that has no checkpoint yet starts afresh."""
         self._check_supported()
-        self._checkpoints = checkpoints = Checkpoints(*self._ckptd_options, solo=False)
+        self._checkpoints = checkpoints = Checkpoints(*self._ckptd_options, solo=False, policy=contents.policy(self))
+        checkpoints.job = _JOB
         self._ckptd_trial, stock = trial, super().train
-        self._ckptd_step = step = Step(self, lambda: rng.set_streams(self._streams, self._gpus()))
+        self._ckptd_step = step = Step(self, self._gpus)
         try:
             with step.following():
                 output = self._train(checkpoints, resume_from_checkpoint, lambda at: stock(at, trial, *args, **kwargs))
@@ -94,7 +108,8 @@ class CkptdTrainer(Trainer):
             checkpoints.close(error)
             raise
         finally:
-            self._checkpoints = self._resuming = self._streams = self._ckptd_step = self._ckptd_adapter = None
+            self._checkpoints = self._resuming = self._streams = None
+            self._ckptd_step = self._ckptd_adapter = self._ckptd_saved = self._ckptd_held = None
         checkpoints.close(None)
         return output
 
@@ -110,11 +125,13 @@ class CkptdTrainer(Trainer):
             if found.ordinary_step is not None and found.ordinary_step > snapshot.step:
                 self._resuming = None
                 return train(found.folder)
-            checkpoints.from_rank_0(lambda: adopt(checkpoints, top, snapshot), None)
+            checkpoints.from_rank_0(lambda: folders_in(top).adopt(checkpoints, snapshot, lambda each: each.step), None)
             return self._resume(checkpoints, train, None, snapshot)
 
         # For the newest, the store decides: the folders may have gone with their node, or be from before a rollback.
-        if found.any_newest and (output := checkpoints.resume(top, None, resume_newest, named=False)):
+        # A hold may be newer than an ordinary checkpoint, and has no folder to show it.
+        ask_store = found.any_newest or (self._hold_every and not (found.named or found.pointer))
+        if ask_store and (output := checkpoints.resume(top, None, resume_newest, named=False)):
             return output
         if found.folder and found.pointer:
             resume = functools.partial(self._resume, checkpoints, train, found.pointer)
@@ -130,7 +147,8 @@ class CkptdTrainer(Trainer):
         # The Trainer reads its state from a folder, which this node may not have.
         with tempfile.TemporaryDirectory(prefix="ckptd-resume-") as folder:
             Path(folder, TRAINER_STATE_NAME).write_text(checkpoints.text(snapshot, pointer, _TRAINER_STATE))
-            return train(folder)
+            with left_unloaded(self, folder):
+                return train(folder)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if not self._resuming:
@@ -150,8 +168,8 @@ class CkptdTrainer(Trainer):
             state[ACCUMULATED] = None
         self._restore(self._checkpoints, state := state | {_TRAINER_STATE: None}, *self._resuming, rng=True)
         self._streams = rng.get_streams(self._gpus())
-        if self._ckptd_step:
-            self._ckptd_step.saved = state.get(ACCUMULATED)
+        if self._ckptd_step and (accumulated := state.get(ACCUMULATED)):
+            self._ckptd_step.saved = {"streams": self._streams} | accumulated
 
     def _restore(
         self, checkpoints: Checkpoints, state: dict[str, Any], snapshot: Snapshot, pointer: Pointer | None, *, rng: bool
@@ -184,73 +202,64 @@ class CkptdTrainer(Trainer):
             return
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        top, step = self._get_output_dir(trial), self.state.global_step
-        checkpoint = checkpoint_of(top, step)
+        folders, step = folders_in(self._get_output_dir(trial)), self.state.global_step
+        checkpoint = folders.of(step)
         if best_step := self.state.best_global_step:
-            best = checkpoint_of(top, best_step)
+            best = folders.of(best_step)
             if checkpoints.from_rank_0(lambda: best == checkpoint or best.exists(), bool):
                 self.state.best_model_checkpoint = best.path
+        state = self._ckptd_state(for_file=True)
+        if self.args.save_only_model:
+            state = {name: state[name] for name in ("model", _TRAINER_STATE, "processing_class") if name in state}
+        elif accumulated := self._ckptd_step.state():
+            state[ACCUMULATED] = accumulated
+        checkpoints.save(checkpoint, state, step=step, epoch=int(self.state.epoch or 0), metrics=contents.logged(self))
+        self._ckptd_saved = step
+        if checkpoints.rank == 0:
+            Path(checkpoint.path, TRAINER_STATE_NAME).write_text(state[_TRAINER_STATE])
+            contents.save_config(self, checkpoint.path, adapters=self._adapter() is not None)
+            spared = {checkpoint.path, self.state.best_model_checkpoint}
+            folders.rotate(checkpoints, self.args.save_total_limit, spared)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """A hold comes after all that is due at its step, since a resume from it does none of that again."""
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        checkpoints, every, step = self._checkpoints, self._hold_every, self.state.global_step
+        if not (checkpoints and every and self._ckptd_step and self._ckptd_step.is_over):
+            return
+        is_saved = step == self._ckptd_held or (step == self._ckptd_saved and not self.args.save_only_model)
+        if step % every == 0 and not is_saved:
+            self.store_flos()
+            self._ckptd_held, state = step, self._ckptd_state(for_file=False)
+            checkpoints.hold(state, step=step, epoch=int(self.state.epoch or 0), metrics=holding.metrics_of(_JOB))
+
+    def _ckptd_state(self, *, for_file: bool) -> dict[str, Any]:
         state = self.checkpoint_state()
-        plain = [
-            name for name, value in state.items() if not (isinstance(value, Replicated | PerRank) or is_stateful(value))
-        ]
-        if plain:
+        if plain := [name for name, each in state.items() if not _comes_back(each)]:
             raise UsageError(
                 f"a resume could not hand back {some(plain)}: checkpoint_state takes objects with a state_dict"
             )
-        if self.args.save_only_model:
-            state = {"model": state["model"]}
-        elif accumulated := self._ckptd_step.state():
-            state[ACCUMULATED] = accumulated
-        if checkpoints.rank == 0:
-            state |= {_TRAINER_STATE: self._state_text(), **self._processor()}
-        logged = [entry for entry in self.state.log_history[-8:] if entry.get("step") == step]
-        metrics = {name: value for entry in logged for name, value in entry.items() if name not in ("step", "epoch")}
-        checkpoints.save(checkpoint, state, step=step, epoch=int(self.state.epoch or 0), metrics=metrics)
-        if checkpoints.rank == 0:
-            Path(checkpoint.path, TRAINER_STATE_NAME).write_text(state[_TRAINER_STATE])
-            self._save_config(checkpoint.path)
-            spared = {checkpoint.path, self.state.best_model_checkpoint}
-            rotate(checkpoints, top, self.args.save_total_limit or 0, spared)
-
-    def _state_text(self) -> str:
-        """The text of `trainer_state.json`, with the callbacks as they are now."""
-        states: dict[str, list[Any]] = {}
-        for callback in [*self.callback_handler.callbacks, self.control]:
-            if isinstance(callback, ExportableState):
-                states.setdefault(type(callback).__name__, []).append(callback.state())
-        self.state.stateful_callbacks = {name: each if each[1:] else each[0] for name, each in states.items()}  # type: ignore[assignment]
-        return json.dumps(dataclasses.asdict(self.state), indent=2, sort_keys=True) + "\n"
-
-    def _processor(self) -> dict[str, Any]:
-        """The tokenizer that `save_model` would write, if there is a model to publish it with."""
-        found = self.processing_class
-        found = getattr(self.data_collator, "tokenizer", None) if found is None else found
-        wanted = is_processor(found) and any(map(is_model, self.model_wrapped.modules()))
-        return {"processing_class": found} if wanted else {}
-
-    def _save_config(self, folder: str) -> None:
-        """For the scripts that look for it in a checkpoint's folder."""
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        if isinstance(model, transformers.PreTrainedModel):
-            model.config.save_pretrained(folder)
-        for name, config in getattr(model, "peft_config", {}).items() if self._adapter() is not None else ():
-            config.save_pretrained(folder if name == "default" else os.path.join(folder, name))
+        if self.args.process_index:
+            return state
+        return state | {_TRAINER_STATE: contents.state_text(self, for_file=for_file), **contents.processor(self)}
 
     # Finishing
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """The summary of the training is the last that the Trainer does before it deletes all folders but the best."""
         if (checkpoints := self._checkpoints) and "train_runtime" in logs:
+            self._ckptd_saved = None
             checkpoints.opened.wait()
             # Another node may not see the folder, and all ranks must load the best model or none.
             best = checkpoints.from_rank_0(lambda: self.state.best_model_checkpoint, str | None)
             self.state.best_model_checkpoint = best
             if checkpoints.rank == 0 and best and self.args.save_total_limit == 1:
                 # The Trainer's own deletion would leave their snapshots behind.
-                rotate(checkpoints, self._get_output_dir(self._ckptd_trial), 1, {best})
+                folders_in(self._get_output_dir(self._ckptd_trial)).rotate(checkpoints, 1, {best})
             checkpoints.wait()
         super().log(logs, *args, **kwargs)
+        if checkpoints and self._ckptd_saved == self.state.global_step:  # as for an evaluation at the end of an epoch
+            checkpoints.report(contents.logged(self))
 
     def _load_best_model(self) -> None:
         checkpoints, folder = self._checkpoints, str(self.state.best_model_checkpoint)
@@ -274,7 +283,8 @@ class CkptdTrainer(Trainer):
         if not self._ckptd_adapter or self._ckptd_adapter[0] is not model:
             from ckptd_client.integrations.peft import Adapter  # only now, since peft need not be installed
 
-            adapter = Adapter(model)
+            uncompiled: Any = getattr(self.model, "_orig_mod", self.model)  # still inside FSDP1's wrapper
+            adapter = Adapter(uncompiled if self.is_fsdp_enabled else model)
             # PEFT asks the Hub whether the embeddings were resized, which may answer only some ranks.
             if self._checkpoints:
                 adapter.kept = self._checkpoints.from_rank_0(lambda: adapter.kept, set[str])
@@ -285,14 +295,16 @@ class CkptdTrainer(Trainer):
         return rng.rank_gpus([self.args.device], alone=self.args.world_size == 1)
 
     def _check_supported(self) -> None:
-        fsdp1 = self.is_fsdp_enabled and getattr(self.accelerator.state.fsdp_plugin, "fsdp_version", 1) == 1
         for unsupported, name in [
-            (self.is_deepspeed_enabled, "DeepSpeed"),
-            (fsdp1, "FSDP1"),
             (self.args.device.type == "xla", "XLA"),
             (is_sagemaker_mp_enabled(), "SageMaker's model parallelism"),
         ]:
             if unsupported:
-                raise UnsupportedError(f"CkptdTrainer cannot save what {name} holds; use DDP or FSDP2")
+                raise UnsupportedError(f"CkptdTrainer cannot save what {name} holds; use DDP, FSDP or DeepSpeed")
         if self.args.push_to_hub and self.args.hub_strategy != HubStrategy.END:
             raise UnsupportedError("the checkpoint folders hold no weights to push to the Hub; set hub_strategy='end'")
+
+
+def _comes_back(entry: object) -> bool:
+    """A restore replaces a plain value in the state, where the Trainer's subclass would never see it."""
+    return isinstance(entry, Replicated | PerRank) or is_stateful(entry)

@@ -30,6 +30,8 @@ class Adapter:
         for index, item in enumerate(shown.items) if (kinds := fsdp1.wrappers()) else ():
             if item.kind == "module" and not (item.name in self._without and self._without[item.name]() is item.value):
                 bare, wrappers = shown.unwrap(item.value, kinds)
+                if "viewed" in vars(bare):  # an Adapter has the model's children, but not the wrapper around them all
+                    wrappers = shown.unwrap(vars(bare).get("wrapper", bare), kinds)[1]
                 shown.items[index] = item._replace(value=bare)
                 if not wrappers:
                     self._without[item.name] = weakref.ref(bare)

@@ -111,6 +111,8 @@ def refusals():
     from support.trainer_jobs import CkptdTrainer, Trainer, TrainingArguments, make_model
 
     trainer = CkptdTrainer(make_model(False), TrainingArguments("out", use_cpu=True), run="run")
+    with pytest.raises(ckptd.UsageError, match="hold_every must be a whole number"):
+        CkptdTrainer(make_model(False), run="run", hold_every=0.5)
     trainer.args.push_to_hub = True
     with pytest.raises(ckptd.UnsupportedError, match="hub_strategy='end'"):
         trainer.train()
@@ -124,3 +126,17 @@ def refusals():
 
 def test_refusals():
     assert call(refusals, None)[0] == [True]
+
+
+@pytest.mark.parametrize(("world_size", "lora"), [(None, False), pytest.param(2, True, marks=pytest.mark.engines)])
+def test_a_restart_resumes_from_the_newest_hold(store, world_size, lora):
+    options = {"lora": lora, "scores": {4: 1.0, 8: 2.0, 10: 0.0}, "eval_strategy": "epoch", "save_strategy": "epoch"}
+    options |= {"save_total_limit": 2, "load_best_model_at_end": False}
+    straight, _ = call(train, world_size, None, **options)
+    call(train, world_size, store, hold_every=1, die_at=3, **options)
+    assert not os.path.exists("out/checkpoint-3")
+    call(train, world_size, store, hold_every=2, die_at=7, resume=True, seed=7, **options)
+    resumed, said = call(train, world_size, store, hold_every=1, resume="out/checkpoint-4", seed=99, **options)
+    assert_continues(resumed, straight, 4)
+    assert "at step 6" in said
+    assert folders() == [8, 10] and 3 not in steps(store)  # which the first death committed
