@@ -1,28 +1,34 @@
 """An average is the mean of the weights, whatever their layouts, and otherwise the newest input."""
 
+import functools
 import subprocess
 import sys
+from collections import OrderedDict
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.utils import _pytree as pytree
 
 import ckptd
 from ckptd import MismatchError, NotFoundError, UsageError
 from ckptd.format.pretrained import Pretrained, Weight
 from ckptd.reading import batches
+from ckptd.reading.catalog import Catalog
 from ckptd.repository import Repository, removal
 from ckptd.repository.retention import Policy
 from ckptd.stores import open_store
-from ckptd_client import Client, load, load_into
+from ckptd.tools.average.matching import weight_items
+from ckptd_client import Client, PerRank, load, load_into
 from ckptd_client.save.plan import Plan
 from support.cli import ckptd as command
 from support.cli import flip, folder_of
 from support.described import save_described
 from support.jobs import run_ranks
 from support.states import assert_same
+from support.subclasses import Scaled, taken_apart
 
 
 def model_at(step, width=9):
@@ -60,9 +66,17 @@ def _sharded_and_replicated(rank, runs):
         client.save({"model": model, "optimizer": torch.optim.Adam(model.parameters())}, step=1)
         client.save({"model": nn.parallel.DistributedDataParallel(model_at(2))}, step=2)
 
+    with runs.client("per-rank") as client:
+        for step in 1, 2:
+            own = {"loss": PerRank({"sum": torch.tensor(rank / 2)}, "mean"), "rng": {"cpu": torch.get_rng_state()}}
+            client.save({"model": model, "seen": {"counts": torch.ones(3) * rank}} | own, step=step)
+
 
 def test_snapshots_of_any_layout_give_their_mean_with_its_ties_and_sources(runs):
     run_ranks(_sharded_and_replicated, 2, runs)
+    with pytest.raises(MismatchError, match=r"different values of seen/counts, so that has no one mean.*--item"):
+        ckptd.average("per-rank", last=2, store=runs.store)
+    assert weight_items(Catalog.open("per-rank", runs.store)) == ["model", "seen"]
     with runs.client("layouts", compress=True) as client:
         client.save(
             {"model": (model := model_at(3)), "optimizer": torch.optim.Adam(model.parameters())}, step=3, epoch=1
@@ -166,6 +180,59 @@ def test_the_components_of_a_sparse_tensor_are_not_averaged_however_deep_it_lies
         ckptd.average(found, items="nest", store=runs.store)
 
 
+def _packed(kind, seed):
+    """A quantized layer as a library keeps it, with floats that are part of it."""
+    torch.manual_seed(seed)
+    codes, scale = torch.randint(2**30, (4, 4), dtype=torch.int32), torch.rand(4, 1)
+    if kind == "subclass":
+        return {"weight": Scaled(codes, scale)}
+    if kind == "gptq":
+        return {"qweight": codes, "scales": scale}
+    codes[0, 0] = 0x7FC1FF81  # as bfloat16, two NaNs
+    return {"weight": codes.view(torch.bfloat16), "weight.absmax": scale}
+
+
+class Layer(nn.Module):
+    def __init__(self, entries):
+        super().__init__()
+        self.entries = entries
+
+    def state_dict(self, *_, **__):
+        return OrderedDict(self.entries)
+
+
+@pytest.mark.parametrize("kind", ["subclass", "gptq", "bitsandbytes"])
+def test_quantized_layers_are_kept_bit_for_bit_if_they_are_frozen_and_refused_if_not(runs, kind):
+    states = ({"model": Layer(_packed(kind, step // 2) | {"lora": torch.ones(2) * step})} for step in range(3))
+    found = save(runs, kind, *states)
+    with torch.serialization.safe_globals([Scaled]):
+        averaged = runs.load(ckptd.average(found[:2], store=runs.store))["model"]
+    assert averaged.pop("lora").tolist() == [0.5, 0.5]
+    bits = functools.partial(pytree.tree_map_only, torch.Tensor, lambda each: each.view(torch.uint8))
+    assert_same(bits(taken_apart(dict(averaged))), bits(taken_apart(_packed(kind, 0))))
+    with pytest.raises(MismatchError, match="cannot be averaged"):
+        ckptd.average(found, store=runs.store)
+
+
+def test_a_model_inside_another_item_is_averaged_under_its_own_name(runs):
+    def state(step):
+        model = model_at(step)
+        return {"job": {"model": model, "optimizer": torch.optim.Adam(model.parameters())}}
+
+    found = save(runs, "inner", state(1), state(2))
+    averaged = runs.load(ckptd.average(found, store=runs.store))
+    assert list(averaged) == ["job.model", "averaged_from"]
+    assert torch.equal(averaged["job.model"]["2.bias"], (model_at(1)[2].bias + model_at(2)[2].bias) / 2)
+    with pytest.raises(UsageError, match=r"holds other items.*job\.model"):
+        ckptd.average(found, items="job", store=runs.store)
+
+
+def test_a_model_that_tells_of_a_schedule_free_optimizer_is_refused(store):
+    refs = save_described(store, {"w": torch.ones(2)}, Pretrained("", optimizers=[""]), Pretrained(""))
+    with pytest.raises(UsageError, match="schedule-free"):
+        ckptd.average(refs, store=store)
+
+
 def test_an_average_keeps_what_publishing_needs(store, tmp_path):
     document = Pretrained("", {"config.json": b"{}"}, {"model.safetensors": {"v": Weight((2,), "w")}})
     refs = save_described(store, {"w": torch.tensor([1.0, 2.0])}, document, document)
@@ -207,6 +274,11 @@ def test_unfit_inputs_are_refused_before_anything_is_written(runs, case):
         ckptd.average(found, into=f"no-{case}", store=runs.store)
     assert not Repository(open_store(runs.store)).launches(f"no-{case}")
     assert not runs.load(ckptd.average(found[1:], store=runs.store))["model"]["codes"].any()
+
+
+def test_a_tie_that_only_an_older_input_has_is_refused_too(runs):
+    with pytest.raises(MismatchError, match=r"2\.weight is tied to model/0\.weight"):
+        ckptd.average(save(runs, "untied", {"model": model_at(2)}, {"model": untied()}), store=runs.store)
 
 
 def test_misuse_and_damage_leave_no_snapshot(runs):

@@ -16,8 +16,8 @@ from ckptd.errors import DamageError
 from ckptd.format.decoder import MALFORMED, blaming
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.floats import WIDER, widen
-from ckptd.format.values import Node
-from ckptd.reading.catalog import Catalog, Source
+from ckptd.format.values import SUBCLASS_TAGS, TENSOR_TAGS, Node, tag_of
+from ckptd.reading.catalog import Catalog, Source, names_in
 from ckptd.reading.reader import read_arrays
 from ckptd.reading.trees import Branch, Members, Value, check_depth, count_values, cut, has_tensors, names_of, opened
 from ckptd.system import globs
@@ -179,6 +179,13 @@ def contents(
     selection = select(everything, patterns)
     idle = [pattern for pattern in patterns if not (select(everything, [pattern]) if patterns[1:] else selection)]
     return Entry.root(catalog, items, selection), idle
+
+
+def holds_only_tensors(catalog: Catalog, item: str) -> bool:
+    """Whether an item looks like a module's state_dict."""
+    entries = names_in(catalog.item(item).versions[0][0]) or {}
+    tags = {tag_of(node) for name, node in entries.items() if not name.endswith("_extra_state")}
+    return bool(tags) and tags <= {*TENSOR_TAGS, *SUBCLASS_TAGS}
 
 
 def bytes_of(source: Source) -> int:

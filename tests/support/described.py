@@ -10,9 +10,8 @@ from ckptd_client.save.pretrained import Publishing
 from ckptd_client.save.walk.leaves import VALUE, Leaf
 
 
-def save_described(store, tensors, *documents):
-    """A snapshot for each document, by their refs."""
-    model, refs = torch.nn.ParameterDict(tensors), []
+def describing(document):
+    """Within it, each save gives its item `model` this description."""
 
     def add(_, state, shown, walked):
         encoded = document if isinstance(document, bytes) else msgspec.json.encode(document)
@@ -21,8 +20,13 @@ def save_described(store, tensors, *documents):
         walked.tensors.append(data)
         walked.items["model"] = msgspec.structs.replace(walked.items["model"], pretrained=("/described",))
 
-    with mock.patch.object(Publishing, "add", add), Client("run", store=store) as client:
-        for step, document in enumerate(documents):  # noqa: B007
-            client.save({"model": model}, step=step)
-            refs.append(f"run@{step}")
-    return refs
+    return mock.patch.object(Publishing, "add", add)
+
+
+def save_described(store, tensors, *documents):
+    """A snapshot for each document, by their refs."""
+    with Client("run", store=store) as client:
+        for step, document in enumerate(documents):
+            with describing(document):
+                client.save({"model": torch.nn.ParameterDict(tensors)}, step=step)
+    return [f"run@{step}" for step in range(len(documents))]

@@ -1,7 +1,8 @@
 """Weighted means of stored tensors, a bounded stretch at a time."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ class Term(NamedTuple):
 
 
 Stretch = tuple[Sequence[Term], int, int]
-"""The row-major elements of one mean, from and to."""
+"""The row-major elements of one mean, from and to. All means have the same inputs and weights."""
 
 
 class Means:
@@ -40,38 +41,49 @@ class Means:
         self._sums = Buffers(batches.BYTES)
 
     def fill(self, dtype: str, stretches: Sequence[Stretch], buffer: memoryview) -> None:
-        """Put stretches of one dtype end to end. A type that has no mean has one term, which is copied."""
-        target = np.frombuffer(buffer, DTYPES[dtype].zarr, sum(end - begin for _, begin, end in stretches))
-        if dtype not in SUMMED_AS:
-            _read(stretches, 0, target)
-            return
+        """Put stretches of one dtype end to end. One that has a single term is copied, bit for bit."""
+        rest = np.frombuffer(buffer, DTYPES[dtype].zarr, _size(stretches))
+        for count, group in itertools.groupby(stretches, lambda each: len(each[0])):
+            target, rest = np.split(rest, [_size(alike := list(group))])
+            if count == 1:
+                _read(alike, 0, target, _copy)
+            else:
+                self._average(dtype, alike, count, target)
+
+    def _average(self, dtype: str, stretches: Sequence[Stretch], count: int, target: Elements) -> None:
         wide = np.dtype(SUMMED_AS[dtype])
+        total = sum(np.finfo(wide).dtype.type(term.weight) for term in stretches[0][0])
         for batch in batches.pack((each, each[2] - each[1], wide.itemsize) for each in stretches):
             cut = [(terms, first + begin, first + end) for (terms, first, _), begin, end, _ in batch]
             with self._sums.borrow() as memory:
-                sums = np.frombuffer(memory, wide, sum(end - begin for _, begin, end in cut))
-                for index in range(max(len(terms) for terms, _, _ in cut)):
-                    _read(cut, index, sums)
-                _divide(cut, sums, dtype, target)
-            target = target[len(sums) :]
+                sums = np.frombuffer(memory, wide, _size(cut))
+                means, target = np.split(target, [len(sums)])
+                for index in range(count):
+                    _read(cut, index, sums, functools.partial(_add, bool(index)))
+                for block in (slice(start, start + _BLOCK) for start in range(0, len(sums), _BLOCK)):
+                    means[block] = _as_bfloat16(sums[block] / total) if dtype == "bfloat16" else sums[block] / total
 
 
-def _read(stretches: Sequence[Stretch], index: int, sums: Elements) -> None:
-    """Add each stretch's term of that index, if it has one. The first replaces what is there."""
-    readings: dict[Catalog, Reading] = {}
+def _size(stretches: Sequence[Stretch]) -> int:
+    return sum(end - begin for _, begin, end in stretches)
+
+
+def _read(stretches: Sequence[Stretch], index: int, target: Elements, put: Callable[..., None]) -> None:
+    """Bring each stretch's term of that index to its place. They are all of one input."""
+    reading = Reading(stretches[0][0][index].catalog)
     for terms, begin, end in stretches:
         for box in Box.whole(terms[0].source.tensor.shape).cut(begin, end):
-            place, sums = sums[: box.size].reshape(box.shape), sums[box.size :]
-            for term in terms[index : index + 1]:
-                reading = readings.get(term.catalog) or readings.setdefault(term.catalog, Reading(term.catalog))
-                reading.add(term.source, box, functools.partial(_add, term, place, bool(index)))
-    for reading in readings.values():
-        reading.run()
+            place, target = target[: box.size].reshape(box.shape), target[box.size :]
+            reading.add(terms[index].source, box, functools.partial(put, terms[index], place))
+    reading.run()
 
 
-def _add(term: Term, sums: Elements, onto: bool, where: tuple[slice, ...], elements: Elements) -> None:
-    place, dtype = sums[where] if where else sums, term.source.tensor.dtype
-    values = widen(elements, dtype) if dtype in SUMMED_AS else elements
+def _copy(_: Term, target: Elements, where: tuple[slice, ...], elements: Elements) -> None:
+    target[where] = elements
+
+
+def _add(onto: bool, term: Term, sums: Elements, where: tuple[slice, ...], elements: Elements) -> None:
+    place, values = sums[where] if where else sums, widen(elements, term.source.tensor.dtype)
     with np.errstate(invalid="ignore"):  # opposite infinities give a NaN, which the snapshot's health tells of
         if term.weight != 1:
             values = np.multiply(values, term.weight, dtype=place.dtype)
@@ -79,16 +91,6 @@ def _add(term: Term, sums: Elements, onto: bool, where: tuple[slice, ...], eleme
             np.add(place, values, out=place)
         else:
             place[...] = values
-
-
-def _divide(stretches: Sequence[Stretch], sums: Elements, dtype: str, target: Elements) -> None:
-    done = 0
-    for terms, begin, end in stretches:
-        total, stop = sum(sums.real.dtype.type(term.weight) for term in terms), done + end - begin
-        for start in range(done, stop, _BLOCK):
-            block = slice(start, min(start + _BLOCK, stop))
-            target[block] = _as_bfloat16(sums[block] / total) if dtype == "bfloat16" else sums[block] / total
-        done = stop
 
 
 def _as_bfloat16(values: Elements) -> Elements:

@@ -67,7 +67,7 @@ def _choose(request: Request) -> tuple[str, list[Pretrained], list[Pretrained]]:
         )
     if len(holders := [name for name in holders if name == "model"] or holders) > 1:
         raise UsageError(f"{catalog.snapshot} has several models; choose one with --item: {some(holders)}")
-    documents = _documents(catalog, item := holders[0])
+    documents = documents_of(catalog, item := holders[0])
     paths = {f"{item}/{each.model}"[:-1]: each.model for each in documents if each.model is not None}
     wanted = request.wanted[0] if request.wanted else item
     if len(chosen := [path for path in paths if wanted in (path, item)]) != 1:
@@ -82,7 +82,7 @@ def _choose(request: Request) -> tuple[str, list[Pretrained], list[Pretrained]]:
     return item, model, common
 
 
-def _documents(catalog: Catalog, item: str) -> list[Pretrained]:
+def documents_of(catalog: Catalog, item: str) -> list[Pretrained]:
     holders = catalog.parts.index.items[item]
     sources = [catalog.source_in(name, lowest(rank_set(holders.ranks))) for name in holders.item.pretrained]
     where = f"the description of {printable(item)} in {catalog.snapshot}"

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 from ckptd.errors import DisagreementError, NotFoundError, some
 from ckptd.format.floats import WIDER, widen
-from ckptd.format.values import SUBCLASS_TAGS, TENSOR_TAGS, tag_of
-from ckptd.reading.catalog import Catalog, Source, names_in
+from ckptd.reading.catalog import Catalog, Source
+from ckptd.reading.contents import holds_only_tensors
 from ckptd.reading.targets import Elements
 
 CASTABLE = ("bfloat16", "float16", "float32", "float64")
@@ -47,15 +47,8 @@ class Request:
 
     def _is_model(self, item: str) -> bool:
         """Whether an item was a module, or looks like a module's state_dict."""
-        if (kind := self.catalog.items[item].kind) != "value":
-            return kind == "module"
-        entries = names_in(self.catalog.item(item).versions[0][0]) or {}
-        tensors = [
-            tag_of(node) in TENSOR_TAGS + SUBCLASS_TAGS
-            for name, node in entries.items()
-            if not name.endswith("_extra_state")
-        ]
-        return bool(tensors) and all(tensors)
+        kind = self.catalog.items[item].kind
+        return kind == "module" or (kind == "value" and holds_only_tensors(self.catalog, item))
 
     def dtype_for(self, path: str, stored: str) -> str:
         """An optimizer keeps its precision: cast, its second moments would vanish and its counters be rounded."""

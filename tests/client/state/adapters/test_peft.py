@@ -1,14 +1,17 @@
 """Publishing adapters from their snapshot, against what `save_pretrained` writes."""
 
+import importlib.util
 import shutil
 
 import pytest
 import torch
 
+from ckptd import average
 from ckptd.errors import UsageError
 from ckptd.export import export
 from ckptd_client import Client, Replicated
 from support.frameworks import call, frameworks, launch, steps  # noqa: F401
+from support.jobs import run_alone
 
 
 def publish_each_method(store):
@@ -73,6 +76,43 @@ def publish_each_method(store):
 
 def test_each_method_has_the_files_of_save_pretrained_and_its_logits(store):
     call(publish_each_method, None, store)
+
+
+def publish_qlora(rank, store):
+    import peft
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    from ckptd_client.integrations.peft import Adapter
+    from support.pretrained import assert_as_stock, logits, tiny
+
+    tiny().save_pretrained("base")
+
+    def base():
+        config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+        return AutoModelForCausalLM.from_pretrained("base", quantization_config=config, device_map="cpu")
+
+    model = peft.get_peft_model(base(), peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"]))
+
+    def fill(scale):
+        for parameter in (each for each in model.parameters() if each.requires_grad):
+            parameter.data.copy_(torch.arange(parameter.numel()).view_as(parameter) % 7 * scale / 32)
+
+    for form, item in {"view": Adapter(model), "whole": model}.items():
+        with Client(form, store=store) as client:
+            for step in 3, 1:
+                fill(step)
+                client.save({"model": item}, step=step)
+        for ref, scale in (form, 1), (average(form, last=2, store=store), 2):
+            export(str(ref), folder := f"{form}{scale}", store=store, format="hf")
+            fill(scale)
+            assert_as_stock(folder, model)
+            assert torch.equal(logits(peft.PeftModel.from_pretrained(base(), folder)), logits(model))
+
+
+@pytest.mark.engines
+@pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="bitsandbytes is not installed")
+def test_an_adapter_on_a_quantized_base_is_published_and_averaged(store):
+    run_alone(publish_qlora, store)
 
 
 def train_until_killed(store, lora):
