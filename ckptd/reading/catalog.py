@@ -201,9 +201,13 @@ class Catalog:
         position = layout.structure.rows[tensor.row].sole_holder(name, layout.shares[tensor.row].position)
         if position is None or not self.parts.have([holder := ranks_in(group)[position]]):
             return None
-        other = self.layout(holder)
-        alike = other.structure is layout.structure and other.groups[tensor.group] == group
-        return (holder, other.stretch(name, tensor.row).offset) if alike else None
+        # Its table may differ in other things, as rank 0's does with a model to publish.
+        other, signature = self.layout(holder), layout.structure.rows[tensor.row].signature
+        theirs = other.tensors.get(name)
+        if not theirs or theirs.row is None or other.groups[theirs.group] != group:
+            return None
+        alike = other.structure.rows[theirs.row].signature == signature
+        return (holder, other.stretch(name, theirs.row).offset) if alike else None
 
     def locate(self, source: Source, box: Box) -> list[Located]:
         """The stored pieces that together hold a box of a tensor."""
