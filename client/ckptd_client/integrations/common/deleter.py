@@ -101,8 +101,11 @@ class Deleter:
             return
         self._due.append(removal)
         try:
+            # Or each save would cost a prune for every snapshot that a slow follower has yet to see.
+            leases = self._repository.claims(self._run).leases if self._due[1:] else []
             for due in list(self._due):
-                self._delete(due)
+                if not (due.ids and all(any(lease.covers(id) for lease in leases) for id in due.ids)):
+                    self._delete(due)
         except (CkptdError, OSError) as error:
             log.warning("ckptd: an old checkpoint of run %r stays for now: %s", self._run, error)
 
@@ -121,7 +124,8 @@ class Deleter:
             if wanted and removal.checkpoint and not spared:
                 removal.checkpoint.delete()
         if wanted and doomed:
-            apply_policy(dry_run=False)
+            left = doomed - {each.id for each in apply_policy(dry_run=False)}  # a lease may have come meanwhile
+            spared |= {id for id in left if self._repository.is_committed(self._run, id)}
         self.deleted |= ids - spared if wanted else set()
         # What is spared is looked at again with the next removal.
         if not wanted or not spared:
