@@ -5,6 +5,7 @@ A mutated document is sealed again, and so is all that leads to it. So it gets p
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import datetime
 import decimal
@@ -29,9 +30,11 @@ import torch.distributed as dist
 from torch import nn
 
 from ckptd import CkptdError
+from ckptd.export import export
 from ckptd.format import keys
 from ckptd.format.keys import Ref
 from ckptd.format.metadata import seal, unseal
+from ckptd.format.pretrained import Join, Pretrained, Take, Weight, Zeros
 from ckptd.format.shard import digest
 from ckptd.ipc.addresses import Address
 from ckptd.reading.catalog import Catalog
@@ -39,9 +42,11 @@ from ckptd.repository import Repository, removal
 from ckptd.repository.retention import Policy
 from ckptd.stores import open_store
 from ckptd.system.units import parse_duration, parse_size
+from ckptd.tools.average.matching import match, weight_items
 from ckptd.tools.verify import verify
 from ckptd_client import Client, Replicated, load, load_into
 from ckptd_client.job.ranks import my_place
+from support.described import describing
 from support.jobs import Job, run_ranks
 from tests.soak.mutation import mutate_document, mutate_text
 from tests.soak.site import Site
@@ -60,6 +65,16 @@ Point = collections.namedtuple("Point", "x y")
 class Config:
     rate: float
     colour: Colour
+
+
+_JOINED = Join([Take("0.weight", 1, (2, 2), (1, 3)), Zeros(2), Take("2.bias", 0, (2,), (1,))], 2)
+_DESCRIPTION = Pretrained(
+    "",
+    {"config.json": b'{"dtype": "float32"}', "more/vocab.txt": b"a"},
+    {"model.safetensors": {"plain": Weight((3,), "0.bias", precise=True), "joined": Weight((2, 4), _JOINED)}},
+    ["2.weight", *(f"1.{name}" for name in nn.BatchNorm1d(3).state_dict())],
+)
+"""Of the model of the run "alone"."""
 
 
 def _state(run: str) -> dict[str, Any]:
@@ -88,7 +103,8 @@ def _state(run: str) -> dict[str, Any]:
 def save(_: int, store: str, address: str) -> None:
     run = "ranks" if dist.is_initialized() else "alone"
     torch.manual_seed(0)
-    with Client(run, store=store, address=address, best="loss:min", keep_last=1) as client:
+    described = describing(_DESCRIPTION) if run == "alone" else contextlib.nullcontext()
+    with described, Client(run, store=store, address=address, best="loss:min", keep_last=1) as client:
         client.save(_state(run), step=0).wait()  # so that the drift is known
         client.save(_state(run), step=1, epoch=0, metrics={"loss": 1.5, "nan": float("nan")})
         client.report(1, {"score": 2})
@@ -147,7 +163,12 @@ class Victim:
             for name in catalog.items:
                 catalog.pick(catalog.item(name))
 
-        return {
+        def plan_average() -> None:
+            catalog = Catalog.open(run, store)
+            match([catalog, catalog], [1, 1], weight_items(catalog) or ["model"])
+
+        published = {"export": lambda: _publish(run, store), "average": plan_average} if run == "alone" else {}
+        return published | {
             "Repository": manage,
             "Catalog": browse,
             "verify": lambda: list(verify(repository, [repository.resolve(Ref(run))])),
@@ -155,6 +176,11 @@ class Victim:
             "load_into": lambda: load_into(_state(run), run, store=store, strict=False),
             "restore": lambda: self.client.restore(_state(run)),
         }
+
+
+def _publish(run: str, store: str) -> None:
+    shutil.rmtree(folder := f"{store}-published", ignore_errors=True)
+    export(run, folder, store=store, format="hf", dtype="float16")
 
 
 def _put_back(folder: Path, documents: dict[Path, bytes]) -> None:
@@ -201,6 +227,7 @@ def attack(_: int, store: str, address: str, seeds: list[float], current: Path) 
     warnings.simplefilter("ignore")
     findings, repository = _Findings(current), Repository(open_store(store))
     victims = [Victim(store, run, address) for run in ("alone", "ranks")]
+    publisher = Client("described", store=store, address=address, keep_last=1)
     for victim in victims:
         for read in victim.readers().values():
             read()  # without a forgery, each must succeed
@@ -218,11 +245,16 @@ def attack(_: int, store: str, address: str, seeds: list[float], current: Path) 
         for name, read in victim.readers().items():
             findings.attempt(name, read, case)
         victim.mend()
+        if rng.random() < 0.3:  # a description lies in a tensor, so forging one takes a save
+            description, done = mutate_document(msgspec.json.encode(_DESCRIPTION), rng)
+            with describing(description):
+                publisher.save({"model": _state("alone")["model"]}, step=1).wait()
+            findings.attempt("descriptions", _publish, "; ".join(done), "described", store)
         for name in ["refs"] * 4 + list(texts):
             text = mutate_text(rng.choice(texts[name][1]), rng)
             findings.attempt(name, texts[name][0], f"{text!r:.200}", text)
-    for victim in victims:
-        victim.client.close()
+    for client in publisher, *(victim.client for victim in victims):
+        client.close()
     return findings
 
 
