@@ -11,6 +11,7 @@ from pathlib import Path
 from ckptd.errors import UsageError, printable
 from ckptd.reading.catalog import Catalog
 from ckptd.reading.targets import Elements
+from ckptd.repository.leasing import Holder
 from ckptd.stores import Location, store_url
 from ckptd.stores.urls import looks_like_url
 from ckptd.tools.export.folders import LocalFolder, RemoteFolder
@@ -81,11 +82,14 @@ def export(
     if max_shard_bytes is not None and (type(max_shard_bytes) is not int or max_shard_bytes < 1):
         raise UsageError(f"the size of a shard must be a number of bytes above 0, not {max_shard_bytes!r}")
     wanted = [items] if isinstance(items, str) else items
-    request = Request(Catalog.open(ref, store, rank), wanted, cast, _cast_elements, progress)
+    catalog = Catalog.open(ref, store, rank)
+    request = Request(catalog, wanted, cast, _cast_elements, progress)
     output: Output | RemoteFolder
     if is_folder:
-        with (output := _folder(target, force)) as folder:
-            write_pretrained(request, folder, max_shard_bytes or SHARD_BYTES)
+        # A run is published while it trains, and its best may be outdone and pruned meanwhile.
+        with Holder(catalog.repository.store, catalog.snapshot.run) as holder, (output := _folder(target, force)):
+            holder.cover("at", [catalog.snapshot.id])
+            write_pretrained(request, output, max_shard_bytes or SHARD_BYTES)
     else:
         with Output(path, force=force) as output:
             if format == "safetensors":

@@ -7,6 +7,7 @@ The three share nothing but the store, so with --role each can run on a machine 
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import subprocess
@@ -15,6 +16,7 @@ import time
 from pydoc_data.topics import topics
 
 import ckptd
+from ckptd.export import export
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--model", default="distilbert/distilgpt2")
@@ -86,10 +88,10 @@ def publish():
         if scored := [each for each in ckptd.snapshots(args.name) if "val_loss" in each.metrics]:
             best, step = min(reversed(scored), key=lambda each: each.metrics["val_loss"]), scored[-1].step
             if best.id != published:
-                export = ["export", f"{args.name}@best", args.output, "--format", "hf", "--force", "--json"]
-                subprocess.run([sys.executable, "-m", "ckptd", *export], check=True, stdout=subprocess.DEVNULL)
-                published = best.id
-                print(f"published step {best.step} to {args.output}", flush=True)
+                with contextlib.suppress(ckptd.NotFoundError):  # better ones have come since the listing
+                    export(str(best), args.output, format="hf", force=True)
+                    published = best.id
+                    print(f"published step {best.step} to {args.output}", flush=True)
 
 
 if args.role:

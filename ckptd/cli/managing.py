@@ -209,7 +209,8 @@ def _outwait_leases(repository: "Repository", run: str) -> None:
 
 
 def _name_spared(snapshots: list["Snapshot"]) -> None:
-    complain(f"spared, since a follower holds a lease: {some(snapshots, 4)}")
+    if snapshots:
+        complain(f"spared, since a follower holds a lease: {some(snapshots, 4)}")
 
 
 def _doomed(run: str, id: str, state: str, snapshot: "Snapshot | None") -> Doomed:

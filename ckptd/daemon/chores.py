@@ -118,7 +118,10 @@ class Chores:
             self.progress += 1  # or a long prune would pass for a stall, and fail the saves that wait behind it
 
     def _spared(self, _: list[Snapshot]) -> None:
-        """Look again afterwards, since a follower that has just let go may have missed the policy."""
+        """A follower may let go, or score, after the job has ended, and then applies the policy itself.
+
+        Look again afterwards, since one that has just let go may have missed the policy.
+        """
         if self._deferred != (deferred := (self._history.policy, self._history.lineage)):
             removal.defer_policy(self._repository, self._run, self._launch, *deferred)
             self._deferred = deferred

@@ -85,7 +85,8 @@ def prune(
 ) -> list[Snapshot]:
     """Apply `policy`, and return what it removes. Whoever prunes a run repeatedly keeps a `reader` for it.
 
-    `spared` is told at the end of those that only a lease has kept, if any. Those older than `since` are left alone.
+    If the run has leases, `spared` is told at the end of those that only a lease has kept, which may be none. Those
+    older than `since` are left alone.
     """
     reader = reader or HistoryReader(repository, run)
     complete: dict[str, bool] = {}
@@ -140,7 +141,7 @@ def prune(
     if history.lapsed:
         with contextlib.suppress(StoreError):  # they may be another user's, and keep nothing
             repository.store.delete([lease.key(run) for lease in history.lapsed])
-    if leased:
+    if leased or history.leases:
         spared(leased)
     return gone
 

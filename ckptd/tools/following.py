@@ -120,7 +120,7 @@ class _Follower:
         return None
 
     def _prune(self, holder: Holder) -> None:
-        """Apply the job's policy to what this follower has kept from it, since the job may have ended meanwhile."""
+        """Apply the job's policy to what this follower has kept or scored, since the job may have ended meanwhile."""
         repository, run = self._repository, self._run
         try:
             if holder.has_written and (deferred := removal.deferred_policy(repository, run)):

@@ -6,13 +6,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import ckptd
 from ckptd import NotFoundError, StoreError, UsageError
 from ckptd.format import leases
-from ckptd.repository import Repository, removal
+from ckptd.repository import Repository, leasing, removal, runs
 from ckptd.repository.commit import Header
 from ckptd.repository.retention import Policy
 from ckptd.repository.shortlist import ShortReader
@@ -51,6 +52,18 @@ def test_a_slow_evaluator_reads_all_that_it_is_given_and_the_best_two_of_its_sco
     assert scored == (list(range(1, 12)) if every else [1, 6, 11])
     assert whole_steps(store) == sorted({*sorted(scored, key=score)[-2:], 11})
     assert repository_of(store).claims("run") == ([], [], [])
+
+
+def test_a_score_that_comes_after_the_job_has_ended_displaces_the_former_best(store):
+    with Client("run", store=store, keep_last=1, best="score:max") as client:
+        client.save(state_at(1), step=1).wait()
+        for snapshot in follow("run", store=store, timeout=0):
+            report(snapshot, {"score": snapshot.step}, store=store)
+            if snapshot.step == 1:  # so no lease ever spares anything
+                client.save(state_at(2), step=2)
+                client.close()
+                assert steps_in(store) == [1, 2]
+    assert whole_steps(store) == [2]
 
 
 class Run:
@@ -173,7 +186,8 @@ def test_a_lease_lasts_while_it_is_renewed_and_no_longer_whatever_its_clock_says
         run.store.publish(leases.Lease(token, int(time.time()) + skew, "at", run.launch.id(1)).key("run"), b"")
 
     now = [time.monotonic()]
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    for module in leasing, runs:  # not in `time` itself, which other threads use
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0], time=time.time))
     run.save(2)
     for token in "0" * 8, "1" * 8, "2" * 8:
         renew(token)
@@ -245,12 +259,12 @@ def test_it_waits_for_the_first_commit_makes_no_folder_and_passes_over_what_is_u
     assert list(follow("run", store=store, timeout=0.01)) == [] and not Path(store, "run").exists()
 
     def train(_):
-        monkeypatch.undo()
+        monkeypatch.setattr(following, "time", time)
         with Client("run", store=store) as client:
             ids = [client.save(state_at(step, nan=step in (2, 5)), step=step).wait().id for step in range(1, 6)]
         Path(store, "run", ids[2], "zarr.json").write_text("{")
 
-    monkeypatch.setattr(time, "sleep", train)
+    monkeypatch.setattr(following, "time", SimpleNamespace(monotonic=time.monotonic, sleep=train))
     assert [each.step for each in itertools.islice(follow("run", store=store, every=True), 2)] == [1, 4]
     assert "unhealthy: NaN in model/bias" in caplog.text and "is cut short" in caplog.text
     assert [each.step for each in follow("run", store=store, every=True, timeout=0)] == [4]

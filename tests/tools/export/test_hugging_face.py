@@ -10,8 +10,11 @@ from safetensors.torch import load_file
 from ckptd.errors import DamageError, UsageError
 from ckptd.export import export
 from ckptd.format.pretrained import Join, Pretrained, Take, Weight, Zeros
+from ckptd.repository import removal
+from ckptd.repository.retention import Policy
 from support.cli import flip, folder_of
 from support.described import save_described
+from support.steps import repository_of, steps_in
 
 WHOLE = Weight((4,), "w")
 
@@ -56,6 +59,16 @@ def test_forged_descriptions_are_refused_and_nothing_is_written(store, tmp_path)
         with pytest.raises(DamageError):
             export(ref, folder / "out", store=store, format="hf")
     assert not os.listdir(folder)
+
+
+def test_no_prune_takes_the_snapshot_that_is_being_published(store, tmp_path):
+    def prune(*_):
+        removal.prune(repository_of(store), "run", Policy(keep_last=1))
+
+    old, _ = save_described(store, {"w": torch.ones(4)}, document(), document())
+    export(old, tmp_path / "out", store=store, format="hf", progress=prune)
+    assert load_file(tmp_path / "out/model.safetensors")["w"].tolist() == [1] * 4
+    assert steps_in(store) == [1]  # by the last call, when the folder was whole
 
 
 def test_a_damaged_description_is_noticed(store, tmp_path):
