@@ -18,7 +18,7 @@ import struct
 import types
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NoReturn
 
 import msgspec
@@ -41,6 +41,7 @@ GENERATOR_TAGS = ("random.Random", "numpy.RandomState", "numpy.Generator", "torc
 SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 FACTORIES: dict[str | None, Any] = {None: None} | {k.__name__: k for k in (list, dict, set, tuple, int, float, str)}
 BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_MANY = 16
 
 
 def _text(data: bytes | bytearray) -> str:
@@ -243,17 +244,28 @@ class Encoder:
             return "numpy.Generator", [value.bit_generator.state, getattr(value.bit_generator.seed_seq, "state", None)]
         return None
 
-    def _sequence(self, tag: str, values: Iterable[Any], path: str, depth: int) -> Node:
+    def _sequence(self, tag: str, values: Collection[Any], path: str, depth: int) -> Node:
+        if len(values) > _MANY and _are_json_numbers(values):
+            return [tag, *values]
         return [tag, *(self.encode(value, f"{path}/{index}", depth) for index, value in enumerate(values))]
 
     def _mapping(self, mapping: Mapping[Any, Any], path: str, depth: int) -> Node:
         if all(type(key) is str and is_text(key) for key in mapping):
+            if len(mapping) > _MANY and _are_json_numbers(mapping.values()):
+                return dict(mapping)
             return {key: self.encode(value, f"{path}/{key}", depth) for key, value in mapping.items()}
         node = ["pairs"]
         for key, value in mapping.items():
             stored = self.encode(key, path, depth)
             node += [stored, self.encode(value, f"{path}/{stored}", depth)]
         return node
+
+
+def _are_json_numbers(values: Collection[Any]) -> bool:
+    """A history of losses is told at once, much faster than its members could be encoded."""
+    if (kinds := set(map(type, values))) == {int}:
+        return bool(max(map(abs, values)) <= 2**53)
+    return kinds == {float} and all(map(math.isfinite, values))
 
 
 def pack_random(state: tuple[Any, ...]) -> list[Any]:

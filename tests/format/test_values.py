@@ -140,6 +140,16 @@ def test_any_nesting_of_values_comes_back(runs, seed):
     assert_same(runs.load(runs.save(state)), state)
 
 
+@pytest.mark.parametrize("last", [0.5, float("nan"), float("-inf"), 7, -(2**53) - 1, True])
+def test_a_long_run_of_numbers_is_encoded_as_each_would_be(last):
+    encode = Encoder().encode
+    for numbers in ([*range(40), last], [*map(float, range(40)), last]):
+        each = [encode(number, "") for number in numbers]
+        assert_same(encode(numbers, ""), ["list", *each])
+        keys = [f"k{index}" for index in range(len(each))]
+        assert_same(encode(dict(zip(keys, numbers, strict=True)), ""), dict(zip(keys, each, strict=True)))
+
+
 def test_equal_sets_are_stored_alike_whatever_their_order():
     """Sets of strings iterate in another order in every process, and ranks are compared by what they stored."""
     assert list({0, 8}) != list({8, 0})
