@@ -67,12 +67,14 @@ def _combined(saved: list[Any], number: Callable[[list[Any]], Any], path: str) -
 
 
 def _number(merge: str, place: tuple[int, int], saved: list[Any]) -> Any:
-    first, (rank, world_size) = saved[0], place
+    # A rank that has seen no batch may still have the 0 that it began with.
+    first = next((each for each in saved if hasattr(each, "dtype")), saved[0])
+    rank, world_size = place
     if isinstance(first, np.ndarray | np.generic):
         result = _number(merge, place, [torch.from_numpy(np.array(each)) for each in saved]).numpy()
         return result if isinstance(first, np.ndarray) else result[()]
     is_tensor = isinstance(first, torch.Tensor)
-    if is_tensor:  # a rank that has seen no batch may still have the 0 that it began with
+    if is_tensor:
         saved = [torch.as_tensor(each, device=first.device).detach() for each in saved]
         dtype = functools.reduce(torch.promote_types, (each.dtype for each in saved))
         whole = not (dtype.is_floating_point or dtype.is_complex)

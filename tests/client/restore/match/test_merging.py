@@ -25,6 +25,7 @@ def own_values(rank):
     return {
         "loss": 1.0 + rank,
         "seen": {"tokens": 10 + rank, "by_class": torch.tensor([rank, 1]), "time": np.float32(rank), "name": "train"},
+        "hits": torch.tensor(rank) if rank else 0,
         "recent": deque([rank] * rank, 5),
         "nested": {"epoch": 4, "loss": torch.tensor(float(rank)), "meters": [Meter(2.0 * rank)]},
         "meter": Meter(float(rank)),
@@ -78,6 +79,11 @@ def test_each_merge_whether_or_not_the_save_knew_of_it(runs, saved, run):
         state = wrapped(merge)
         assert "loss was saved on 3 ranks" in runs.restore(state, run)
         assert_same(unwrapped(state), values)
+
+
+def test_a_rank_that_still_has_its_first_zero_does_not_change_the_type(runs, saved):
+    runs.restore(state := {"hits": PerRank(0, "mean")}, "bare")
+    assert_same(state["hits"].value, torch.tensor(1))
 
 
 def test_shares_add_up_to_the_sum(runs, saved):
