@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 
 from ckptd.format.boxes import Box, Shape
+from ckptd.format.values import Node, tag_of
 from ckptd_client.state.adapters import torchao
 
 
@@ -15,6 +16,21 @@ def spanned(inner: Shape, outer: Shape) -> set[int]:
     """The dimensions along which one element of an inner tensor stands for several, and for all that the outer has."""
     dims = range(-min(len(inner), len(outer)), 0)
     return {len(outer) + dim for dim in dims if inner[dim] == 1 < outer[dim]}
+
+
+def unknown_contexts(node: Node) -> list[Node]:
+    """Those of a subclass and of the subclasses in it, of which only their class knows what they say of a shard."""
+    if tag_of(node) != "subclass":
+        return []
+    inner = [context for each in node[1].values() for context in unknown_contexts(each)]
+    return inner if torchao.is_known(node[2]) else [node[4], *inner]
+
+
+def mentions(context: Node, shape: Shape) -> bool:
+    if tag_of(context) in ("list", "tuple") and tuple(context[1:]) == shape:
+        return True
+    children = context.values() if type(context) is dict else context if type(context) is list else ()
+    return any(mentions(each, shape) for each in children)
 
 
 def inner_boxes(

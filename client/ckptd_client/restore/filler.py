@@ -65,10 +65,17 @@ class Filler(Placer, Decoder):
 
     def read(self, progress: Callable[[int], object] = lambda _: None) -> None:
         """Complete the values that have been built, for a reader that is no part of a restore."""
+        self.raise_problems("cannot be read as a whole", "Choose other items, or one rank's own values")
         self.uploads.run(self.reading, lambda lender: self.reading.run(None, progress, lender))
         with blaming("a tensor subclass would not take what was saved", MismatchError, AssertionError):
             for update in self.updates:
                 update()
+
+    def raise_problems(self, complaint: str, remedy: str) -> None:
+        if problems := self.problems:
+            listed = "".join(f"\n  {problem}" for problem in problems[:20])
+            more = f"\n  and {len(problems) - 20} more" if len(problems) > 20 else ""
+            raise MismatchError(f"{self.catalog.snapshot} {complaint}:{listed}{more}\n{remedy}")
 
     def fill_attributes(self, held: Held, tensor: torch.Tensor, shown: Collection[int] = ()) -> None:
         """Give a live tensor its saved attributes. Those at the addresses `shown` are in their module's state_dict."""
@@ -86,6 +93,8 @@ class Filler(Placer, Decoder):
 
     def as_value(self, source: Source, live: Any) -> torch.Tensor:
         """Plain data is replaced, but a parameter is filled in place, since an optimizer may hold it."""
+        if live is None or (type(live) is torch.Tensor and not live.requires_grad):  # most, by the shortest way
+            return self.new(source, self.device_for(source.tensor.device, live))
         if (sliced := fsdp1.as_slice(live, source.name)) is not live:
             self.fill(source, sliced, source.name)
             return live  # type: ignore[no-any-return]

@@ -165,13 +165,8 @@ def blaming_malformed(catalog: Catalog) -> contextlib.AbstractContextManager[Non
 
 
 def _raise_problems(match: Match) -> None:
-    if problems := match.filler.problems:
-        listed = "".join(f"\n  {problem}" for problem in problems[:20])
-        more = f"\n  and {len(problems) - 20} more" if len(problems) > 20 else ""
-        raise MismatchError(
-            f"{match.filler.catalog.snapshot} does not fit the state:{listed}{more}\n"
-            "Leave things out with exclude=[...]; strict=False allows missing and unexpected names"
-        )
+    remedy = "Leave things out with exclude=[...]; strict=False allows missing and unexpected names"
+    match.filler.raise_problems("does not fit the state", remedy)
 
 
 def _add_notes(match: Match, live_items: set[str]) -> None:

@@ -52,20 +52,24 @@ class Shards:
         return layout.mesh.boxes(layout.shape, None, ranks_in(layout.ranks).index(rank))
 
     def holding(self, node: Node, wanted: Box) -> list[Shard]:
-        layout, name, found = self.layout(node), node[2], []
+        layout, versions, found = self.layout(node), self.versions(node), []
         if layout.mesh.interleave:
             raise MisfitError("its shards were interleaved")
-        if (item := name.partition("/")[0]) not in self._items:
+        for position in layout.mesh.holding(layout.shape, None, wanted):
+            rank = ranks_in(layout.ranks)[position]
+            if (shard := next((each for each, ranks in versions if rank in ranks), None)) is None:
+                raise MisfitError(f"rank {rank} did not save its shard as the others did")
+            found.append(Shard(shard, frozenset([rank]), layout.mesh.boxes(layout.shape, None, position)[0]))
+        return found
+
+    def versions(self, node: Node) -> list[tuple[Node, frozenset[int]]]:
+        """The trees of all the ranks' shards."""
+        if (item := node[2].partition("/")[0]) not in self._items:
             self._items[item] = {}
             for tree, ranks in self._catalog.item(item).versions:
                 for each in _shards_in(tree):
                     self._items[item].setdefault(each[2], []).append((each[1], ranks))
-        for position in layout.mesh.holding(layout.shape, None, wanted):
-            rank = ranks_in(layout.ranks)[position]
-            if (shard := next((each for each, ranks in self._items[item][name] if rank in ranks), None)) is None:
-                raise MisfitError(f"rank {rank} did not save its shard as the others did")
-            found.append(Shard(shard, frozenset([rank]), layout.mesh.boxes(layout.shape, None, position)[0]))
-        return found
+        return self._items[item][node[2]]
 
 
 def shape_of(catalog: Catalog, node: Node, holders: frozenset[int]) -> Shape:

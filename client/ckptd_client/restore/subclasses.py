@@ -13,7 +13,7 @@ from ckptd.format.boxes import Box, Shape, tiles
 from ckptd.format.derived import set_attributes
 from ckptd.format.values import SUBCLASS_TAGS, Node, tag_of, tensor_nodes
 from ckptd.reading.catalog import NOBODY, Held, Source
-from ckptd_client.restore.blocks import MisfitError, inner_boxes, spanned
+from ckptd_client.restore.blocks import MisfitError, inner_boxes, mentions, spanned, unknown_contexts
 from ckptd_client.restore.shards import Shard, shape_of
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.subclasses import as_parameter, dtensor_like, flatten, is_flattened, shell, trusted
@@ -122,8 +122,15 @@ class _Assembly:
             return (
                 old if old is not None else torch.empty(wanted.shape, dtype=self._like.dtype, device=self._like.device)
             )
-        whole = Shard(node, holders, Box.whole(tuple(node[3]["shape"])))
-        return self._tensor(shards.holding(node, wanted) if node[0] == "shards" else [whole], wanted, old, 0)
+        if node[0] != "shards":
+            return self._tensor([Shard(node, holders, Box.whole(tuple(node[3]["shape"])))], wanted, old, 0)
+        holding = shards.holding(node, wanted)
+        if [each.box for each in holding] != [wanted]:
+            # Of all shards, since one alone would not show that its context tells where it lies.
+            first, *others = (unknown_contexts(each) for each, _ in shards.versions(node))
+            if any(each != first for each in others):
+                raise MisfitError("the ranks' shards have different contexts")
+        return self._tensor(holding, wanted, old, 0)
 
     def _tensor(self, shards: list[Shard], wanted: Box, old: Any, depth: int, on_host: bool = False) -> Any:
         if depth > limits.NESTING:
@@ -169,10 +176,13 @@ class _Assembly:
         device = self._device(facts["device"])
         encoder = ContextEncoder(old.device if same else device)
         differs = not same or encoder.encode(live_context, self._path) != context
+        if is_cut and differs and not torchao.is_known(kind) and any(mentions(context, s.box.shape) for s in shards):
+            raise MisfitError("its context holds the shape of a shard")
         if not differs and inner.keys() == held.keys() and all(inner[key] is held[key] for key in held):
             return old
         self._filler.given[DEVICE[1]], self._filler.named = device, encoder.named
         context = self._filler.build(Held(self._path, [(context, shards[0].holders)]), live_context)
+        self._filler.named = {}
         found = trusted(kind)
         if not (isinstance(found, type) and issubclass(found, torch.Tensor) and _torch.dispatches(found)):
             return self._stand_in(kind, inner, context, old)
@@ -199,6 +209,8 @@ class _Assembly:
         boxes = [inner_boxes(kind, key, shape, box, wanted, shared) for shape, box in shapes]
         if len({here for _, here in boxes}) > 1:
             raise MisfitError("the ranks' shards have blocks of different sizes")
+        if old is not None and old.shape != boxes[0][1].shape:  # as when it is the transpose of a square
+            raise MisfitError(f"its {key} would have the shape {boxes[0][1].shape}, and has {tuple(old.shape)} here")
         return [each._replace(box=there) for each, (there, _) in zip(parts, boxes, strict=True)], boxes[0][1]
 
     def _joined(self, shards: list[Shard], wanted: Box, old: Any, on_host: bool) -> Any:

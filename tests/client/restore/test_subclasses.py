@@ -18,6 +18,19 @@ class Layout:
         self.order = order
 
 
+class Turned(Scaled):
+    """Its codes are stored transposed."""
+
+    def __new__(cls, codes, scale, context=None):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape[::-1], dtype=torch.float32)
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner, context, size, stride):
+        tensor = torch.Tensor._make_wrapper_subclass(cls, size, dtype=torch.float32)
+        tensor.__init__(inner["codes"], inner["scale"], context)
+        return tensor
+
+
 def holding(weight, buffer):
     model = nn.Module()
     model.weight = model.tied = nn.Parameter(weight, requires_grad=False)
@@ -135,9 +148,37 @@ def on_meshes(rank, runs):
     with pytest.raises(MismatchError, match=r"model/weight .*cannot be joined without dequantizing"):
         runs.restore({"model": live}, run)
     assert_same(taken_apart(live.weight), before)
+    never_guessed(runs, line, grid)
 
 
-def test_shards_are_cut_and_joined_where_that_is_exact(runs):
+def never_guessed(runs, line, grid):
+    """Each of four shards lies within one saved one, and the class would take what a wrong cut gave it."""
+
+    def placed(mesh, rows):
+        return scaled(0, rows, {"first_row": mesh.get_local_rank(mesh.ndim - 1) * rows})
+
+    def square(_, rows):
+        return Turned(torch.zeros(8, rows, dtype=torch.int8), torch.ones(1, 1))
+
+    def model(shard, mesh, placements, rows):
+        return holding(DTensor.from_local(shard(mesh, rows), mesh, placements, shape=(8, 8), stride=(8, 1)), None)
+
+    for name, (shard, placements, rows, reason) in {
+        "placed": (placed, [Replicate(), Shard(0)], 4, "different contexts"),
+        "sized": (
+            lambda _, rows: scaled(0, rows, torch.Size([rows, 8])),
+            [Replicate(), Shard(0)],
+            4,
+            "holds the shape",
+        ),
+        "square": (square, [Replicate(), Replicate()], 8, r"codes would have the shape \(2, 8\)"),
+    }.items():
+        runs.save({"model": model(shard, grid, placements, rows)}, name)
+        with safe_globals([Scaled, Turned]), pytest.raises(MismatchError, match=reason):
+            runs.load_into({"model": model(shard, line, [Shard(0)], 2)}, name)
+
+
+def test_shards_are_cut_and_joined_where_that_is_exact(runs, tmp_path):
     run_ranks(on_meshes, 4, runs)
     for index in range(4):
         runs.load_into({"model": (live := holding(scaled(1, rows=7), None))}, f"mesh{index}")
@@ -147,6 +188,10 @@ def test_shards_are_cut_and_joined_where_that_is_exact(runs):
             )
     with pytest.raises(MismatchError, match="cannot be joined"):
         runs.load("apart")
+    with pytest.raises(MismatchError, match=r"model/weight .*different contexts"):
+        runs.load("placed")
+    assert runs.load("placed", rank=1)["model"]["weight"]["context"] == {"first_row": 4}
+    assert "different contexts" in ckptd("export", "placed", tmp_path / "a.pt", store=runs.store, code=1).err
     assert "shards of [7, 8]" in ckptd("show", "mesh2", "--path", "model", store=runs.store).out
     ckptd("verify", "mesh2", store=runs.store)
 

@@ -36,6 +36,11 @@ def is_tiled(kind: str) -> bool:
     return _own(kind) in _TILED
 
 
+def is_known(kind: str) -> bool:
+    """Whether `context_for` knows all that its context says of a shard."""
+    return _own(kind) in (*_FLAT, *_TILED)
+
+
 def context_for(kind: str, context: Node, shape: Shape, inner: dict[str, Shape]) -> Node:
     """The tree of a shard's context, for another shard of this shape and with inner tensors of these."""
     size = ["torch.Size", ["list", *shape]]
