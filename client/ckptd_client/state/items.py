@@ -52,7 +52,7 @@ class Reference(NamedTuple):
 
     name: str
     attribute: tuple[str, ...] | None = None
-    own: tuple[str, ...] = ()
+    own: frozenset[str] = frozenset()
     """For a state_dict: where the wrapper keeps the object, and the entries that are the object's."""
 
 
@@ -67,13 +67,18 @@ class LiveItem(NamedTuple):
     """Its path, if it lies inside another item."""
     objects: Mapping[tuple[str, ...], Any] = {}
     """In a restore, those that lie inside it, by their paths."""
-    references: Mapping[int, Reference] = {}
+    references: Mapping[tuple[str, int], Reference] = {}
     state: Any = None
-    """In a save: the same by `id`, and its state_dict if that had to be called to find them."""
+    """In a save: the same by path and `id`, and its state_dict if that had to be called to find them."""
 
     @property
     def per_rank(self) -> bool:
         return type(self.entry) is PerRank
+
+    @property
+    def may_draw(self) -> bool:
+        """Whether its `state_dict` might take a random number."""
+        return self.kind == "stateful" and not type(self.value).__module__.startswith("torch.")
 
 
 _EPOCH = "accelerate_iteration"

@@ -4,29 +4,23 @@ Each is an item of its own, named after its place, so it is matched and resharde
 """
 
 import contextlib
-import dataclasses
-import math
+import functools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ckptd.errors import UnsupportedError, UsageError, printable
-from ckptd.format import limits, values
+from ckptd.errors import UsageError, printable
+from ckptd.format import limits
 from ckptd_client.runtime import _torch
+from ckptd_client.runtime.subclasses import flatten, is_flattened
 from ckptd_client.state import rng
+from ckptd_client.state.containers import Path, find, find_near, has_state
 from ckptd_client.state.items import LiveItem, PerRank, Reference, in_order, is_stateful, live_item, state_of
 from ckptd_client.state.optimizers import groups_of, is_optimizer_state, parameters_of
-
-Path = tuple[str, ...]
-
-_LEAVES = frozenset([type(None), bool, int, float, str, bytes, torch.Tensor, nn.Parameter])
-_DEEPEST = 8
-_WIDEST = 100
-"""Of the containers among an object's attributes that are looked into. A larger one may be a whole data set."""
 
 
 def with_inner(items: list[LiveItem], *, ask: bool = True) -> list[LiveItem]:
@@ -48,33 +42,36 @@ def with_inner(items: list[LiveItem], *, ask: bool = True) -> list[LiveItem]:
         return names[id(inner.value)]
 
     while waiting:
-        item, held, shown = waiting.popleft(), dict[Path, Any](), dict[Path, Any]()
+        item, held, shown = waiting.popleft(), dict[Path, Any](), list[tuple[Path, Any, Path]]()
         if item.kind == "value" and not item.per_rank:
             held = objects_in(item.value)
         elif ask and (attributes := _wrapped_by(item)):
-            with rng.undisturbed():
+            with rng.undisturbed() if item.may_draw else contextlib.nullcontext():
                 item = item._replace(state=state_of(item))
             held, shown = objects_in(item.state), _delegated(item.state, attributes)
         references = {
-            id(each): Reference(name_of(each, item, path)) for path, each in held.items() if is_stateful(inside(each))
+            ("/".join((item.name, *path)), id(each)): Reference(name_of(each, item, path))
+            for path, each in held.items()
+            if is_stateful(inside(each))
         }
-        for path, state in shown.items():
-            own = ("state", "param_groups") if isinstance(attributes[path], Optimizer) else tuple(state)
-            references[id(state)] = Reference(name_of(attributes[path], item, path), path, own)
+        for path, state, at in shown:
+            own = ("state", "param_groups") if isinstance(attributes[at], Optimizer) else state
+            reference = Reference(name_of(attributes[at], item, at), at, frozenset(own))
+            references["/".join((item.name, *path)), id(state)] = reference
         done.append(item._replace(references=references))
     return in_order(done)
 
 
 def objects_in(value: Any) -> dict[Path, Any]:
     """Those with a state_dict, and whatever is a `PerRank`, by the path that the value's tree has to them."""
-    return {path: each for path, each in _walk(value, (), set()) if _is_object(each)}
+    found = {path: each for path, each in find(value, _may_be_object) if type(each) is PerRank or is_stateful(each)}
+    return {path: each for path, each in found.items() if not any(path[:end] in found for end in range(len(path)))}
 
 
 def attributes_holding(wrapper: Any) -> dict[Path, Any]:
     """The objects with a state_dict among its attributes."""
     attributes = getattr(wrapper, "__dict__", {}).items()
-    found = (each for name, value in attributes for each in _walk(value, (name,), set(), 3, _WIDEST))
-    return {path: each for path, each in found if is_stateful(each)}
+    return {(name, *path): each for name, value in attributes for path, each in find_near(value, has_state, 2)}
 
 
 def inside(value: Any) -> Any:
@@ -89,60 +86,27 @@ def _wrapped_by(item: LiveItem) -> dict[Path, Any]:
     return {} if all(isinstance(each, nn.Module) for each in found.values()) else found
 
 
-def _is_object(value: Any) -> bool:
-    return type(value) is PerRank or is_stateful(value)
+def _may_be_object(kind: type) -> bool:
+    """A wrapper may pass `state_dict` on to what it wraps, while a dict would look it up among its keys."""
+    return kind is PerRank or has_state(kind) or (hasattr(kind, "__getattr__") and not issubclass(kind, dict))
 
 
-def _walk(
-    value: Any, path: Path, seen: set[int], deepest: int = _DEEPEST, widest: float = math.inf
-) -> Iterator[tuple[Path, Any]]:
-    yield path, value
-    if isinstance(value, dict | list | tuple | deque) and len(value) > widest:
-        return
-    if len(path) < deepest and id(value) not in seen and not _is_object(value):
-        seen.add(id(value))
-        for key, each in _members(value):
-            if type(each) not in _LEAVES and (
-                type(each) not in (dict, list, tuple) or len(each) > _WIDEST or _members(each)
-            ):
-                yield from _walk(each, (*path, key if type(key) is str else _key_text(key)), seen, deepest, widest)
-        seen.remove(id(value))
+def _delegated(state: Any, attributes: dict[Path, Any]) -> list[tuple[Path, Any, Path]]:
+    """The parts of a wrapper's state that are the unchanged state_dicts of its optimizers and of the modules that give
+    their parameters names. Each comes between its own path and that of the attribute."""
+    dicts, found, stepped = dict(find_near(state, lambda kind: issubclass(kind, dict))), [], set[int]()
 
+    def claim(at: Path, test: Callable[[Any], bool]) -> bool:
+        if (path := next((path for path, each in dicts.items() if test(each)), None)) is not None:
+            found.append((path, dicts.pop(path), at))
+        return path is not None
 
-def _members(value: Any) -> Iterable[tuple[Any, Any]]:
-    """Empty where there are only leaves, which is told much faster than they could be listed."""
-    if isinstance(value, dict):
-        return () if _LEAVES.issuperset(map(type, dict.values(value))) else dict.items(value)
-    if values.is_namedtuple(type(value)):
-        return zip(value._fields, value, strict=True)
-    if isinstance(value, list | tuple | deque):
-        return () if _LEAVES.issuperset(map(type, value)) else enumerate(value)
-    if values.is_record(type(value)):
-        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-        return (fields | getattr(value, "__dict__", {})).items()
-    return vars(value).items() if type(value) in values.NAMESPACES.values() else ()
-
-
-def _key_text(key: Any) -> str:
-    with contextlib.suppress(UnsupportedError):
-        return str(values.Encoder().encode(key, ""))
-    return type(key).__name__
-
-
-def _delegated(state: Any, attributes: dict[Path, Any]) -> dict[Path, Any]:
-    """By attribute, the parts of a wrapper's state that are the unchanged state_dicts of its optimizers and of the
-    modules that give their parameters names."""
-    dicts = [each for _, each in _walk(state, (), set()) if isinstance(each, dict)]
-    found, stepped = {}, set[int]()
-    for kind, test in ((Optimizer, _is_state_of), (nn.Module, _holds_tensors_of)):
-        for path, owner in attributes.items():
-            if not isinstance(owner, kind) or (
-                kind is nn.Module and stepped.isdisjoint(map(id, inside(owner).parameters()))
-            ):
-                continue
-            if (at := next((at for at, each in enumerate(dicts) if test(each, inside(owner))), None)) is not None:
-                found[path] = dicts.pop(at)
-                stepped.update(map(id, parameters_of(inside(owner))) if kind is Optimizer else ())
+    for at, owner in attributes.items():
+        if isinstance(owner, Optimizer) and claim(at, functools.partial(_is_state_of, optimizer=inside(owner))):
+            stepped.update(map(id, parameters_of(inside(owner))))
+    for at, owner in attributes.items() if stepped else ():
+        if isinstance(owner, nn.Module) and not stepped.isdisjoint(map(id, owner.parameters())):
+            claim(at, _test_for_state_of(owner))
     return found
 
 
@@ -159,14 +123,19 @@ def _is_state_of(saved: Any, optimizer: Any) -> bool:
     return by_position and settings[0] == settings[1] and states[0] == states[1]
 
 
-def _holds_tensors_of(saved: Any, module: Any) -> bool:
+def _test_for_state_of(module: nn.Module) -> Callable[[Any], bool]:
     parameters = dict(module.named_parameters(remove_duplicate=False))
     tensors = parameters | dict(module.named_buffers(remove_duplicate=False))
-    return parameters.keys() <= saved.keys() <= tensors.keys() and all(
-        isinstance(each, torch.Tensor) and _memory(each) == _memory(tensors[key]) for key, each in saved.items()
+    return lambda saved: (
+        parameters.keys() <= saved.keys() <= tensors.keys()
+        and all(_memory(each) == _memory(tensors[key]) for key, each in saved.items())
+        # A buffer that the wrapper has left out must stay out.
+        and (len(saved) == len(tensors) or saved.keys() == module.state_dict().keys())
     )
 
 
-def _memory(tensor: torch.Tensor) -> object:
-    dense = tensor.layout is torch.strided and not nn.parameter.is_lazy(tensor)
+def _memory(tensor: Any) -> object:
+    if is_flattened(tensor):
+        return list(map(_memory, flatten(_torch.local_tensor(tensor))[0].values()))
+    dense = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and not nn.parameter.is_lazy(tensor)
     return (_torch.local_tensor(tensor).data_ptr(), tensor.shape, tensor.dtype) if dense else object()

@@ -1,5 +1,9 @@
 import dataclasses
+import sys
+import weakref
+from collections import OrderedDict
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,7 +11,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import StepLR
 
-from ckptd.errors import MismatchError, UsageError
+from ckptd.errors import MismatchError, UnsupportedError, UsageError
+from ckptd_client.state import containers
+from ckptd_client.state.wrappers import attributes_holding, objects_in
 from support.jobs import run_ranks
 from support.states import assert_same, frozen_copy, make_model, train, trained, with_adam
 
@@ -98,6 +104,21 @@ def test_an_object_is_excluded_by_its_path_or_name(runs, exclude):
     assert_same(live.model.state_dict(), saved.model.state_dict())
 
 
+def test_what_lies_inside_an_object_is_excluded_by_its_path(runs):
+    def build(seed, lr):
+        model, optimizer = trained(seed).values()
+        optimizer.param_groups[0]["lr"] = lr
+        return {"all": {"model": model}, "optimizer": Counting(optimizer)}
+
+    saved, live = build(0, 0.5), build(1, 0.25)
+    before = moments(live["all"]["model"], live["optimizer"].inner)
+    assert "nothing" not in runs.carry(saved, live, exclude=["optimizer/param_groups", "all/model/0.*"])
+    theirs, ours = (moments(each["all"]["model"], each["optimizer"].inner) for each in (saved, live))
+    kept = len(list(live["all"]["model"][0].parameters()))
+    assert_same(ours, before[:kept] + theirs[kept:])
+    assert live["optimizer"].inner.param_groups[0]["lr"] == 0.25
+
+
 def test_a_live_object_is_never_dropped_for_what_was_saved_in_its_place(runs):
     saved, live = trained(0), trained(1)
     before = frozen_copy(live)
@@ -142,6 +163,31 @@ def test_an_optimizer_that_is_delegated_to_matches_by_name_and_keeps_its_dtypes(
     assert_same(runs.load(run)["optimizer"], saved.state_dict())
 
 
+def test_the_wrapper_decides_what_of_its_optimizer_is_loaded(runs):
+    class KeepingRate(Counting):
+        def load_state_dict(self, state):
+            rate = self.inner.param_groups[0]["lr"]
+            super().load_state_dict(state)
+            self.inner.param_groups[0]["lr"] = rate
+
+    class Fresh(Counting):
+        def load_state_dict(self, state):
+            self.steps = state["steps"]
+
+    def restored(kind, beside=False):
+        model = make_model(1)
+        wrapper = kind(torch.optim.AdamW(model.parameters(), lr=0.125))
+        runs.restore({"model": model, "wrapper": wrapper} | ({"wrapper.inner": wrapper.inner} if beside else {}), run)
+        return wrapper.inner.state_dict()
+
+    model, optimizer = trained().values()
+    run, saved = runs.save({"model": model, "wrapper": Counting(optimizer)}), optimizer.state_dict()
+    for kind, state in ((KeepingRate, saved["state"]), (Fresh, {})):
+        live = restored(kind)
+        assert_same([live["state"], live["param_groups"][0]["lr"]], [state, 0.125])
+    assert_same(restored(Fresh, beside=True), saved)
+
+
 def test_a_state_dict_that_the_wrapper_has_changed_is_saved_as_it_is(runs):
     class Halving(Counting):
         def state_dict(self):
@@ -154,14 +200,81 @@ def test_a_state_dict_that_the_wrapper_has_changed_is_saved_as_it_is(runs):
     assert live.inner.param_groups[0]["lr"] == saved.inner.param_groups[0]["lr"] / 2
 
 
-def test_a_data_set_among_an_objects_attributes_is_not_searched(runs):
-    class Unseen(list):
-        def __iter__(self):
-            raise AssertionError("searched")
-
+def test_a_data_set_among_an_objects_attributes_is_not_searched():
     wrapper = Counting(trained()["optimizer"])
-    wrapper.data = {"train": Unseen([{}] * 1000)}
-    assert runs.load(runs.save({"wrapper": wrapper}))["wrapper"]["steps"] == 0
+    wrapper.data = {"train": [{"sample": wrapper.inner}] * 1000}
+    assert list(attributes_holding(wrapper)) == [("inner",)]
+
+
+def test_the_other_attributes_of_an_object_are_never_asked_anything(runs):
+    class Settings:
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    saved, live = (Counting(trained(seed)["optimizer"]) for seed in (0, 1))
+    for each in (saved, live):
+        each.settings, each.gone = Settings(), weakref.proxy(Settings())
+    runs.carry({"wrapper": saved}, {"wrapper": live})
+    assert_same(live.state_dict(), saved.state_dict())
+
+
+def test_plain_data_is_searched_without_a_call_for_each_member():
+    rows = [{"loss": np.float32(index), "seen": (index, [index]), "by": OrderedDict(a=1)} for index in range(1000)]
+    rows += [rows] * 50
+    model, calls = nn.Identity(), []
+    sys.setprofile(lambda frame, *_: calls.append(frame.f_globals.get("__name__")))
+    try:
+        found = objects_in({"rows": rows, "models": [model]})
+    finally:
+        sys.setprofile(None)
+    assert found == {("models", "0"): model}
+    assert 0 < calls.count(containers.__name__) < 1000
+
+
+def test_a_state_dict_may_be_added_to_that_of_an_optimizer(runs):
+    class Both:
+        def __init__(self, seed):
+            self.first, self.second = (trained(each)["optimizer"] for each in (seed, seed + 2))
+            self.scheduler = StepLR(self.first, 1 + seed)
+
+        def state_dict(self):
+            return self.first.state_dict() | {"second": self.second.state_dict(), "scheduler": self.scheduler}
+
+        def load_state_dict(self, state):
+            self.scheduler = state.pop("scheduler")
+            self.second.load_state_dict(state.pop("second"))
+            self.first.load_state_dict(state)
+
+    saved, live = Both(0), Both(1)
+    expected = saved.state_dict() | {"scheduler": saved.scheduler.state_dict()}
+    runs.restore({"both": live}, run := runs.save({"both": saved}))
+    assert_same(live.state_dict() | {"scheduler": live.scheduler.state_dict()}, expected)
+    assert_same(runs.load(run)["both"], expected)
+
+
+def test_a_buffer_that_the_wrapper_leaves_out_is_not_restored(runs):
+    class Forgetful(App):
+        def state_dict(self):
+            state = super().state_dict()
+            del state["model"]["cache"]
+            return state
+
+        def load_state_dict(self, state):
+            self.model.load_state_dict(state["model"], strict=False)
+
+    saved, live = (Forgetful(**trained(seed)) for seed in (0, 1))
+    for size, each in enumerate((saved, live), 1):
+        each.model.register_buffer("cache", torch.zeros(size))
+    runs.carry({"app": saved}, {"app": live})
+    assert_same(live.state_dict()["model"], saved.state_dict()["model"])
+    assert len(live.model.cache) == 2
+
+
+def test_an_object_is_refused_where_a_restore_would_not_find_it(runs):
+    parts = OrderedDict(model=make_model(0))
+    parts.favourite = parts["model"]
+    with pytest.raises(UnsupportedError, match="cannot save parts/favourite"):
+        runs.save({"parts": parts})
 
 
 def sharded_apps(rank, runs, restoring):

@@ -1,7 +1,7 @@
 """What the match of a live state against a snapshot has found so far. Nothing live changes until it is complete."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,6 +34,8 @@ class Match:
     """The names of the live modules."""
     collective: bool
     """Whether the other ranks take part, and so claim their own pipeline stages."""
+    places: dict[str, str] = field(default_factory=dict)
+    """By name, the path of each item that lies inside another."""
     changes: list[tuple[str, Callable[[], object]]] = field(default_factory=list)
     """What to do for each item once the tensors have been read."""
     unclaimed: dict[str, list[str]] = field(default_factory=dict)
@@ -65,12 +67,19 @@ class Match:
     def excludes(self, *paths: str) -> bool:
         """Whether any of the names of one thing is excluded, or lies in something that is."""
         for pattern in self.options.exclude:
-            for path in paths:
+            for path in self._with_places(paths):
                 if globs.matches(pattern, path):
                     self.used_patterns.add(pattern)
                     self.skipped.append(paths[0])
                     return True
         return False
+
+    def _with_places(self, paths: tuple[str, ...]) -> Iterator[str]:
+        """What is in an inner object also goes by the path to that."""
+        for path in paths:
+            yield path
+            if self.places and (item := path.partition("/")[0]) in self.places:
+                yield self.places[item] + path.removeprefix(item)
 
     def note(self, text: str) -> None:
         self.filler.notes.append(text)

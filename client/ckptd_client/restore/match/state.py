@@ -16,7 +16,7 @@ from ckptd_client.restore.match.flat import follow_saved_form
 from ckptd_client.restore.match.module import match_module, name_parameters
 from ckptd_client.restore.match.optimizer import match_optimizer
 from ckptd_client.restore.match.values import is_merged, match_merged, match_stateful, match_value
-from ckptd_client.restore.match.wrappers import with_inner
+from ckptd_client.restore.match.wrappers import held_once, with_inner
 from ckptd_client.state import rng
 from ckptd_client.state.adapters import deepspeed
 from ckptd_client.state.engines import Engines
@@ -32,7 +32,8 @@ def match_state(
     shown = Engines().show(state, functools.partial(with_inner, catalog))
     with shown.in_place() as items:
         modules = {item.name for item in items if item.kind == "module"}
-        match = Match(Filler(catalog), shown, options, modules, collective)
+        places = {item.name: item.within for item in items if item.within}
+        match = Match(Filler(catalog), shown, options, modules, collective, places)
         _match_items(match, items, state, place)
     return match
 
@@ -43,11 +44,12 @@ def _match_items(match: Match, items: list[LiveItem], state: MutableMapping[str,
     for item in items:
         for path, parameter in loose_parameters(item.value, item.name) if item.kind == "value" else ():
             match.parameter_keys.setdefault(id(parameter), []).append(path)
-    restored = [item for item in items if not match.excludes(item.name, item.within or item.name)]
+    restored = [item for item in items if not match.excludes(item.name)]
     names, objects = {item.name for item in restored}, {id(item.value) for item in restored}
     objects |= {
         id(each) for item in restored if isinstance(item.value, FlatOptimizer) for each in item.value.stands_for
     }
+    once = held_once(items)
     follow_saved_form(match, restored)
     # Optimizers before schedulers, whatever the order of the state.
     for item in sorted(restored, key=lambda item: item.kind not in ("module", "optimizer")):
@@ -62,7 +64,7 @@ def _match_items(match: Match, items: list[LiveItem], state: MutableMapping[str,
         elif item.kind == "optimizer":
             match_optimizer(match, item)
         elif item.kind == "stateful":
-            match_stateful(match, item, objects, place[1])
+            match_stateful(match, item, objects, once, place[1])
         else:
             match_value(match, item, state, place)
     deepspeed.refuse_partitioned(("a parameter in the state", each) for each in match.filler.targets)

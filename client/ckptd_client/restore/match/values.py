@@ -22,8 +22,9 @@ from ckptd_client.restore.match.saved_optimizer import SavedOptimizer
 from ckptd_client.restore.match.wrappers import REFERENCES, Delegated, referred, refers, split
 from ckptd_client.runtime import _torch
 from ckptd_client.state import rng
+from ckptd_client.state.containers import Path
 from ckptd_client.state.items import LiveItem, check_has_state, is_stateful, load_state
-from ckptd_client.state.wrappers import Path, inside
+from ckptd_client.state.wrappers import inside
 
 
 def plain_value(filler: Filler, name: str, live: Any = None) -> Any:
@@ -71,7 +72,7 @@ def _settled(
     """A value in which the live `objects` stay in their places, and what was saved at each. Where it refers to an item
     and there is no live object, it gets that item's state_dict."""
     held, parts = split(held, objects)
-    for path, part in parts.items():
+    for path, part in sorted(parts.items(), key=lambda each: -len(each[0])):  # one may lie in another
         if tag_of(node := part.versions[0][0]) == "state_dict":
             added = filler.build(part._replace(versions=[(each[1], ranks) for each, ranks in part.versions]))
             if delegated and path in objects:
@@ -100,8 +101,8 @@ def _build(filler: Filler, held: Held, live: Any) -> Any:
     return union
 
 
-def match_stateful(match: Match, item: LiveItem, restored: set[int], world_size: int) -> None:
-    """`restored` has the `id` of each item that is."""
+def match_stateful(match: Match, item: LiveItem, restored: set[int], once: set[int], world_size: int) -> None:
+    """`restored` has the `id` of each item that is, and `once` of each that only one wrapper holds."""
     catalog, live = match.filler.catalog, item.value
     saved = catalog.items[item.name]
     check_has_state(item)
@@ -122,7 +123,7 @@ def match_stateful(match: Match, item: LiveItem, restored: set[int], world_size:
         optimizer = _torch.without_accelerate(getattr(live, "optimizer", None))
         if id(optimizer) not in restored:
             match.note(f"{item.name} is restored without its optimizer, which holds the learning rate in force")
-    delegated = Delegated()
+    delegated = Delegated(once)
     if saved.kind == "optimizer":
         value = plain_value(match.filler, item.name)
     else:

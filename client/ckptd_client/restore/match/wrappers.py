@@ -1,6 +1,6 @@
 """Matching the objects inside an item with the items that its saved tree refers to."""
 
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,8 +9,9 @@ from torch.optim import Optimizer
 from ckptd.format.values import RECORD_TAGS, SEQUENCES, Node, tag_of
 from ckptd.reading.catalog import Catalog, Held
 from ckptd_client.restore.match.optimizer import undo_casts
+from ckptd_client.state.containers import Path
 from ckptd_client.state.items import LiveItem, in_order, live_item
-from ckptd_client.state.wrappers import Path, attributes_holding, inside, objects_in
+from ckptd_client.state.wrappers import attributes_holding, inside, objects_in
 
 REFERENCES = ("item", "state_dict")
 
@@ -48,10 +49,16 @@ def split(held: Held, paths: Collection[Path] = ()) -> tuple[Held, dict[Path, He
 
     def without(node: Node, path: Path, ranks: frozenset[int]) -> Node:
         tag = tag_of(node)
+        if tag == "state_dict":  # what the wrapper has added to it may be another
+            node = [tag, within(node[1], path, ranks), *node[2:]]
         if tag in REFERENCES or path in paths:
             part = found.setdefault(path, Held("/".join((held.path, *path)), [], held.replicated))
             part.versions.append((node, ranks))
             return ["given", part.path]
+        return within(node, path, ranks)
+
+    def within(node: Node, path: Path, ranks: frozenset[int]) -> Node:
+        tag = tag_of(node)
         if type(node) is dict:
             return {key: without(each, (*path, key), ranks) for key, each in node.items()}
         if tag == "pairs":
@@ -61,19 +68,32 @@ def split(held: Held, paths: Collection[Path] = ()) -> tuple[Held, dict[Path, He
             ]
         if tag in SEQUENCES:
             return [tag, *(without(each, (*path, str(i)), ranks) for i, each in enumerate(node[1:]))]
-        return [tag, without(node[1], path, ranks), *node[2:]] if tag in (*RECORD_TAGS, "deque") else node
+        return [tag, within(node[1], path, ranks), *node[2:]] if tag in (*RECORD_TAGS, "deque") else node
 
     return held._replace(versions=[(without(node, (), ranks), ranks) for node, ranks in held.versions]), found
 
 
-class Delegated:
-    """The state_dicts that a wrapper hands on to its modules and optimizers, which have been restored by then."""
+def held_once(items: list[LiveItem]) -> set[int]:
+    """The `id` of each object to which one item is the only way."""
+    holders = Counter(id(inside(each)) for item in items for each in item.objects.values())
+    return {id(item.value) for item in items if item.within and holders[id(item.value)] == 1}
 
-    def __init__(self) -> None:
+
+class Delegated:
+    """The state_dicts that a wrapper hands on to its modules and optimizers, which have been restored by then.
+
+    An optimizer that is its `own` is first put back as it was, since the wrapper decides what of it to load.
+    """
+
+    def __init__(self, own: Collection[int]) -> None:
+        self._own = own
         self._waiting: list[tuple[dict[str, Any], Any]] = []
+        self._earlier: list[tuple[Optimizer, list[dict[Any, Any]]]] = []
 
     def state_of(self, owner: Any, added: dict[str, Any]) -> dict[str, Any]:
         """It has only the entries that the wrapper `added`, until `load`."""
+        if isinstance(owner, Optimizer) and id(inside(owner)) in self._own:
+            self._earlier.append((owner, list(map(dict, _mappings(owner)))))
         self._waiting.append((dict(added) if isinstance(owner, Optimizer) else OrderedDict(added), owner))
         return self._waiting[-1][0]
 
@@ -85,9 +105,17 @@ class Delegated:
                 restored.append((owner, {key: dict(each) for key, each in owner.state.items() if type(each) is dict}))
             else:
                 vars(state).update(getattr(whole, "__dict__", {}))
+        for optimizer, copies in self._earlier:
+            for live, earlier in zip(_mappings(optimizer), copies, strict=True):
+                live.clear()
+                live.update(earlier)
         load()
         for optimizer, before in restored:
             undo_casts(optimizer, before)
+
+
+def _mappings(optimizer: Optimizer) -> list[dict[Any, Any]]:
+    return [optimizer.state, *optimizer.param_groups]
 
 
 def _wrapped(wrapper: Any, references: dict[Path, Node]) -> dict[Path, Any]:

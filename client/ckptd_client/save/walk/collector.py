@@ -35,8 +35,8 @@ class Collector(Gatherer):
         self.parameter_names: dict[int, tuple[str, int]] = {}
         """The first path and the leaf of each module's parameter, by `id`."""
         self.state_dicts: set[str] = set()
-        self.references: Mapping[int, Reference] = {}
-        """By `id`, what is saved as an item of its own."""
+        self.references: Mapping[tuple[str, int], Reference] = {}
+        """By path and `id`, what is saved as an item of its own. A restore would find it at no other path."""
         self._open: set[int] = set()
         """The objects whose attributes are being encoded."""
 
@@ -49,7 +49,7 @@ class Collector(Gatherer):
             and not (value.requires_grad or value.__dict__ or value.is_nested)
         ):
             return ["tensor", self.leaves[self._add(value, value, path, self.purpose, self.placement)].name]
-        if self.references and id(value) in self.references:
+        if self.references and (path, id(value)) in self.references:
             return self._reference(value, path, depth)
         if type(value) is OrderedDict and hasattr(value, "_metadata"):
             self.state_dicts.add(path)
@@ -88,7 +88,7 @@ class Collector(Gatherer):
 
     def _reference(self, value: Any, path: str, depth: int) -> Node:
         self.needs.add("item")
-        name, attribute, own = self.references[id(value)]
+        name, attribute, own = self.references[path, id(value)]
         if attribute is None:
             return ["item", name]
         added = self.encode({key: each for key, each in value.items() if key not in own}, path, depth)

@@ -86,12 +86,9 @@ class Walker:
     def _walk(self, items: list[LiveItem], order: list[str], masters: Mapping[int, torch.Tensor]) -> Walked:
         collector = Collector(self._placements, solo=self._solo, sections=self._sections)
         walked = Walked(collector.leaves, collector.tensors, collector.state_dicts)
-        foreign = any(
-            item.kind == "stateful" and not type(item.value).__module__.startswith("torch.") for item in items
-        )
         optimizers = OptimizerWalk(items, collector, masters, solo=self._solo, defer=self._defer)
         trees, needs = {}, {}
-        with rng.undisturbed() if foreign else contextlib.nullcontext():
+        with rng.undisturbed() if any(item.may_draw for item in items) else contextlib.nullcontext():
             for item in items:
                 collector.purpose, collector.placement = VALUE, self._everyone if item.replicated else None
                 collector.references = item.references
