@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-from accelerate.data_loader import DataLoaderAdapter
+from accelerate.data_loader import DataLoaderAdapter, DataLoaderShard
 from accelerate.scheduler import AcceleratedScheduler
 
 from ckptd.format.metadata import parse
@@ -49,6 +49,17 @@ def prepared(accelerator: Any) -> dict[str, Any]:
 
 def loaders_of(accelerator: Any) -> dict[str, Any]:
     return named("loader", (each for each in accelerator._dataloaders if isinstance(each, DataLoaderAdapter)))
+
+
+def keep_position_true(loader: Any) -> Any:
+    """Older releases set a loader's position back by a batch for each other rank, as is right only if rank 0 reads."""
+    if isinstance(loader, DataLoaderShard) and "adjust_state_dict_for_prefetch" not in vars(DataLoaderShard):
+        loader.adjust_state_dict_for_prefetch = _leave
+    return loader
+
+
+def _leave() -> None:
+    pass
 
 
 def named(kind: str, objects: Iterable[Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from ckptd_client.integrations.accelerate.items import (
     OWN,
     Counts,
     has_engine,
+    keep_position_true,
     loaders_of,
     named,
     order_of,
@@ -96,6 +97,9 @@ class Saving:
         self._undo = contextlib.ExitStack()
         for name, ours in ("save_state", self._save), ("load_state", self._load), ("end_training", self._end):
             self._undo.enter_context(wrapped(accelerator, name, ours))
+        for loader in accelerator._dataloaders:
+            keep_position_true(loader)
+        self._undo.enter_context(wrapped(accelerator, "prepare_data_loader", _prepare_loader))
 
     def hold(self, *, step: int, epoch: int | None = None) -> None:
         """Like `save_state`, but make a hold, which `load_state()` resumes from. It has no folder and runs no hooks."""
@@ -295,6 +299,10 @@ class Saving:
         if not self._solo:
             return self._checkpoints.from_rank_0(work, kind)
         return kind() if self._checkpoints.rank else work()
+
+
+def _prepare_loader(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return keep_position_true(stock(*args, **kwargs))
 
 
 def _is_ordinary(folder: str) -> bool:
