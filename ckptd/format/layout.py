@@ -38,6 +38,7 @@ class Row:
         self.signature = digest(msgspec.json.encode([rule, self.dtype, self.names, self.forms]))
         """The same in any table that has the same row."""
         self._boxes = functools.lru_cache(1024)(self.mesh.boxes)
+        self._holding = functools.lru_cache(1024)(self.mesh.holding)
         self.starts = functools.lru_cache(None)(self._starts_at)
         self._starts_for = functools.lru_cache(None)(self._accumulate)
 
@@ -54,7 +55,7 @@ class Row:
         return self._boxes(*self.forms[self.indices[name]], position)
 
     def holding(self, name: str, wanted: Box) -> list[int]:
-        return self.mesh.holding(*self.forms[self.indices[name]], wanted)
+        return self._holding(*self.forms[self.indices[name]], wanted)
 
     def share(self, position: int) -> tuple[int, int]:
         """Which of the row's elements the rank at a position stores."""

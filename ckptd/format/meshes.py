@@ -82,7 +82,7 @@ class Mesh(Struct, frozen=True, omit_defaults=True):
         if flat:
             found = tuple(Box.whole(shape).cut(*self.elements(shape, flat, position)))
             return found or (Box((0,) * len(shape) or (0,), (0,) * len(shape) or (0,)),)
-        if self.interleave:
+        if self.interleave and 0 not in shape:
             return self._interleaved(shape, position)
         box = Box.whole(shape)
         for axis, dim in self.splits:
@@ -90,10 +90,16 @@ class Mesh(Struct, frozen=True, omit_defaults=True):
         return (box,)
 
     def size(self, shape: Shape, flat: Flat | None, position: int) -> int:
-        if not flat:
-            return sum(box.size for box in self.boxes(shape, None, position))
-        begin, end = self.elements(shape, flat, position)
-        return end - begin
+        """Without making the boxes, since a table is sized before anything shows that its elements are stored."""
+        if flat:
+            begin, end = self.elements(shape, flat, position)
+            return end - begin
+        held = list(shape)
+        for (axis, dim), count in zip(self.splits, self.interleave or itertools.repeat(1), strict=False):
+            stretch, share = -(-held[dim] // count) or 1, (self.axes[axis], self._place(axis, position))
+            whole, rest = divmod(held[dim], stretch)
+            held[dim] = whole * _cut(stretch, *share)[1] + _cut(rest, *share)[1]
+        return math.prod(held)
 
     def elements(self, shape: Shape, flat: Flat, position: int) -> tuple[int, int]:
         """The range of a flat tensor's elements that the rank at a position holds."""
@@ -107,7 +113,7 @@ class Mesh(Struct, frozen=True, omit_defaults=True):
             return [i * self._stride(self.splits[0][0]) for i in range(begin // flat[1], -(-end // flat[1]))]
         if self.interleave:
             firsts = {self.first_replica(position) for position in range(math.prod(self.axes))}
-            return [each for each in sorted(firsts) if any(map(wanted.meet, self._interleaved(shape, each)))]
+            return [each for each in sorted(firsts) if any(map(wanted.meet, self.boxes(shape, None, each)))]
         found = [(0, Box.whole(shape))]
         for axis, dim in self.splits:
             outer, found, count = found, [], self.axes[axis]
@@ -139,7 +145,8 @@ class Mesh(Struct, frozen=True, omit_defaults=True):
         """Each split applies to what the earlier ones have left, which lies end to end."""
         held = [[range(length)] for length in shape]
         for (axis, dim), count in zip(self.splits, self.interleave, strict=True):
-            stretches = (_chunk(Box.whole((sum(map(len, held[dim])),)), 0, count, index) for index in range(count))
+            line = Box.whole((sum(map(len, held[dim])),))
+            stretches = (_chunk(line, 0, count, index) for index in range(min(count, line.size)))
             kept = [_chunk(each, 0, self.axes[axis], self._place(axis, position)) for each in stretches]
             held[dim] = [each for (start,), (n,) in kept for each in _between(held[dim], start, start + n)]
         products = itertools.product(*(each or [range(0)] for each in held))
@@ -163,10 +170,16 @@ def _replicas(mesh: Mesh) -> Sequence[int]:
 
 def _chunk(box: Box, dim: int, count: int, index: int) -> Box:
     start, shape = list(box.start), list(box.shape)
-    step = -(-shape[dim] // count)
-    first = min(index * step, shape[dim])
-    start[dim], shape[dim] = start[dim] + first, min(step, shape[dim] - first)
+    first, shape[dim] = _cut(shape[dim], count, index)
+    start[dim] += first
     return Box(tuple(start), tuple(shape))
+
+
+def _cut(length: int, count: int, index: int) -> tuple[int, int]:
+    """The start and the length of one of the chunks that `torch.chunk` makes."""
+    step = -(-length // count)
+    first = min(index * step, length)
+    return first, min(step, length - first)
 
 
 def _between(ranges: list[range], begin: int, end: int) -> Iterator[range]:

@@ -78,3 +78,12 @@ def test_pieces_fill_the_arrays_and_cover_the_tensors_and_any_box_is_found(seed)
 def test_a_rule_that_does_not_cover_its_tensors_does_not_fit(mesh, flat):
     table = Table({"a": Tensor("float32", (3, 4), row=0, flat=flat)}, [Rule(mesh, 1)])
     assert not Structure(table).rows[0].fits(2)
+
+
+def test_a_table_is_sized_without_making_its_interleaved_boxes(monkeypatch):
+    monkeypatch.delattr(Mesh, "_interleaved")
+    table = Table({f"{n}": Tensor("float32", (n, n % 2), row=0) for n in range(5000, 5004)})
+    table.rows.append(Rule(Mesh((2,), ((0, 0),), (1024,)), 1))
+    structure = Structure(table)
+    assert [Layout(structure, rank, [as_runs([0, 1])]).listed_at["float32"] for rank in (0, 1)] == [6003, 4001]
+    assert structure.rows[0].boxes("5000", 0)[0].size == 0
