@@ -1,14 +1,17 @@
-"""The five cases that ckptd exists for. They run on a GPU where there is one, and otherwise on the CPU."""
+"""The cases that ckptd exists for. They run on a GPU where there is one, and otherwise on the CPU."""
 
+import importlib.util
 import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import CPUOffload
 from torch.nn.parallel import DistributedDataParallel
 
 from ckptd_client import Client, load
+from support import engines
 from support.jobs import run_alone, run_ranks
 from support.states import assert_same, frozen_copy, make_model, seed_all, train
 from support.subclasses import Scaled, scaled, taken_apart
@@ -18,6 +21,8 @@ pytestmark = pytest.mark.cuda
 GPUS = torch.cuda.device_count()
 DEVICE = "cuda" if GPUS else "cpu"
 needs_a_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU")
+needs_deepspeed = [pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")]
+needs_deepspeed += [] if GPUS else [pytest.mark.engines]
 
 
 def wrapped(model, wrapper):
@@ -205,3 +210,34 @@ def test_quantized_weights_and_state_come_back_on_their_device(store):
     both = [[each["model"][0], each["optimizer"].state[each["model"][0]]["momentum_buffer"]] for each in (new, old)]
     assert_same(*map(taken_apart, both))
     assert {each.codes.device.type for each in both[0]} == {DEVICE}
+
+
+def flat_buffers(rank, runs, engine, offload, folder):
+    choose_gpu(rank)
+    if GPUS:
+        size = dist.get_world_size()
+        dist.destroy_process_group()
+        dist.init_process_group("nccl", f"file://{folder}/rendezvous", world_size=size, rank=rank)
+    device = torch.empty(0, device=DEVICE).device
+    options = {"device_id": device, "cpu_offload": CPUOffload(offload)}
+    if engine != "FSDP1":
+        engines.import_deepspeed(DEVICE)
+        options = {"config": {"bf16": {"enabled": True}}}
+    saved, live = (engines.start(engine, seed, **options) for seed in (0, 1))
+    saved.train(range(2))
+    runs.restore(live.state, runs.save(saved.state, f"{engine}-{offload}"))
+    moments = [each["exp_avg"] for each in getattr(live, "given", live.optimizer).state.values()]
+    assert {each.device for each in moments} == {torch.device("cpu") if offload else device}
+    assert live.train(range(2, 5)) == saved.train(range(2, 5))
+
+
+@pytest.mark.parametrize(
+    ("engine", "offload"),
+    [
+        ("FSDP1", False),
+        pytest.param("FSDP1", True, marks=needs_a_gpu),
+        pytest.param("ZeRO-3", False, marks=needs_deepspeed),
+    ],
+)
+def test_flat_buffers_resume_on_their_device(runs, tmp_path, engine, offload):
+    run_ranks(flat_buffers, ranks_for("nccl" if GPUS else "gloo"), runs, engine, offload, tmp_path)

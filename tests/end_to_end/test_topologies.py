@@ -316,6 +316,21 @@ def interleaved(rank, runs):
             runs.restore(live := {"x": nn.Parameter(spread(torch.zeros(shape), over, placements))}, source)
             assert_same(live["x"].to_local().detach(), saved.to_local())
 
+    # FSDP2 cuts up what tensor parallelism has interleaved, which is not what the placements say from left to right.
+    full, over, layer = torch.arange(48.0).view(16, 3), mesh(2, 2), nn.Linear(3, 16, bias=False)
+    layer.weight = nn.Parameter(spread(full, over["b"], [_StridedShard(0, split_factor=2)]))
+    own = fully_shard(layer, mesh=over["a"]).weight.to_local().detach()
+    if type(layer.weight.placements[0]) is Shard:
+        with pytest.raises(UnsupportedError, match="for two layouts"):
+            runs.save({"model": layer}, "packed")
+        return
+    runs.save({"model": layer}, "packed")
+    assert_same(runs.load("packed")["model"]["weight"], full)
+    expected = own.clone()
+    own.zero_()
+    runs.restore({"model": layer}, "packed")
+    assert_same(own, expected)
+
 
 def test_interleaved_dtensors_are_several_boxes(runs):
     run_ranks(interleaved, 4, runs)

@@ -1,6 +1,8 @@
 """One model and its AdamW under every engine. Each engine's own gathering calls say what it holds."""
 
 import os
+import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -9,7 +11,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, S
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
+from ckptd_client.save.capture import Capture
+from ckptd_client.save.gate import Gate
 from support.layouts import mesh, whole
+from support.states import assert_same
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -45,9 +50,9 @@ def groups(model):
 
 
 class Plain:
-    def __init__(self, seed, make=torch.optim.AdamW, **options):
+    def __init__(self, seed, make=torch.optim.AdamW, net=None, **options):
         torch.manual_seed(seed)
-        self.net = Net()
+        self.net = net or Net()
         self.model = self.wrap(self.net, **options)
         self.optimizer = make(groups(self.model), lr=0.01 * (seed + 1))
         self.state = {"model": self.model, "optimizer": self.optimizer}
@@ -58,7 +63,7 @@ class Plain:
     def train(self, steps):
         """Returns the losses. All ranks have the same batches, so the world size does not matter."""
         batches = (torch.randint(11, (4, 5), generator=torch.Generator().manual_seed(each)) for each in steps)
-        return [self.step(batch).item() for batch in batches]
+        return [self.step(batch.to(self.net.shift.device)).item() for batch in batches]
 
     def step(self, batch):
         (loss := self.model(batch)).backward()
@@ -90,13 +95,8 @@ class Fsdp2(Plain):
 class Fsdp1(Plain):
     def wrap(self, net, strategy="FULL_SHARD", **options):
         options |= {"device_mesh": mesh(2, 2)} if strategy == "HYBRID_SHARD" else {}
-        return FullyShardedDataParallel(
-            net,
-            auto_wrap_policy=ModuleWrapPolicy([Block]),
-            sharding_strategy=ShardingStrategy[strategy],
-            device_id=torch.device("cpu"),
-            **options,
-        )
+        options = {"auto_wrap_policy": ModuleWrapPolicy([Block]), "device_id": torch.device("cpu")} | options
+        return FullyShardedDataParallel(net, sharding_strategy=ShardingStrategy[strategy], **options)
 
     def contents(self):
         found = {"lr": self.optimizer.param_groups[0]["lr"]}
@@ -113,15 +113,22 @@ class Fsdp1(Plain):
         return found | {f"{name}/{key}": each.clone() for name in moments for key, each in moments[name].items()}
 
 
+def import_deepspeed(accelerator="cpu"):
+    """The first call in a process chooses the accelerator."""
+    if "deepspeed" not in sys.modules:
+        os.environ.update(DS_ACCELERATOR=accelerator, RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
+        os.environ.update(LOCAL_RANK=str(torch.cuda.current_device() if accelerator == "cuda" else 0))
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo will do, and needs no compiler
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it asks for a CPU that is fast at it
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    return deepspeed
+
+
 class Zero(Plain):
     def __init__(self, seed, stage, make=torch.optim.AdamW, config=None, net=None, **zero):
-        os.environ.update(DS_ACCELERATOR="cpu", RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
-        os.environ.update(LOCAL_RANK="0")
-        import deepspeed
-
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo will do, and needs no compiler
-        deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it asks for a CPU that is fast at it
-        deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+        deepspeed = import_deepspeed()
         torch.manual_seed(seed)
         self.net = net or Net()
         # The blocks' matrices are above the threshold, and the other parameters below.
@@ -133,9 +140,9 @@ class Zero(Plain):
             "zero_force_ds_cpu_optimizer": False,
             "zero_optimization": {"stage": stage, **sizes, **zero},
         } | (config or {})
-        self.given = make(groups(self.net), lr=0.01 * (seed + 1))
-        self.model = deepspeed.initialize(model=self.net, optimizer=self.given, config=config)[0]
-        self.optimizer = self.model.optimizer
+        given = make and make(groups(self.net), lr=0.01 * (seed + 1))
+        self.model = deepspeed.initialize(model=self.net, optimizer=given, config=config)[0]
+        self.optimizer, self.given = self.model.optimizer, self.model.basic_optimizer
         self.state = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.model.lr_scheduler}
         if not self.model.lr_scheduler:
             del self.state["scheduler"]
@@ -181,3 +188,24 @@ ENGINES = {
 def start(engine, seed, **options):
     kind, defaults = ENGINES[engine]
     return kind(seed, **defaults | options)
+
+
+def check_overlap(runs, make, run, gated=True):
+    """A step right after a save, of buffers that are large enough to be copied after the call."""
+    job, live = (make(seed, net=Net(5000)) for seed in (0, 1))
+    job.train(range(2))
+    for overlap in ("optimizer", "all"):
+        expected = job.contents()
+        # With no thread to copy, whatever is deferred waits for the step.
+        with runs.client(f"{run}-{overlap}", overlap=overlap) as client, mock.patch.object(Capture, "start", no_copier):
+            client.save(job.state, step=2)
+            stepping = getattr(job, "given", job.optimizer)
+            assert (type(vars(stepping)["state"]) is Gate) == (gated and hasattr(torch._C, "_storage_Use_Count"))
+            job.train([2])
+        runs.restore(live.state, client.run)
+        assert_same(live.contents(), expected)
+
+
+def no_copier(capture):
+    capture._link.courier.submit(capture._hand_over)
+    capture._save.captured = True

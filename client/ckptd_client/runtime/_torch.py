@@ -108,6 +108,16 @@ def describe_placement(placement: Any) -> tuple[str, int, int]:
     return kind.strip("_"), getattr(placement, "dim", 0), int(getattr(placement, "split_factor", 1))
 
 
+def counts_strided_shards(tensor: Any, dim: int, shards: int) -> bool:
+    """Around 2.11, torch leaves them out. FSDP2 then marks its own shards of them as if it had cut first."""
+    counts = getattr(getattr(tensor, "_spec", None), "num_shards_map", None)
+    return bool(counts and counts[dim] == shards)
+
+
+def forward_pre_hooks(module: nn.Module) -> Iterable[Any]:
+    return getattr(module, "_forward_pre_hooks", {}).values()
+
+
 def wrapper_children() -> list[tuple[tuple[type, ...], str]]:
     """The classes that only wrap a module, each with the name that it gives to that module."""
     return [

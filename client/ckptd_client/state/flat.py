@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
 import torch
 from torch.optim import Optimizer
 
+from ckptd.format.shard import digest
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.slices import Slice
 from ckptd_client.state.placement import Placement
@@ -83,6 +85,13 @@ class FlatOptimizer(Optimizer):
     @property
     def is_sharded(self) -> bool:
         return any(member.placement.is_sharded for each in self.buffers.values() for member in each.members)
+
+    @property
+    def layout(self) -> str:
+        """A digest of where the parameters lie in the buffers. It is the same on all ranks."""
+        buffers = (each.members for each in self.buffers.values())
+        places = [[(tuple(each.parameter.shape), each.placement.flat) for each in members] for members in buffers]
+        return digest(msgspec.json.encode(places))
 
     def divided_buffers(self) -> Iterator[tuple[Buffer, dict[str, Any]]]:
         """Each with its group."""

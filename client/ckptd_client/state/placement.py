@@ -139,6 +139,12 @@ def _place(tensor: Any, path: str) -> Placement:
             if kinds[axis][2] not in sizes:
                 stretches[axis] = kinds[axis][2]
             order.insert(0 if stretches[axis] > 1 else sizes.index(kinds[axis][2]), axis)
+        if any(stretches[axis] > 1 for axis in axes[1:]) and not _torch.counts_strided_shards(
+            tensor, dim, math.prod(map(ranks.size, axes))
+        ):
+            raise _refusal(
+                path, f"torch {torch.__version__} uses {tensor.placements} for two layouts, and 2.13 does not"
+            )
         splits += [(axis, dim) for axis in order]
     if (count := math.prod(stretches.values())) > limits.BOXES:
         raise _refusal(path, f"its placements {tensor.placements} interleave over {limits.BOXES} stretches")

@@ -13,6 +13,7 @@ from ckptd_client.restore.match.findings import Match
 from ckptd_client.restore.match.saved_optimizer import SavedOptimizer
 from ckptd_client.restore.match.state_devices import counts_on_device
 from ckptd_client.runtime import _torch
+from ckptd_client.runtime.slices import Slice
 from ckptd_client.runtime.tensors import TORCH_DTYPES
 from ckptd_client.state import gradients
 from ckptd_client.state.flat import NUMBERS, Buffer, FlatOptimizer, Member
@@ -26,11 +27,15 @@ def follow_saved_form(match: Match, restored: list[LiveItem]) -> None:
     for item in restored:
         flat = item.value
         if isinstance(flat, FlatOptimizer) and flat.buffers and item.name in catalog.items:
-            if SavedOptimizer(catalog, item.name).undivided:
+            fits = catalog.rank is not None or not flat.is_sharded
+            if (saved := SavedOptimizer(catalog, item.name)).undivided:
                 flat.show(divided=False)
-                for member in (member for buffer in flat.buffers.values() for member in buffer.members):
-                    masters.pop(id(member.parameter), None)
-            if not flat.divided and catalog.rank is None and flat.is_sharded:
+                parameters = [member.parameter for buffer in flat.buffers.values() for member in buffer.members]
+                for parameter in parameters:
+                    masters.pop(id(parameter), None)
+                # Engines order the same number of elements differently. Earlier releases took only ZeRO-1 and 2.
+                fits &= saved.layout == flat.layout if saved.layout else Slice not in map(type, parameters)
+            if not (flat.divided or fits):
                 match.problem(
                     f"the state of {item.name}, a {type(flat.inner).__name__}, cannot be divided among the parameters "
                     "in the engine's flat buffers, so it resumes only on the layout that saved it; exclude it"
@@ -88,9 +93,8 @@ class BufferState:
         """Put it in the optimizer's new state, once the reads are done."""
         if not self._matched:
             return
-        unmatched = [
-            each for each in self._buffer.members if not any(each is other for other in self._matched.values())
-        ]
+        matched = set(map(id, self._matched.values()))
+        unmatched = [each for each in self._buffer.members if id(each) not in matched]
         made = dict(self._live) if unmatched else {}
         for name, (tensor, filled) in self._elements.items():
             _clear_around(tensor, filled + unmatched if tensor is self._live.get(name) else filled)

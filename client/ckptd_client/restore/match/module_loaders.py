@@ -11,6 +11,7 @@ from torch import nn
 from ckptd.errors import MismatchError, some
 from ckptd_client.restore.match.findings import Match
 from ckptd_client.runtime import _torch, load_hooks
+from ckptd_client.runtime.slices import Slice
 from ckptd_client.state.items import LiveItem
 from ckptd_client.state.naming import Naming, innermost, module_state
 
@@ -57,8 +58,10 @@ class ModuleLoaders:
         before = dict(self.naming.parameters()) if self.loaded else {}
         missing, unexpected = self._call(state)
         for name, now in self.naming.parameters() if before else ():
-            if before.get(name, now) is not now:
-                self.match.replaced[id(before[name])] = now
+            if (old := before.get(name, now)) is not now:
+                if isinstance(old, Slice) or id(old) in self.match.shown.masters:
+                    raise MismatchError(f"its loader replaces {name}, which lies in an engine's buffer; copy into it")
+                self.match.replaced[id(old)] = now
         stray = [key for key in unexpected if key not in self.live]
         if self.live and self.absent == self.live.keys() <= set(missing):
             raise MismatchError(f"nothing in {self.item} matches, even after its own loader")

@@ -48,6 +48,7 @@ class SavedOptimizer:
         nameless = bool(self.keys) and self.params.keys() >= set(self.keys)
         self.undivided = not held.versions[0][0].get("divided", not nameless)
         """Whether its parameters may be each rank's flat buffers. Earlier releases did not say."""
+        self.layout = held.versions[0][0].get("layout")
         self.own = set(self.keys)
         """The keys in the optimizer that this rank saved, or all of them if it saved none."""
         if len(held.versions) > 1 and held.has(catalog.rank):

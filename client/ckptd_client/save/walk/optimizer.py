@@ -146,7 +146,8 @@ class OptimizerWalk:
         ):
             self._lacking[item] = "its engine holds them"
         counters = collector.encode(progress.counters() if progress else {}, f"{item}/counters")
-        return {"divided": flat.divided, "masters": masters, "counters": counters}
+        tree = {"divided": flat.divided, "masters": masters, "counters": counters}
+        return tree if flat.divided else tree | {"layout": flat.layout}
 
     def _states(self, item: LiveItem, contents: Contents, keys: Keys, shared: dict[str, Placement | None]) -> Node:
         states = {key: contents.owned[parameter] for parameter, (key, _) in keys.items() if parameter in contents.owned}

@@ -2,6 +2,8 @@
 
 import functools
 import gc
+import inspect
+import math
 import sys
 import weakref
 from collections.abc import Iterable
@@ -15,7 +17,7 @@ from torch.optim import Optimizer
 from ckptd.errors import UnsupportedError, printable
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.slices import Slice
-from ckptd_client.state.adapters.shown import Shown, stand_in
+from ckptd_client.state.adapters.shown import Shown, census, stand_in
 from ckptd_client.state.flat import Buffer, FlatOptimizer, Member
 from ckptd_client.state.items import LiveItem, in_order
 from ckptd_client.state.placement import Grid
@@ -27,6 +29,7 @@ _FLAT_GROUPS = {
 }
 """Where each wrapper lists its groups' parameters, the buffers that those lie in, and this rank's masters."""
 _STAGE_3, _UNFUSED = "DeepSpeedZeroOptimizer_Stage3", "FP16_UnfusedOptimizer"
+_HOOK = "DeepSpeedEngine._create_module_forward_pre_hook."
 COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
@@ -49,7 +52,8 @@ def refuse_partitioned(tensors: Iterable[tuple[str, Any]]) -> None:
 
 class Adapter:
     def __init__(self) -> None:
-        self._searched: tuple[list[int], list[weakref.ref[Any]]] = [], []
+        self._found: list[weakref.ref[Any]] = []
+        self._census = 0
         self._harmless: set[str] = set()
 
     def show(self, shown: Shown) -> None:
@@ -76,21 +80,28 @@ class Adapter:
         self._harmless.update(empty)
 
     def _engines(self, items: list[LiveItem], kinds: tuple[type, ...]) -> list[Any]:
-        """Nothing leads from a module to its engine, so the process's objects are searched, as seldom as can be."""
-        given: list[Any] = list(
-            {id(each.value): each.value for each in items if isinstance(each.value, kinds)}.values()
-        )
-        known = {id(each) for engine in given for each in (engine, *_optimizers(engine))}
-        others = [
-            id(each.value) for each in items if each.kind in ("module", "optimizer") and id(each.value) not in known
-        ]
-        if given and not others:
-            return given
-        engines = [reference() for reference in self._searched[1]]
-        if others != self._searched[0] or not engines or any(each is None for each in engines):
-            engines = [each for each in _instances(kinds) if "optimizer" in vars(each)]
-            self._searched = others, list(map(weakref.ref, engines))
-        return engines
+        """One for each model: that in the state, or else the last that was made for it."""
+        given: list[Any] = [each.value for each in items if isinstance(each.value, kinds)]
+        engines = [engine for each in items if each.kind == "module" for engine in _hooked(each.value)] + given
+        known = {id(each) for engine in engines for each in (engine, engine.module, *_optimizers(engine))}
+        if not engines or any(id(each.value) not in known for each in items if each.kind in ("module", "optimizer")):
+            engines = self._search(kinds) + engines
+        return list({id(engine.module): engine for engine in engines}.values())
+
+    def _search(self, kinds: tuple[type, ...]) -> list[Any]:
+        """Nothing leads from an optimizer or a layer to its engine, so the process's objects are searched."""
+        if (count := census(kinds)) != self._census or not all(each() is not None for each in self._found):
+            self._found = [weakref.ref(each) for each in _instances(kinds) if "optimizer" in vars(each)]
+            self._census = count
+        engines = (each() for each in self._found)
+        alive = (each for each in engines if each is not None and not vars(each).get("_destroyed"))
+        return sorted(alive, key=lambda each: getattr(vars(each).get("module_forward_pre_hook"), "id", math.inf))
+
+
+def _hooked(module: nn.Module) -> list[Any]:
+    """The engines of a whole model, oldest first. Unlike a search, this finds those that `gc.freeze` hides."""
+    hooks = (each for each in _torch.forward_pre_hooks(module) if getattr(each, "__qualname__", "").startswith(_HOOK))
+    return [inspect.getclosurevars(each).nonlocals["self"] for each in hooks]
 
 
 class _Progress:
@@ -98,11 +109,13 @@ class _Progress:
         self._engine, wrapper = engine, vars(engine.optimizer)
         scaler = wrapper.get("loss_scaler") or wrapper.get("loss_scale_config")
         self._scaler = scaler if getattr(scaler, "dynamic", getattr(scaler, "dynamic_loss_scale", False)) else None
+        self._autocast = wrapper.get("torch_autocast_gradscaler") or vars(engine).get("torch_autocast_z0_gradscaler")
 
     def counters(self) -> dict[str, Any]:
         engine, size = self._engine, self._engine.gradient_accumulation_steps()
         scale = {name: getattr(self._scaler, name) for name in LOSS_SCALE} if self._scaler else {}
         counts = {name: getattr(engine, name) for name in COUNTERS}
+        counts |= {"grad_scaler": self._autocast.state_dict()} if self._autocast else {}
         return counts | {"micro_batches": [engine.micro_steps % size, size], "loss_scale": scale}
 
     def restore(self, counters: dict[str, Any], step: int) -> None:
@@ -114,6 +127,8 @@ class _Progress:
         engine.micro_steps = engine.global_steps * size + (int(done) if saved_size == size else 0)
         for name in LOSS_SCALE if self._scaler and counters.get("loss_scale") else ():
             setattr(self._scaler, name, counters["loss_scale"][name])
+        if self._autocast and counters.get("grad_scaler"):
+            self._autocast.load_state_dict(counters["grad_scaler"])
 
     def is_accumulating(self) -> bool:
         told = vars(self._engine).get("_is_gradient_accumulation_boundary")  # as accelerate does
@@ -181,9 +196,19 @@ def _show_engine(shown: Shown, engine: Any, partitions: _Partitions) -> None:
             stepped[engine.optimizer.sub_group_to_group_id[number]].append(masters)
         for group, masters in zip(inner.param_groups, stepped, strict=True):
             shown.swap(group, "params", masters)
+        shown.after_restore.append(functools.partial(_empty_groups, inner))
     for index in stepping:
         optimizer = FlatOptimizer(inner, stepped, buffers, _Progress(engine), _optimizers(engine))
+        # There, a rank keeps momentum for the whole of each matrix that it has a part of.
+        if type(engine.optimizer).__name__ == "DeepSpeedZeroOptimizer" and "muon" in type(inner).__name__.lower():
+            optimizer.show(divided=False)
         items[index] = items[index]._replace(kind="optimizer", value=optimizer, replicated=optimizer.divided)
+
+
+def _empty_groups(optimizer: Optimizer) -> None:
+    """A `load_state_dict` makes new groups, whose buffers the step of any other would step too."""
+    for group in optimizer.param_groups:
+        group["params"] = []
 
 
 def _buffers(wrapper: Any, partitions: _Partitions) -> Iterable[Buffer]:

@@ -13,7 +13,7 @@ from ckptd.format.meshes import Mesh, as_runs
 from ckptd_client.runtime import fsdp1
 from ckptd_client.runtime.slices import Slice
 from ckptd_client.runtime.tensors import PLAIN
-from ckptd_client.state.adapters.shown import Shown, stand_in
+from ckptd_client.state.adapters.shown import Shown, census, stand_in
 from ckptd_client.state.flat import Buffer, FlatOptimizer, Member
 from ckptd_client.state.optimizers import groups_of, parameters_of
 from ckptd_client.state.placement import Grid, Placement
@@ -23,11 +23,14 @@ class Adapter:
     def __init__(self) -> None:
         self._without: dict[str, weakref.ref[nn.Module]] = {}
         """By item, the modules that had no wrapper in them. Most programs that import FSDP have none."""
+        self._census = 0
 
     def show(self, shown: Shown) -> None:
         buffers: dict[int, Buffer] = {}
         units: dict[int, None] = {}
-        for index, item in enumerate(shown.items) if (kinds := fsdp1.wrappers()) else ():
+        if (count := census(kinds := fsdp1.wrappers())) != self._census:
+            self._without, self._census = {}, count
+        for index, item in enumerate(shown.items) if kinds else ():
             if item.kind == "module" and not (item.name in self._without and self._without[item.name]() is item.value):
                 bare, wrappers = shown.unwrap(item.value, kinds)
                 if "viewed" in vars(bare):  # an Adapter has the model's children, but not the wrapper around them all
@@ -58,6 +61,8 @@ def _show_unit(shown: Shown, unit: fsdp1.Unit, wrapped: nn.Module, item: str) ->
         members.append(Member(parameter, placement, start, stop))
         for module, name in places:
             shown.parameters(module)[name] = parameter
+            if name in vars(module):  # a view of a gathered copy, which may have been freed
+                shown.swap(vars(module), name, parameter)
         if original is None:
             parameter.requires_grad_(unit.parameter.requires_grad)
         else:

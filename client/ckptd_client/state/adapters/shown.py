@@ -1,7 +1,8 @@
 """A state as the walk and the match see it: bare modules, whose parameters have their names and full shapes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +64,11 @@ def stand_in(local: torch.Tensor, shape: tuple[int, ...], placement: Placement, 
     if type(real) not in PLAIN:
         vars(shown).update(attributes_of(real) | vars(shown))
     return shown
+
+
+def census(kinds: Sequence[type]) -> int:
+    """A number that changes when an instance of these classes is made, since each refers to its class."""
+    return sum(sys.getrefcount(kind) + census(kind.__subclasses__()) for kind in kinds)
 
 
 def _inside(module: Any, kinds: tuple[type, ...]) -> nn.Module:
