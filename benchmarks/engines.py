@@ -3,6 +3,7 @@
 Nothing here imports a checkpoint library before its time is being taken.
 """
 
+import gc
 import os
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
@@ -31,7 +33,10 @@ class Trainee:
         self.stage, self.model = stage, net
         if stage is None:
             policy = ModuleWrapPolicy([torch.nn.TransformerEncoderLayer])
-            self.model = FullyShardedDataParallel(net, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+            mesh = init_device_mesh("cpu", (dist.get_world_size(),))  # for DTensors, which DCP's stager needs
+            self.model = FullyShardedDataParallel(
+                net, auto_wrap_policy=policy, device_id=torch.device("cpu"), device_mesh=mesh
+            )
         self.inner = self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)
         if stage is not None:
             os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), LOCAL_RANK="0")
@@ -109,6 +114,7 @@ def restart(stage: int | None, quick: bool, folder: Path, system: str) -> tuple[
     """Milliseconds from the import of the checkpoint library until the slowest rank is whole, and the checksum."""
     job = Trainee(stage, quick, universal=system == UNIVERSAL)
     load = _with_ckptd if system == "ckptd" else _with_dcp if stage is None else _with_deepspeed
+    gc.collect()  # or the collection that building has made due would fall to whoever comes next
     dist.barrier()
     start = time.perf_counter()
     close = load(job, folder)

@@ -190,7 +190,7 @@ def start(engine, seed, **options):
     return kind(seed, **defaults | options)
 
 
-def check_overlap(runs, make, run, gated=True):
+def check_overlap(runs, make, run):
     """A step right after a save, of buffers that are large enough to be copied after the call."""
     job, live = (make(seed, net=Net(5000)) for seed in (0, 1))
     job.train(range(2))
@@ -200,7 +200,7 @@ def check_overlap(runs, make, run, gated=True):
         with runs.client(f"{run}-{overlap}", overlap=overlap) as client, mock.patch.object(Capture, "start", no_copier):
             client.save(job.state, step=2)
             stepping = getattr(job, "given", job.optimizer)
-            assert (type(vars(stepping)["state"]) is Gate) == (gated and hasattr(torch._C, "_storage_Use_Count"))
+            assert (type(vars(stepping)["state"]) is Gate) == hasattr(torch._C, "_storage_Use_Count")
             job.train([2])
         runs.restore(live.state, client.run)
         assert_same(live.contents(), expected)

@@ -7,6 +7,7 @@ import msgspec
 import torch
 from torch.optim import Optimizer
 
+from ckptd.format.boxes import Box
 from ckptd.format.shard import digest
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.slices import Slice
@@ -29,6 +30,12 @@ class Member(NamedTuple):
     def within(self, buffer: torch.Tensor) -> Slice:
         whole = buffer.shape == self.parameter.shape and buffer.numel() == self.stop - self.start
         return Slice(buffer if whole else buffer.view(-1)[self.start : self.stop], self.parameter.shape, self.placement)
+
+    def share(self) -> Slice:
+        """The same elements of the parameter itself, where that is whole."""
+        whole, count = self.parameter.detach(), self.stop - self.start
+        begin = self.placement.boxes[0].span(Box.whole(tuple(whole.shape)))[0] if count else 0
+        return Slice(whole.view(-1)[begin : begin + count], whole.shape, self.placement, self.parameter.requires_grad)
 
 
 class Buffer(NamedTuple):

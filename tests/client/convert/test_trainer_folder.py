@@ -6,6 +6,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 
@@ -14,7 +15,7 @@ from ckptd.export import export
 from ckptd_client.convert.peft_names import live_name
 from ckptd_client.importing import import_checkpoint
 from support.cli import ckptd
-from support.jobs import run_ranks
+from support.frameworks import call
 from support.pretrained import TOKENS, logits, tiny, tokenizer
 from support.states import assert_same
 from support.trainer_jobs import train
@@ -38,21 +39,18 @@ def test_a_resume_from_the_import_equals_the_trainers_own(store, tmp_path, monke
     assert_same(train(store, lora=lora, max_steps=5, seed=2, resume=True), expected)
 
 
-def stock(rank, options):
-    train(None, max_steps=5, **options)
-    return train(None, max_steps=5, seed=1, resume="plain/checkpoint-3", **options)
-
-
-def resumed(rank, store, options):
-    return train(store, max_steps=5, seed=2, resume=True, **options)
+def stock():
+    train(None, max_steps=5)
+    dist.barrier()
+    return train(None, max_steps=5, seed=1, resume="plain/checkpoint-3")
 
 
 @pytest.mark.engines
 def test_each_rank_gets_its_own_random_streams(store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    expected = run_ranks(stock, 2, {})
+    expected = call(stock, 2)
     import_checkpoint("plain/checkpoint-3", "run", store=store)
-    assert_same(run_ranks(resumed, 2, store, {}), expected)
+    assert_same(call(train, 2, store, max_steps=5, seed=2, resume=True), expected)
     Path("plain/checkpoint-3/rng_state_0.pth").unlink()
     with pytest.raises(DamageError, match=r"incomplete.*rng_state.* rank 0"):
         import_checkpoint("plain/checkpoint-3", "other", store=store)

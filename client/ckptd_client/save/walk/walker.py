@@ -24,6 +24,7 @@ from ckptd_client.save.walk.optimizer import OptimizerWalk, raw
 from ckptd_client.save.walk.subclasses import encode_parts, first_leaf
 from ckptd_client.state import rng
 from ckptd_client.state.adapters import deepspeed
+from ckptd_client.state.adapters.shown import Shown
 from ckptd_client.state.engines import Engines
 from ckptd_client.state.items import LiveItem, state_of
 from ckptd_client.state.naming import module_state, name_module
@@ -78,21 +79,21 @@ class Walker:
         """`then` is called while the items are still shown without their engines."""
         shown = self._engines.show(state, with_inner)
         with shown.in_place() as items:
-            walked = self._walk(items, [*state, *(item.name for item in items if item.within)], shown.masters)
+            walked = self._walk(items, [*state, *(item.name for item in items if item.within)], shown)
             if then:
                 then(items, walked)
         return walked
 
-    def _walk(self, items: list[LiveItem], order: list[str], masters: Mapping[int, torch.Tensor]) -> Walked:
+    def _walk(self, items: list[LiveItem], order: list[str], shown: Shown) -> Walked:
         collector = Collector(self._placements, solo=self._solo, sections=self._sections)
         walked = Walked(collector.leaves, collector.tensors, collector.state_dicts)
-        optimizers = OptimizerWalk(items, collector, masters, solo=self._solo, defer=self._defer)
+        optimizers = OptimizerWalk(items, collector, shown.masters, solo=self._solo, defer=self._defer)
         trees, needs = {}, {}
         with rng.undisturbed() if any(item.may_draw for item in items) else contextlib.nullcontext():
             for item in items:
                 collector.purpose, collector.placement = VALUE, self._everyone if item.replicated else None
                 collector.references = item.references
-                trees[item.name] = raw(self._item(item, collector, optimizers))
+                trees[item.name] = raw(self._item(item, collector, optimizers, {} if self._solo else shown.shares))
                 needs[item.name], collector.needs = sorted(collector.needs), set()
         if deepspeed.in_use():
             pairs = zip(walked.leaves, walked.tensors, strict=True)
@@ -112,10 +113,10 @@ class Walker:
         walked.rng = msgspec.json.encode(Encoder().encode(streams, "the RNG state"))
         return walked
 
-    def _item(self, item: LiveItem, collector: Collector, optimizers: OptimizerWalk) -> Node:
+    def _item(self, item: LiveItem, collector: Collector, optimizers: OptimizerWalk, shares: Mapping[int, Any]) -> Node:
         first = len(collector.leaves)
         if item.kind == "module":
-            tree = self._module(item, collector)
+            tree = self._module(item, collector, shares)
             if wrappers := self._modules[item.name].ddp:
                 optimizers.ddp[item.name] = [each() for each in wrappers]
             collector.link_views(len(collector.leaves))  # a module is filled in place, and so keeps its own
@@ -137,7 +138,7 @@ class Walker:
                 next(iter(lacking.values())),
             )
 
-    def _module(self, item: LiveItem, collector: Collector) -> Node:
+    def _module(self, item: LiveItem, collector: Collector, shares: Mapping[int, Any]) -> Node:
         known, naming = self._modules.get(item.name), None
         if not known or known.module() is not item.value:
             # Before state_dict, which would hide that a module lies inside FSDP1.
@@ -160,9 +161,14 @@ class Walker:
                 [*map(weakref.ref, naming.ddp)],
             )
         declared, values = collector.placement, list(entries.values())
+        values = [shares.get(id(each), each) for each in values] if shares else values
         tree, parameters = collector.section(
             item.name, (known, declared), values, lambda: _encode_module(known, values, declared, collector), bare=True
         )
+        if shares:
+            parameters = parameters | {
+                real: parameters[id(each)] for real, each in shares.items() if id(each) in parameters
+            }
         named = collector.parameter_names  # in which the first path stays
         named |= parameters | {each: named[each] for each in parameters.keys() & named.keys()}
         return ["OrderedDict", tree, known.attributes]

@@ -6,6 +6,7 @@ import inspect
 import math
 import sys
 import weakref
+from collections import UserDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -163,6 +164,32 @@ class _Partitions:
         return self._slices[id(parameter)]
 
 
+class _Fragments(UserDict[str, torch.Tensor | None]):
+    """ZeRO-1 and 2 give each parameter views of the optimizer's state, which would keep a save from deferring that.
+
+    These are made when they are asked for, and so through the gate.
+    """
+
+    def __init__(self, views: dict[str, Any], optimizer: Optimizer, stepped: torch.Tensor, where: slice) -> None:
+        state = optimizer.state.get(stepped, {})
+        super().__init__({key: None if _torch.viewed(each) is state.get(key) else each for key, each in views.items()})
+        self._optimizer, self._stepped, self._where = optimizer, stepped, where
+
+    @classmethod
+    def install(cls, optimizer: Optimizer, buffer: Buffer, member: Member) -> None:
+        mapping = vars(member.parameter).get("_hp_mapping")
+        if mapping and type(mapping.optim_fragment) is dict:
+            where = slice(start := mapping.hp_fragment_address.start, start + mapping.hp_fragment_address.numel)
+            mapping.optim_fragment = cls(mapping.optim_fragment, optimizer, buffer.stepped, where)
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        kept = self.data[key]
+        return self._optimizer.state[self._stepped][key][self._where] if kept is None else kept
+
+    def clear(self) -> None:
+        self.data.clear()
+
+
 def _drop_gathered(parameter: Any) -> None:
     """A copy, such as one below the persistence threshold, would outlast a restore. No other rank takes part."""
     if parameter.ds_status.name == "AVAILABLE":
@@ -189,6 +216,10 @@ def _show_engine(shown: Shown, engine: Any, partitions: _Partitions) -> None:
     buffers = {id(each.stepped): each for each in _buffers(engine.optimizer, partitions)}
     for buffer in buffers.values():
         shown.masters |= {id(member.parameter): member.within(buffer.elements) for member in buffer.members}
+        for member in (each for each in buffer.members if type(each.parameter) is nn.Parameter):
+            _Fragments.install(inner, buffer, member)
+            if member.placement.is_sharded:
+                shown.shares[id(member.parameter)] = member.share().as_parameter()
     stepped = [list(group["params"]) for group in inner.param_groups]
     if type(engine.optimizer).__name__ == _STAGE_3:  # which empties the groups between steps
         stepped = [[] for _ in stepped]

@@ -25,6 +25,8 @@ class Shown:
         self.items = items
         self.masters: dict[int, Slice] = {}
         """By a parameter's `id`, the weights from which its engine overwrites it at each step."""
+        self.shares: dict[int, Slice] = {}
+        """By its `id`, what this rank saves of a parameter that all have whole, and gather anew at each step."""
         self.after_restore: list[Callable[[], object]] = []
         self._swaps: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
 

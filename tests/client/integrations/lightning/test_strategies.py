@@ -104,9 +104,7 @@ def save_wide(names, store):
             with CommDebugMode() as collectives:
                 trainer.save_checkpoint(f"{trainer.default_root_dir}/wide.ckpt")
             counts.append(collectives.get_total_counts())
-            # ZeRO-1 and 2 keep views of their moments, through which those might change.
-            if name not in ("ZeRO-1", "ZeRO-2"):
-                assert trainer.strategy.checkpoint_io._checkpoints.opened._saver._schedule.deferred, name
+            assert trainer.strategy.checkpoint_io._checkpoints.opened._saver._schedule.deferred, name
 
     counts = []
     for name in names:

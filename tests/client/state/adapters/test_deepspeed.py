@@ -302,7 +302,7 @@ def test_an_engine_is_found_when_it_is_late_or_the_second_or_frozen(runs):
 
 def overlapping(rank, runs):
     for stage in (2, 3):
-        check_overlap(runs, functools.partial(Zero, stage=stage, config=BF16), f"overlap{stage}", gated=stage == 3)
+        check_overlap(runs, functools.partial(Zero, stage=stage, config=BF16), f"overlap{stage}")
 
 
 def test_large_buffers_are_copied_behind_the_next_step(runs):
