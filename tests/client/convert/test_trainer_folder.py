@@ -15,7 +15,7 @@ from ckptd.export import export
 from ckptd_client.convert.peft_names import live_name
 from ckptd_client.importing import import_checkpoint
 from support.cli import ckptd
-from support.frameworks import call
+from support.frameworks import call, frameworks  # noqa: F401
 from support.pretrained import TOKENS, logits, tiny, tokenizer
 from support.states import assert_same
 from support.trainer_jobs import train
@@ -48,9 +48,9 @@ def stock():
 @pytest.mark.engines
 def test_each_rank_gets_its_own_random_streams(store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    expected = call(stock, 2)
+    expected = call(stock, 2)[0]
     import_checkpoint("plain/checkpoint-3", "run", store=store)
-    assert_same(call(train, 2, store, max_steps=5, seed=2, resume=True), expected)
+    assert_same(call(train, 2, store, max_steps=5, seed=2, resume=True)[0], expected)
     Path("plain/checkpoint-3/rng_state_0.pth").unlink()
     with pytest.raises(DamageError, match=r"incomplete.*rng_state.* rank 0"):
         import_checkpoint("plain/checkpoint-3", "other", store=store)
