@@ -13,6 +13,7 @@ from ckptd.format import limits
 from ckptd.format.values import Node
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.subclasses import is_flattened
+from ckptd_client.runtime.slices import Slice
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN
 from ckptd_client.save.walk.leaves import TRAINABLE, VALUE, Gatherer, Section
 from ckptd_client.save.walk.subclasses import encode_parts
@@ -49,6 +50,8 @@ class Collector(Gatherer):
             and not (value.requires_grad or value.__dict__ or value.is_nested)
         ):
             return ["tensor", self.leaves[self._add(value, value, path, self.purpose, self.placement)].name]
+        if type(value) is Slice and not value.requires_grad:
+            return ["tensor", self.leaves[self.add(value, path, self.purpose, None)].name]
         if self.references and (path, id(value)) in self.references:
             return self._reference(value, path, depth)
         if type(value) is OrderedDict and hasattr(value, "_metadata"):
