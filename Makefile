@@ -23,6 +23,7 @@ demo-nodes: $(VENV)/has-ckptd
 	$(BIN)/python examples/demo_nodes.py
 
 test: $(VENV)/has-test
+	$(BIN)/python -m compileall -q ckptd client  # or, where Python may write no bytecode, each daemon would compile itself
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 lint: $(VENV)/has-lint $(VENV)/has-test

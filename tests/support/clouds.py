@@ -74,7 +74,7 @@ def s3fs(s3_url, s3_bucket, monkeypatch):
     from ckptd.stores.generic import store as generic
 
     monkeypatch.setattr(generic, "_FLAT", {"s3"})
-    monkeypatch.setattr(generic, "_BUCKETS", {"s3"})
+    monkeypatch.setattr(generic, "BUCKETS", {"s3"})
     # As `azure.py` does for adlfs, since both end a key at '?versionId='.
     monkeypatch.setattr(S3FileSystem, "split_path", lambda _, path: (*path.partition("/")[::2], None))
     return s3_bucket
