@@ -9,6 +9,7 @@ import math
 import os
 import shutil
 import statistics
+import threading
 import time
 from concurrent import futures
 from pathlib import Path
@@ -39,6 +40,7 @@ _MOST_SLOW_ROUNDS = 3
 _STEP, _LOST, _SAFE = "a step (ms)", "lost per save (ms)", "safe after (ms)"
 _COPY, _FREE, _CPU = "copy, of the link (%)", "copy, no cap (MB/s)", "daemon CPU (s per GB held)"
 _RESTART, _FETCH, _READ = "restart (ms)", "restore, of the link (%)", "sent by the store, of the state (%)"
+_FLOW = "the same, from its first chunk (%)"
 _INTERVAL, _IN_ALL = "best interval (s)", "lost in all (%)"
 
 
@@ -161,7 +163,7 @@ def _train(table: Table, contender: Contender, steps: range, *, every_step: bool
             while True:
                 time.sleep(pause)
                 lost += timed(job.optimizer.step) - usual
-                if every_step or safe.done():
+                if every_step or not slowest(float(not safe.done())):  # all take the same steps
                     break
             saves.append((start, safe, lost))
     for start, safe, lost in saves[1:]:
@@ -228,18 +230,34 @@ def _restart(cluster: Cluster, settings: Settings, kind: type[Contender], step: 
     settle()
     sent, start = cluster.store.traffic()[1], now()
     contender = kind(settings.root, job)
-    restore = slowest(timed(contender.load, step))
+    with futures.ThreadPoolExecutor(1) as pool:
+        flowing = pool.submit(_first_bytes, cluster.nodes[-1], ended := threading.Event())
+        try:
+            restore, end = slowest(timed(contender.load, step)), now()
+        finally:
+            ended.set()
+    job.bytes = sum(each.nbytes for each in job.tensors().values())  # now with the optimizer's state
     record(table, kind.name, _RESTART, slowest(now() - start))
     record(table, kind.name, _READ, 100 * (cluster.store.traffic()[1] - sent) / job.bytes)
     if _digest(job) != _expected(settings).read_text():
         raise RuntimeError(f"rank {dist.get_rank()} of {kind.name} did not resume with what it had saved")
     if kind is Holds:
         record(table, kind.name, _FETCH, 100 * _link_time(job) / restore)
+        record(table, kind.name, _FLOW, 100 * _link_time(job) / (end - flowing.result()))
         _await_commit(step)
         job.change()
         contender.save(step + 1)()
         _lose_last_node(settings, job)
     return table
+
+
+def _first_bytes(node: Host, ended: threading.Event) -> float:
+    """The last moment at which a node had received no more than metadata."""
+    before, start = node.traffic()[0], now()
+    while node.traffic()[0] < before + (2 << 20) and not ended.is_set():
+        start = now()
+        time.sleep(0.005)
+    return start
 
 
 def _await_commit(step: int) -> None:
