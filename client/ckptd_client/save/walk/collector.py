@@ -12,8 +12,8 @@ from ckptd.errors import UnsupportedError
 from ckptd.format import limits
 from ckptd.format.values import Node
 from ckptd_client.runtime import _torch
-from ckptd_client.runtime.subclasses import is_flattened
 from ckptd_client.runtime.slices import Slice
+from ckptd_client.runtime.subclasses import is_flattened
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN
 from ckptd_client.save.walk.leaves import TRAINABLE, VALUE, Gatherer, Section
 from ckptd_client.save.walk.subclasses import encode_parts
