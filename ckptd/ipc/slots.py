@@ -13,9 +13,14 @@ _ARENA_SPAN = 1 << 44
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK = 1, 2, 1033, 1, 2
 
 
+def new_memfd(name: bytes) -> int:
+    """It comes from libc, since conda's Python is built without `os.memfd_create`."""
+    return _checked(libc().memfd_create(name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
 def new_arena() -> int:
-    """The descriptor of an empty memfd. It comes from libc, since conda's Python is built without `os.memfd_create`."""
-    descriptor = _checked(libc().memfd_create(b"ckptd-slots", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    """The descriptor of an empty memfd."""
+    descriptor = new_memfd(b"ckptd-slots")
     fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_SEAL)  # shrinking would crash the daemon with SIGBUS
     os.fchmod(descriptor, 0o400)
     return descriptor

@@ -2,7 +2,6 @@
 
 import hashlib
 import ipaddress
-import os
 import ssl
 from datetime import UTC, datetime
 from typing import Annotated
@@ -10,6 +9,7 @@ from typing import Annotated
 import msgspec
 
 from ckptd.errors import DamageError, printable
+from ckptd.ipc.slots import new_memfd
 
 
 class Card(msgspec.Struct, frozen=True):
@@ -75,7 +75,7 @@ class Identity:
             context.num_tickets = 0  # a resumed session shows no certificate
         if other:
             context.load_verify_locations(cadata=other)
-        with open(os.memfd_create("ckptd-key"), "wb", buffering=0) as file:  # ssl takes a key only by its path
+        with open(new_memfd(b"ckptd-key"), "wb", buffering=0) as file:  # ssl takes a key only by its path
             file.write(self._pem)
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context

@@ -119,5 +119,5 @@ def _connect(url: str) -> tuple[Any, str]:
     options: dict[str, Any] = fsspec_options() if url.startswith(("s3://", "s3a://")) else {}
     if url.startswith(("http://", "https://")):  # by default, a whole download may take only five minutes
         options["client_kwargs"] = {"timeout": aiohttp.ClientTimeout(sock_connect=60, sock_read=_PATIENCE)}
-    found: tuple[Any, str] = fsspec.url_to_fs(url, **options, skip_instance_cache=True)
+    found: tuple[Any, str] = fsspec.core.url_to_fs(url, **options, skip_instance_cache=True)
     return found

@@ -104,7 +104,8 @@ def save_wide(names, store):
             with CommDebugMode() as collectives:
                 trainer.save_checkpoint(f"{trainer.default_root_dir}/wide.ckpt")
             counts.append(collectives.get_total_counts())
-            assert trainer.strategy.checkpoint_io._checkpoints.opened._saver._schedule.deferred, name
+            deferred = trainer.strategy.checkpoint_io._checkpoints.opened._saver._schedule.deferred
+            assert bool(deferred) == hasattr(torch._C, "_storage_Use_Count"), name
 
     counts = []
     for name in names:
