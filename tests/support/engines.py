@@ -115,7 +115,7 @@ class Fsdp1(Plain):
 
 def import_deepspeed(accelerator="cpu"):
     """The first call in a process chooses the accelerator."""
-    if "deepspeed" not in sys.modules:
+    if "deepspeed" not in sys.modules or "LOCAL_RANK" not in os.environ:  # transformers imports it too
         os.environ.update(DS_ACCELERATOR=accelerator, RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
         os.environ.update(LOCAL_RANK=str(torch.cuda.current_device() if accelerator == "cuda" else 0))
     import deepspeed
