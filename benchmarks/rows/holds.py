@@ -153,6 +153,7 @@ def _train(table: Table, contender: Contender, steps: range, *, every_step: bool
     for parameter in job.trainable.values():
         parameter.grad = torch.ones_like(parameter)
     usual = statistics.median(slowest(timed(job.optimizer.step)) for _ in range(7))
+    beside = dist.new_group()  # DCP's thread uses the default one meanwhile
     with futures.ThreadPoolExecutor(len(steps)) as pool:
         saves = []
         for step in steps:
@@ -163,7 +164,7 @@ def _train(table: Table, contender: Contender, steps: range, *, every_step: bool
             while True:
                 time.sleep(pause)
                 lost += timed(job.optimizer.step) - usual
-                if every_step or not slowest(float(not safe.done())):  # all take the same steps
+                if every_step or _all_say(safe.done(), beside):
                     break
             saves.append((start, safe, lost))
     for start, safe, lost in saves[1:]:
@@ -171,6 +172,12 @@ def _train(table: Table, contender: Contender, steps: range, *, every_step: bool
         record(table, contender.name, _LOST, slowest(lost))
         record(table, contender.name, _SAFE, slowest(safe.result() - start))
     job.optimizer.zero_grad()
+
+
+def _all_say(yes: bool, group: dist.ProcessGroup) -> bool:
+    """So that all ranks take the same steps."""
+    dist.all_reduce(answer := torch.tensor(int(yes)), dist.ReduceOp.MIN, group)
+    return bool(answer)
 
 
 def _hold(cluster: Cluster, settings: Settings) -> tuple[Table, int]:
