@@ -124,6 +124,7 @@ def check(options, scratch, say):
     # The other files import packages that are not here.
     files = sorted(path for path in BUNDLE.glob("tests/**/test_*.py") if "mark.cuda" in path.read_text())
     tests = ["-m", "pytest", "-m", "cuda", "-v", "-ra", "-p", "pytest_timeout", "-p", "no:cacheprovider", *files]
+    tests += ["-p", "xdist.plugin", "-n", min(max((os.cpu_count() or 1) // 2, 1), 8), "--durations", 10]
     tests += ["--junit-xml", results / "tests.xml", "--basetemp", scratch / "tests", "-k", options.k]
     tested = run(tests, environment, results / "tests.log", start + TESTS_SHARE * options.seconds)
     counts = count_tests(results / "tests.xml")
