@@ -38,13 +38,14 @@ HEADLINE = [shapes.gpt2, shapes.overlap, shapes.many, shapes.small, training.lor
 OTHERS = [
     *(training.first, training.loop, ranks.ddp, ranks.fsdp),
     *(engines.fsdp1, engines.zero1, engines.zero2, engines.zero3),
-    *(shapes.resnet, shapes.bfloat16, shapes.huge, shapes.tiny, shapes.budget, shapes.dcp),
+    *(shapes.resnet, shapes.bfloat16, shapes.experts, shapes.embedding, shapes.huge, shapes.tiny),
+    *(shapes.budget, shapes.dcp),
     *(resources.memory, resources.daemon, resources.growth, s3.s3, s3.s3_slow, s3.s3_ddp, nodes.nodes_ddp),
     *(holds.holds, holds.failures),
     *(commands.commands, compression.compression, scale.scale, long_runs.history, long_runs.should_stop, gpu.gpu),
 ]
 ROWS = {row.__name__.replace("_", "-"): row for row in HEADLINE + OTHERS}
-IN_A_GROUP = {shapes.gpt2, shapes.overlap, training.loop}  # DCP's process mode needs one.
+IN_A_GROUP = {training.loop}  # DCP's process mode needs one.
 OFFLINE = {s3.s3, s3.s3_slow, s3.s3_ddp, nodes.nodes_ddp, holds.holds, holds.failures}
 
 

@@ -7,8 +7,8 @@ from xml.sax.saxutils import escape
 
 from benchmarks.table import Table
 
-_METRICS = ["blocked (ms)", "durable (ms)", "resume, warm (ms)", "resume, cold (ms)"]
-_LABELS, _PANEL, _LINE, _TOP = 185, 185, 20, 30
+_METRICS = ["blocked (ms)", "durable (ms)", "restart, warm (ms)", "restart, used memory (ms)", "restart, cold (ms)"]
+_LABELS, _PANEL, _LINE, _TOP = 185, 165, 20, 30
 
 
 def draw(table: Table) -> str:

@@ -22,12 +22,20 @@ class Contender:
     safe_unaided: ClassVar[bool] = True
     """False if the training loop has to take a lock for it."""
     resumes: ClassVar[tuple[str, ...]] = ("warm", "cold")
-    """Empty if it is another way to save for a reader that is measured already."""
+    """The cases of a restart. None if it is another way to save for a reader that is measured already."""
+    needs_group: ClassVar[bool] = False
+    """A process group, even alone."""
+    has_daemon: ClassVar[bool] = False
+    """Then its job's processes end as in a crash."""
 
     def __init__(self, root: Path, job: Job) -> None:
-        self.job = job
-        self.folder = root / type(self).__name__.lower()
+        """The library is imported here or later, since that is a part of a restart."""
+        self.job, self.folder = job, self.folder_in(root)
         self.folder.mkdir(exist_ok=True)
+
+    @classmethod
+    def folder_in(cls, root: Path) -> Path:
+        return root / cls.__name__.lower()
 
     def save(self, step: int) -> Finish:
         """Return when training may go on, with a function that returns when the checkpoint is durable."""
@@ -40,9 +48,10 @@ class Contender:
         """What an optimizer step has to run under."""
         return contextlib.nullcontext()
 
-    def before_load(self, *, cold: bool) -> None:
+    @classmethod
+    def before_restart(cls, root: Path, *, cold: bool) -> None:
         """Put the files in the page cache, or take them out."""
-        for path in files(self.folder):
+        for path in files(cls.folder_in(root)):
             with path.open("rb", buffering=0) as file:
                 if cold:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -72,6 +81,10 @@ class Contender:
 
     def close(self) -> None:
         pass
+
+    def leave(self) -> None:
+        if not self.has_daemon:
+            self.close()
 
 
 def files(folder: Path) -> list[Path]:

@@ -6,7 +6,6 @@ Nothing here imports a checkpoint library before its time is being taken.
 import gc
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -88,26 +87,24 @@ class Trainee:
         return dict(zip(self.state, get_state_dict(self.model, self.optimizer), strict=True))
 
 
-def _with_ckptd(job: Trainee, folder: Path) -> Callable[[], object]:
+def _with_ckptd(job: Trainee, folder: Path) -> object:
     from ckptd_client import Client
 
     client = Client(RUN, store=str(folder), keep_last=2)
     client.restore(job.state)
-    return client.close
+    return client
 
 
-def _with_deepspeed(job: Trainee, folder: Path) -> Callable[[], object]:
+def _with_deepspeed(job: Trainee, folder: Path) -> None:
     job.model.load_checkpoint(str(folder.parent), folder.name)
-    return tuple
 
 
-def _with_dcp(job: Trainee, folder: Path) -> Callable[[], object]:
+def _with_dcp(job: Trainee, folder: Path) -> None:
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import set_state_dict
 
     dcp.load(state := job.tensors(), checkpoint_id=folder)
     set_state_dict(job.model, job.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-    return tuple
 
 
 def restart(stage: int | None, quick: bool, folder: Path, system: str) -> tuple[float, int]:
@@ -117,8 +114,7 @@ def restart(stage: int | None, quick: bool, folder: Path, system: str) -> tuple[
     gc.collect()  # or the collection that building has made due would fall to whoever comes next
     dist.barrier()
     start = time.perf_counter()
-    close = load(job, folder)
+    job.checkpointer = load(job, folder)  # kept open until the process ends
     taken = torch.tensor(1000 * (time.perf_counter() - start))
     dist.all_reduce(taken, dist.ReduceOp.MAX)
-    close()
     return float(taken), job.checksum()

@@ -1,13 +1,14 @@
 """The training state that is saved and resumed, in several shapes."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
-import xxhash
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 Tensors = dict[str, Tensor]
+Digests = dict[str, int]
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -15,14 +16,15 @@ class Job:
     """A model with random weights and, unless `adam` is off, random AdamW state for its trainable parameters."""
 
     def __init__(self, model: nn.Module, *, adam: bool = True, filled: bool = True) -> None:
-        """Unless `filled`, the optimizer has no state yet."""
+        """Unless `filled`, the job has just started, and its optimizer has no state yet."""
         self.model = model
         self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.with_state = self.trainable if adam else {}
         self._smallest = min(self.trainable.values(), key=Tensor.numel)
         self.optimizer = self._new_optimizer()
         for parameter in model.parameters():
-            local(parameter.detach()).uniform_(-0.05, 0.05)
+            weights = local(parameter.detach())
+            weights.uniform_(-0.05, 0.05) if filled else weights.fill_(7)
         for parameter in self.with_state.values() if filled else ():
             state = self.optimizer.state[parameter] = _empty_state(parameter)
             state["step"].fill_(100)
@@ -48,7 +50,9 @@ class Job:
                 tensors[f"{name}:{key}"] = tensor
         return tensors
 
-    def digests(self) -> dict[str, int]:
+    def digests(self) -> Digests:
+        import xxhash  # late, since it is a part of ckptd's import
+
         found = {}
         for name, tensor in self.tensors().items():
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
@@ -96,6 +100,19 @@ class Job:
             for index, name in enumerate(self.with_state)
         }
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How to build a job, in any process: `model` is called with `arguments`."""
+
+    model: Callable[..., nn.Module]
+    arguments: tuple[object, ...]
+    adam: bool = True
+    to: torch.dtype | str = "cpu"
+
+    def __call__(self, *, filled: bool = True) -> Job:
+        return Job(self.model(*self.arguments).to(self.to), adam=self.adam, filled=filled)
 
 
 def local(tensor: Tensor) -> Tensor:

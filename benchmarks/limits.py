@@ -8,8 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ckptd.system.memory import aligned_buffer
-
 _THREADS = 4
 _FILE_BYTES = 64 << 20
 
@@ -17,10 +15,13 @@ _FILE_BYTES = 64 << 20
 class Disk:
     """Direct I/O on files of 64 MiB, four at a time, through huge pages that are already touched."""
 
-    def __init__(self, root: Path, size: int) -> None:
+    def __init__(self, root: Path, size: int = 0) -> None:
+        """Without a size, it is for reading what was last written."""
+        from ckptd.system.memory import aligned_buffer  # late, since a restart imports this file
+
         self.folder = root / "disk"
-        self.folder.mkdir()
-        self.size = size + -size % 4096
+        self.folder.mkdir(exist_ok=True)
+        self.size = size + -size % 4096 or sum(path.stat().st_size for path in self.folder.iterdir())
         self.buffers = [aligned_buffer(_FILE_BYTES) for _ in range(_THREADS)]
         for buffer in self.buffers:
             buffer[:] = np.random.default_rng().bytes(_FILE_BYTES)

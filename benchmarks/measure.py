@@ -1,12 +1,11 @@
-"""Timing saves and resumes. In each round every contender has one turn, so that all meet the same noise."""
+"""Timing saves and restarts. Each contender has processes of its own."""
 
-import contextlib
-import ctypes
 import gc
 import os
+import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,17 +14,21 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.contender import Contender, Finish, barrier, is_leader
-from benchmarks.jobs import Job
+from benchmarks.jobs import Digests, Job, Shape
 from benchmarks.limits import Disk, Memory
-from benchmarks.ours import Ckptd
+from benchmarks.ours import Ckptd, stop_all
+from benchmarks.processes import launch
+from benchmarks.restart import NewMemory, restart
 from benchmarks.table import Table
 
 BLOCKED, DURABLE, CPU = "blocked (ms)", "durable (ms)", "daemon CPU (ms)"
-WARM, COLD = "resume, warm (ms)", "resume, cold (ms)"
+WARM, USED, COLD = "restart, warm (ms)", "restart, used memory (ms)", "restart, cold (ms)"
+RESTORE = "of a warm one, restore (ms)"
 DISK, MEMCPY = "the disk alone", "memcpy alone"
 FORWARD_AND_BACKWARD_SECONDS = 0.25
 Kinds = Sequence[type[Contender]]
-Digests = dict[str, int]
+Saved = tuple[int, Digests]
+"""The last step, and what its checkpoint has to hold."""
 
 
 @dataclass(frozen=True)
@@ -38,20 +41,6 @@ class Settings:
     def steps(self) -> range:
         """The first is the warm-up."""
         return range(1, self.rounds + 2)
-
-
-@contextlib.contextmanager
-def opened(settings: Settings, kinds: Kinds, make: Callable[[], Job], share: bool = False) -> Iterator[list[Contender]]:
-    """ckptd gets its own job unless `share`: it would not defer tensors to which a peer had kept a reference."""
-    jobs: dict[bool, Job] = {}
-    with contextlib.ExitStack() as stack:
-        contenders = []
-        for kind in kinds:
-            ours = issubclass(kind, Ckptd) and not share
-            if ours not in jobs:
-                jobs[ours] = make()
-            contenders.append(stack.enter_context(contextlib.closing(kind(settings.root, jobs[ours]))))
-        yield contenders
 
 
 def settle() -> None:
@@ -92,7 +81,7 @@ def daemon_cpu(contender: Contender) -> float | None:
     return process and sum(process.cpu_times()[:2]) * 1000
 
 
-def time_save(contender: Contender, step: int, expected: dict[str, Digests] | None = None) -> dict[str, float]:
+def time_save(contender: Contender, step: int, expected: Digests | None = None) -> dict[str, float]:
     """Save once, and record in `expected` what the checkpoint has to hold."""
 
     def optimizer_step() -> None:
@@ -101,7 +90,7 @@ def time_save(contender: Contender, step: int, expected: dict[str, Digests] | No
 
     usual_step = min(timed(optimizer_step) for _ in range(3))
     if expected is not None:
-        expected[contender.name] = contender.job.digests()
+        expected.update(contender.job.digests())
     cpu = daemon_cpu(contender)
     with futures.ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()  # Starts the thread.
@@ -128,17 +117,16 @@ def record(table: Table, who: str, metric: str, value: float) -> None:
 
 
 def time_saves(
-    table: Table, settings: Settings, contenders: list[Contender], disk: Disk | None = None
-) -> dict[str, Digests]:
-    """Returns what each contender's last checkpoint has to hold."""
-    memory = Memory(contenders[0].job.bytes) if disk else None
-    expected: dict[str, Digests] = {}
+    title: str, settings: Settings, kind: type[Contender], shape: Shape, limits: bool = False, race: bool = False
+) -> tuple[Table, Saved]:
+    """With `limits`, the disk and memcpy have a turn in each round. With `race`, find out if it is safe unaided."""
+    contender, expected = kind(settings.root, job := shape()), Digests()
+    table, last = Table(describe(title, job)), settings.steps[-1]
+    disk, memory = (Disk(settings.root, job.bytes), Memory(job.bytes)) if limits else (None, None)
     for step in settings.steps:
-        turns = {}
-        for contender in contenders:
-            contender.discard(step - 1)
-            contender.job.change()
-            turns[contender.name] = time_save(contender, step, expected if step == settings.steps[-1] else None)
+        contender.discard(step - 1)
+        job.change()
+        turns = {kind.name: time_save(contender, step, expected if step == last else None)}
         if disk and memory:
             disk.clear()
             settle()
@@ -146,17 +134,25 @@ def time_saves(
         for who, figures in turns.items() if step > 1 else ():
             for metric, value in figures.items():
                 record(table, who, metric, value)
-    for contender in contenders:
-        if not contender.resumes:  # Its resume is not timed, but its checkpoint must be right all the same.
-            contender.job.forget()
-            contender.load(settings.steps[-1])
-            check(contender, expected[contender.name])
-    return expected
+    if not kind.resumes:  # Its restart is not timed, but its checkpoint must be right all the same.
+        job.forget()
+        contender.load(last)
+        check(kind, job.digests(), expected)
+    if race and kind.asynchronous and kind.safe_unaided:
+        if not survives_training(contender, last := last + 1):
+            if issubclass(kind, Ckptd):
+                raise RuntimeError(f"training changed the snapshot of {kind.name}")
+            table.unsafe.append(kind.name)
+        if kind.resumes:
+            time_save(contender, last := last + 1, expected)
+    barrier()
+    contender.leave()
+    return table, (last, expected)
 
 
-def check(contender: Contender, expected: Digests) -> None:
-    if contender.job.digests() != expected:
-        raise RuntimeError(f"{contender.name} did not resume with what it had saved")
+def check(kind: type[Contender], found: Digests, expected: Digests) -> None:
+    if found != expected:
+        raise RuntimeError(f"{kind.name} did not resume with what it had saved")
 
 
 def survives_training(contender: Contender, step: int) -> bool:
@@ -171,62 +167,62 @@ def survives_training(contender: Contender, step: int) -> bool:
     return contender.job.digests() == expected
 
 
-def time_resumes(
+def time_restarts(
     table: Table,
     settings: Settings,
-    contenders: list[Contender],
-    expected: dict[str, Digests],
-    cache: str,
-    disk: Disk | None = None,
+    kind: type[Contender],
+    shape: Shape,
+    saved: Saved,
+    case: str,
+    *,
     metric: str | None = None,
+    ranks: int = 0,
+    disk: Disk | None = None,
 ) -> None:
-    """Resume the last step, with `cache` "warm" or "cold"."""
-    metric = metric or {"warm": WARM, "cold": COLD}[cache]
-    for step in settings.steps:
-        turns = {}
-        for contender in contenders:
-            if cache in contender.resumes:
-                contender.job.forget()
-                contender.before_load(cold=cache == "cold")
-                settle()
-                # A job that has just started has no freed heap, whose pages are already touched, to allocate from.
-                ctypes.CDLL(None).malloc_trim(0)
-                turns[contender.name] = slowest(timed(contender.load, settings.steps[-1]))
-                check(contender, expected[contender.name])
-        if disk and cache == "cold":
-            turns[DISK] = timed(disk.read)
-        for who, value in turns.items() if step > 1 else ():
-            record(table, who, metric, value)
+    """Each round follows the end of the contender's own last process. `case` is "warm", "used" or "cold"."""
+    metric = metric or {"warm": WARM, "used": USED, "cold": COLD}[case]
+    for _ in range(settings.rounds):
+        kind.before_restart(settings.root, cold=case == "cold")
+        arguments = kind, settings.root, shape, saved[0], case
+        taken, restoring, found = launch(restart, *arguments, ranks=ranks, crash=kind.has_daemon)
+        if kind is not NewMemory:
+            check(kind, found, saved[1])
+        record(table, kind.name, metric, taken)
+        if kind.has_daemon and metric == WARM:
+            record(table, kind.name, RESTORE, restoring)
+    if disk and case == "cold":
+        stop_all(settings.root)
+        for _ in range(settings.rounds):
+            record(table, DISK, metric, timed(disk.read))
 
 
 def compare(
     title: str,
     settings: Settings,
     kinds: Kinds,
-    make: Callable[[], Job],
+    shape: Shape,
     *,
-    caches: Sequence[str] = ("warm", "cold"),
+    cases: Sequence[str] = ("warm", "cold"),
     limits: bool = True,
-    share: bool = False,
     race: bool = False,
 ) -> Table:
-    """Save and resume one job with each contender. With `race`, also find those that are not safe unaided."""
-    with opened(settings, kinds, make, share) as contenders:
-        job = contenders[0].job
-        table = Table(describe(title, job))
-        disk = Disk(settings.root, job.bytes) if limits else None
-        expected = time_saves(table, settings, contenders, disk)
-        for cache in caches:
-            time_resumes(table, settings, contenders, expected, cache, disk)
-        for contender in contenders if race else ():
-            if (
-                contender.asynchronous
-                and contender.safe_unaided
-                and not survives_training(contender, settings.steps.stop)
-            ):
-                if isinstance(contender, Ckptd):
-                    raise RuntimeError(f"training changed the snapshot of {contender.name}")
-                table.unsafe.append(contender.name)
+    """Save and restart one job with each contender. With `limits`, the machine's own are taken beside the first."""
+    table = Table(title)
+    for kind in kinds:
+        beside = limits and kind is kinds[0]
+        saves, saved = launch(
+            time_saves, title, settings, kind, shape, beside, race, ranks=int(kind.needs_group), crash=kind.has_daemon
+        )
+        table.title = saves.title
+        table.merge(saves)
+        for case in cases:
+            if case in kind.resumes:
+                time_restarts(table, settings, kind, shape, saved, case, disk=Disk(settings.root) if beside else None)
+        stop_all(settings.root)
+        shutil.rmtree(kind.folder_in(settings.root))
+    for case in cases if limits and shape.adam and shape.to != "cuda" else ():
+        if case in NewMemory.resumes:
+            time_restarts(table, settings, NewMemory, shape, saved, case)
     return table
 
 

@@ -1,6 +1,7 @@
 """Models for the benchmark, in plain torch. Each has a tiny form for `--quick`."""
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 
@@ -24,6 +25,20 @@ class GPT2(nn.Module):
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         return nn.functional.linear(nn.functional.layer_norm(hidden, hidden.shape[-1:]), self.words.weight)
+
+
+def replicated_gpt2(quick: bool) -> nn.Module:
+    torch.manual_seed(0)  # Replicas hold the same optimizer state.
+    return nn.parallel.DistributedDataParallel(GPT2(quick))
+
+
+def sharded_gpt2(quick: bool) -> nn.Module:
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = GPT2(quick), dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in *model.blocks, model:
+        fully_shard(module, mesh=mesh)
+    return model
 
 
 def lora(quick: bool) -> nn.Module:
@@ -51,6 +66,27 @@ def resnet50(quick: bool) -> nn.Module:
             layers.extend([convolution(inputs, width, 1), convolution(width, width, 3)])
             layers.append(convolution(width, inputs := 4 * width, 1))
     return layers.append(nn.Linear(inputs, 1000))
+
+
+def experts(quick: bool) -> nn.Module:
+    """The tensors of a mixture of experts: 12 layers of 64, in matrices of 176 kB. It has no forward pass."""
+    width, hidden, layers, count = (16, 11, 2, 4) if quick else (256, 176, 12, 64)
+
+    def expert() -> nn.Module:
+        sides = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+        return nn.ModuleDict({name: nn.Linear(*each, bias=False) for name, each in sides.items()})
+
+    def layer() -> nn.Module:
+        shared = {"attention": nn.MultiheadAttention(width, 4), "router": nn.Linear(width, count)}
+        return nn.ModuleDict(shared | {"experts": nn.ModuleList(expert() for _ in range(count))})
+
+    return nn.ModuleList(layer() for _ in range(layers))
+
+
+def embedding(quick: bool) -> nn.Module:
+    """A recommender that is nearly all one table."""
+    table = nn.Embedding(1000 if quick else 1_500_000, 67)
+    return nn.Sequential(table, nn.Linear(67, 256), nn.ReLU(), nn.Linear(256, 1))
 
 
 def flat(parameters: int, elements: int) -> nn.Module:

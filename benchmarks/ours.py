@@ -1,17 +1,16 @@
-"""ckptd as a contender."""
+"""ckptd as a contender. It is imported only where it is used, since that is a part of a restart."""
 
+import functools
+import os
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-import ckptd_client
-from benchmarks.contender import Contender, Finish, barrier, files, is_leader
+from benchmarks.contender import Contender, Finish, files, is_leader
 from benchmarks.jobs import Job
-from ckptd.connection import control
 
 RUN = "benchmark"
 _COMMAND = [sys.executable, "-m", "ckptd"]
@@ -24,23 +23,24 @@ def command(*arguments: object) -> str:
 class Daemon:
     """The daemon of a store. Any process can start, find and stop it, so it can outlive a launch."""
 
-    def __init__(self, store: str, note: Path, budget: int | None = None) -> None:
+    def __init__(self, store: str, note: Path) -> None:
         """`note` records the store, for `stop_all`."""
-        self.store, self.budget = store, budget
+        self.store = store
         self.log = note.with_suffix(".log")
         if is_leader():
             note.with_suffix(".store").write_text(store)
 
     def find(self) -> psutil.Process | None:
+        from ckptd.connection import control
+
         serving = control.running(self.store)
         return psutil.Process(control.status(serving[0]).pid) if serving else None
 
     def start(self) -> psutil.Process:
         if found := self.find():
             return found
-        budget = ["--budget", f"{self.budget >> 20}MiB"] if self.budget else []
         with self.log.open("ab") as log:
-            process = subprocess.Popen([*_COMMAND, "serve", "--store", self.store, *budget], stdout=log, stderr=log)
+            process = subprocess.Popen([*_COMMAND, "serve", "--store", self.store], stdout=log, stderr=log)
         deadline = time.monotonic() + 30
         while not (found := self.find()):
             if process.poll() is not None or time.monotonic() > deadline:
@@ -51,6 +51,8 @@ class Daemon:
         return found
 
     def stop(self) -> None:
+        from ckptd.connection import control
+
         for address in control.running(self.store):
             control.stop(address, 60)
 
@@ -66,23 +68,28 @@ class Ckptd(Contender):
 
     name = "ckptd"
     asynchronous = True
+    has_daemon = True
+    resumes = ("warm", "used", "cold")
     overlap = "optimizer"
     keep_last: int | None = 2
     budget: int | None = None
 
     def __init__(self, root: Path, job: Job) -> None:
+        from ckptd_client import Client
+
         super().__init__(root, job)
-        self.daemon = Daemon(self.store(), self.folder, self.budget)
-        if is_leader():
-            self.process = self.daemon.start()
-        barrier()
-        self.client = self._open()
+        if self.budget:
+            os.environ["CKPTD_BUDGET"] = f"{self.budget >> 20}MiB"
+        self.daemon = self.daemon_in(root)
+        self.client = Client(RUN, store=self.daemon.store, keep_last=self.keep_last, overlap=self.overlap)
 
-    def store(self) -> str:
-        return str(self.folder)
+    @classmethod
+    def daemon_in(cls, root: Path) -> Daemon:
+        return Daemon(str(cls.folder_in(root)), cls.folder_in(root))
 
-    def _open(self) -> Any:
-        return ckptd_client.Client(RUN, store=self.store(), keep_last=self.keep_last, overlap=self.overlap)
+    @functools.cached_property
+    def process(self) -> psutil.Process | None:
+        return self.daemon.find() if is_leader() else None
 
     def save(self, step: int) -> Finish:
         return self.client.save(self.job.items(), step=step).wait
@@ -92,17 +99,12 @@ class Ckptd(Contender):
         if restored is None or restored.step != step:
             raise RuntimeError(f"ckptd was to resume step {step}, but returned {restored}")
 
-    def before_load(self, *, cold: bool) -> None:
-        """Begin a new launch, with the daemon that holds the snapshot or, if `cold`, with a new one."""
-        self.client.close()
-        barrier()
-        if cold and is_leader():
-            self.daemon.stop()
-            self.process = self.daemon.start()
-        barrier()
-        self.client = self._open()
+    @classmethod
+    def before_restart(cls, root: Path, *, cold: bool) -> None:
+        """A warm restart finds the daemon that holds the snapshot, and a cold one has to start another."""
         if cold:
-            super().before_load(cold=True)
+            cls.daemon_in(root).stop()
+            super().before_restart(root, cold=True)
 
     def discard(self, step: int) -> None:
         """Retention does this."""

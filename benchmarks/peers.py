@@ -1,4 +1,4 @@
-"""The other checkpointers, each at its best settings."""
+"""The other checkpointers, each at its best settings. Each is imported only where it is used."""
 
 import contextlib
 import importlib.util
@@ -9,10 +9,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from benchmarks.contender import Contender, Finish
 from benchmarks.jobs import Job
@@ -41,6 +38,7 @@ class TorchSave(Contender):
 
 class TorchSaveMapped(TorchSave):
     name = "torch.save, mmap load"
+    resumes = ("warm", "used", "cold")
 
     def load(self, step: int) -> None:
         self.job.adopt(torch.load(self.file(step), mmap=True), mapped=True)
@@ -48,31 +46,40 @@ class TorchSaveMapped(TorchSave):
 
 class Safetensors(TorchSave):
     name = "safetensors"
+    resumes = ("warm", "used", "cold")
+
+    def __init__(self, root: Path, job: Job) -> None:
+        super().__init__(root, job)
+        self.library = importlib.import_module("safetensors.torch")
 
     def save(self, step: int) -> Finish:
-        safetensors.torch.save_file(self.job.tensors(), self.file(step))
+        self.library.save_file(self.job.tensors(), self.file(step))
         return lambda: self.sync(step)
 
     def load(self, step: int) -> None:
-        self.job.adopt(safetensors.torch.load_file(self.file(step)), mapped=True)
+        self.job.adopt(self.library.load_file(self.file(step)), mapped=True)
 
 
 class Dcp(Contender):
     name = "DCP save"
 
-    def writer(self, step: int) -> dcp.StorageWriter:
-        return dcp.FileSystemWriter(self.path(step), thread_count=min(CORES, 8), sync_files=True)
+    def __init__(self, root: Path, job: Job) -> None:
+        super().__init__(root, job)
+        self.dcp = importlib.import_module("torch.distributed.checkpoint")
 
-    def reader(self, step: int) -> dcp.StorageReader:
-        return dcp.FileSystemReader(self.path(step))
+    def writer(self, step: int) -> Any:
+        return self.dcp.FileSystemWriter(self.path(step), thread_count=min(CORES, 8), sync_files=True)
+
+    def reader(self, step: int) -> Any:
+        return self.dcp.FileSystemReader(self.path(step))
 
     def save(self, step: int) -> Finish:
-        dcp.save(self.job.tensors(), storage_writer=self.writer(step))
+        self.dcp.save(self.job.tensors(), storage_writer=self.writer(step))
         return lambda: self.sync(step)
 
     def load(self, step: int) -> None:
         tensors = self.job.blank()
-        dcp.load(tensors, storage_reader=self.reader(step))
+        self.dcp.load(tensors, storage_reader=self.reader(step))
         self.job.adopt(tensors)
 
 
@@ -85,7 +92,7 @@ class DcpAsync(Dcp):
         return {}
 
     def save(self, step: int) -> Finish:
-        pending: Any = dcp.async_save(self.job.tensors(), storage_writer=self.writer(step), **self.options())
+        pending: Any = self.dcp.async_save(self.job.tensors(), storage_writer=self.writer(step), **self.options())
         return self.synced_after(pending.result, step)
 
 
@@ -117,15 +124,16 @@ class DcpStager(DcpAsync):
 
 
 class DcpProcess(DcpStager):
-    """Needs a process group, even alone."""
-
     name = "DCP, process, cached plans"
+    needs_group = True
     shared_memory = True
 
     def options(self) -> dict[str, Any]:
+        from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
         return super().options() | {
             "async_checkpointer_type": AsyncCheckpointerType.PROCESS,
-            "planner": dcp.DefaultSavePlanner(enable_plan_caching=True),
+            "planner": self.dcp.DefaultSavePlanner(enable_plan_caching=True),
         }
 
 
@@ -180,11 +188,11 @@ class TorchCheckpointing(Contender):
 
 
 class FlashCheckpoint(Contender):
-    """DLRover's, without its launcher: it forks a saver of its own, and resumes from that saver's shared memory."""
+    """DLRover's, without its launcher: it forks a saver of its own."""
 
     name = "DLRover Flash Checkpoint"
     asynchronous = True
-    resumes = ("warm",)
+    resumes = ()  # Without the launcher, its saver ends with the job.
 
     def __init__(self, root: Path, job: Job) -> None:
         os.environ.pop("DLROVER_MASTER_ADDR", None)  # Without it, DLRover contacts no cluster.
@@ -211,9 +219,6 @@ class FlashCheckpoint(Contender):
 
     def load(self, step: int) -> None:
         self.job.adopt(self.checkpointer.load_checkpoint(), mapped=True)
-
-    def before_load(self, *, cold: bool) -> None:
-        pass
 
     def close(self) -> None:
         for leftover in Path("/dev/shm").glob(f"{self.prefix}_*"):

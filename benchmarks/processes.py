@@ -40,13 +40,15 @@ def launch(
         return _result(function, folder, processes, subprocess.Popen.poll, subprocess.Popen.wait)
 
 
-def forked(function: Callable[..., _Result], *arguments: Any, ranks: int, preload: list[str]) -> _Result:
+def forked(
+    function: Callable[..., _Result], *arguments: Any, ranks: int, preload: list[str], crash: bool = False
+) -> _Result:
     """As `launch`, but the ranks are forked from a process that has done nothing but import these modules."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS=str(max(1, CORES // ranks)))
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(preload)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "call").write_bytes(pickle.dumps((function, arguments, False)))
+        Path(folder, "call").write_bytes(pickle.dumps((function, arguments, crash)))
         processes = [context.Process(target=_serve, args=(Path(folder), ranks, rank)) for rank in range(ranks)]
         for process in processes:
             process.start()

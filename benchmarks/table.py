@@ -29,6 +29,7 @@ class Table:
         self.samples.setdefault(who, {}).setdefault(metric, []).append(value)
 
     def merge(self, other: "Table") -> None:
+        self.unsafe += other.unsafe
         for who, metrics in other.samples.items():
             for metric, values in metrics.items():
                 self.samples.setdefault(who, {}).setdefault(metric, []).extend(values)

@@ -1,6 +1,6 @@
 """DeepSpeed and FSDP1 on two ranks, beside each engine's own checkpointing. Each system has processes of its own."""
 
-import contextlib
+import functools
 import importlib.util
 import os
 import shutil
@@ -69,20 +69,18 @@ def _zero(settings: Settings, stage: int) -> Table:
 
 
 def _measure(title: str, settings: Settings, stage: int | None, others: list[type[Contender]]) -> Table:
-    table, preload, saved = Table(title), _PRELOAD + ["deepspeed"] * bool(stage), {}
+    table, preload = Table(title), _PRELOAD + ["deepspeed"] * bool(stage)
     for kind in (*others, _Ours):
-        saves, *saved[kind] = forked(_save, settings, stage, kind, ranks=2, preload=preload)
+        run = functools.partial(forked, preload=preload, crash=kind.has_daemon)
+        saves, folder, expected = run(_save, settings, stage, kind, ranks=2)
         table.merge(saves)
-    for ranks, metric in (2, SAME), (3, OTHER):
-        for kind in (others[0], _Ours):
-            (folder, expected), system, extra = saved[kind], "ckptd" if kind is _Ours else engines.OWN, 0.0
+        for ranks, metric in ((2, SAME), (3, OTHER)) if kind.resumes else ():
+            system, extra = "ckptd" if kind is _Ours else engines.OWN, 0.0
             if kind is _DeepSpeed and ranks != 2:
                 extra, folder, system = timed(_convert, folder), folder.with_name("universal"), engines.UNIVERSAL
                 record(table, kind.name, "of which its converter, run once (ms)", extra)
             for _ in range(settings.rounds):
-                taken, found = forked(
-                    engines.restart, stage, settings.quick, folder, system, ranks=ranks, preload=preload
-                )
+                taken, found = run(engines.restart, stage, settings.quick, folder, system, ranks=ranks)
                 if found != expected:
                     raise RuntimeError(f"{kind.name} did not restart with what it had saved")
                 record(table, kind.name, metric, taken + extra)
@@ -92,20 +90,21 @@ def _measure(title: str, settings: Settings, stage: int | None, others: list[typ
 def _save(settings: Settings, stage: int | None, kind: Any) -> tuple[Table, Path, int]:
     table, job = Table(""), engines.Trainee(stage, settings.quick)
     job.fill()
-    with contextlib.closing(kind(settings.root, job)) as contender:
-        for step in settings.steps:
-            barrier()
-            contender.discard(step - 1)
-            job.change()
-            settle()
-            start = time.perf_counter()
-            finish = contender.save(step)
-            blocked = 1000 * (time.perf_counter() - start)
-            time.sleep(FORWARD_AND_BACKWARD_SECONDS)
-            blocked += timed(lambda: len(job.inner.state))  # as the next step would
-            finish()
-            if step > 1:
-                record(table, kind.name, BLOCKED, slowest(blocked))
+    contender = kind(settings.root, job)
+    for step in settings.steps:
+        barrier()
+        contender.discard(step - 1)
+        job.change()
+        settle()
+        start = time.perf_counter()
+        finish = contender.save(step)
+        blocked = 1000 * (time.perf_counter() - start)
+        time.sleep(FORWARD_AND_BACKWARD_SECONDS)
+        blocked += timed(lambda: len(job.inner.state))  # as the next step would
+        finish()
+        if step > 1:
+            record(table, kind.name, BLOCKED, slowest(blocked))
+    contender.leave()
     return table, contender.folder if kind is _Ours else contender.path(step), job.checksum()
 
 

@@ -3,8 +3,8 @@
 import torch
 
 from benchmarks import models, peers
-from benchmarks.jobs import Job
-from benchmarks.measure import BLOCKED, WARM, Settings, compare, timed
+from benchmarks.jobs import Shape
+from benchmarks.measure import BLOCKED, RESTORE, WARM, Settings, compare, timed
 from benchmarks.ours import Ckptd
 from benchmarks.table import Table
 
@@ -24,17 +24,17 @@ def gpu(settings: Settings) -> Table:
     if not torch.cuda.is_available():
         return Table("GPT-2 on a GPU: skipped, since there is no CUDA device")
 
-    def make() -> Job:
-        return Job(models.GPT2(settings.quick).cuda())
-
-    table = compare("GPT-2 on a GPU", settings, [Ckptd, _NoOverlap, peers.Dcp, peers.DcpStager], make)
-    source = torch.empty(make().bytes, dtype=torch.uint8, device="cuda")
+    shape = Shape(models.GPT2, (settings.quick,), to="cuda")
+    kinds = [Ckptd, _NoOverlap, peers.Safetensors, peers.Dcp, peers.DcpStager]
+    table = compare("GPT-2 on a GPU", settings, kinds, shape, cases=["warm"])
+    source = torch.empty(shape().bytes, dtype=torch.uint8, device="cuda")
     target = torch.empty(len(source), dtype=torch.uint8, pin_memory=True)
     target.copy_(source)
     for _ in range(settings.rounds):
         table.add(_COPY, BLOCKED, timed(target.copy_, source))
-        table.add(_COPY, WARM, timed(source.copy_, target))
+        table.add(_COPY, RESTORE, timed(source.copy_, target))
     table.beats(BLOCKED, [peers.DcpStager.name], 3)
     table.within(BLOCKED, _COPY, 1.2, _NoOverlap.name)
-    table.within(WARM, _COPY, 1.2)
+    table.within(RESTORE, _COPY, 1.2)
+    table.beats(WARM, [peers.Safetensors.name, peers.Dcp.name], 2)
     return table

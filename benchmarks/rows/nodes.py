@@ -14,7 +14,7 @@ from benchmarks.contender import barrier
 from benchmarks.jobs import Job
 from benchmarks.measure import Settings, now, record, settle, slowest, timed
 from benchmarks.ours import RUN, Daemon
-from benchmarks.rows import ranks, s3
+from benchmarks.rows import s3
 from benchmarks.table import Table
 from ckptd_client import Client
 from ckptd_client.restore import relay
@@ -41,7 +41,7 @@ def _restart(cluster: Cluster, settings: Settings) -> Table:
 
     torch.manual_seed(0)
     # Tiny sizes would not be worth passing on.
-    job = Job(DistributedDataParallel(models.flat(4, 1 << 20))) if settings.quick else ranks.replicated_gpt2(settings)
+    job = Job(DistributedDataParallel(models.flat(4, 1 << 20)) if settings.quick else models.replicated_gpt2(False))
     table = Table(f"DDP on {_NODES} nodes with {LINKS}")
     table.add("ckptd", "state (MB)", job.bytes / 1e6)
     store, expected, least = s3.STORE, job.digests(), relay._LEAST

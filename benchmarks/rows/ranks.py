@@ -2,27 +2,14 @@
 
 import dataclasses
 
-import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
-
 from benchmarks import models, peers
-from benchmarks.contender import barrier
-from benchmarks.jobs import Job
-from benchmarks.measure import BLOCKED, DURABLE, Digests, Settings, describe, names, opened, time_resumes, time_saves
+from benchmarks.jobs import Shape
+from benchmarks.measure import BLOCKED, DURABLE, Settings, names, time_restarts, time_saves
 from benchmarks.ours import Ckptd, stop_all, stored
 from benchmarks.processes import launch
 from benchmarks.table import Table
-from ckptd_client.save import copier
 
 _FSDP = [Ckptd, peers.Dcp, peers.DcpAsync, peers.DcpStager, peers.DcpProcess]
-
-
-def replicated_gpt2(settings: Settings) -> Job:
-    torch.manual_seed(0)  # Replicas hold the same optimizer state.
-    return Job(DistributedDataParallel(models.GPT2(settings.quick)))
 
 
 def ddp(settings: Settings) -> Table:
@@ -31,7 +18,7 @@ def ddp(settings: Settings) -> Table:
     for ranks, compared in (1, True), (2, True), (2, False):
         root = settings.root / f"{ranks}-{compared}"
         root.mkdir()
-        table.merge(launch(_save_replicas, dataclasses.replace(settings, root=root), compared, ranks=ranks))
+        table.merge(launch(_save_replicas, dataclasses.replace(settings, root=root), ranks, compared, ranks=ranks))
         stop_all(root)
     table.within("stored (MB)", "ckptd on 1", 1.01, "ckptd on 2")
     share = table.median("ckptd on 2", "largest part (MB)") / table.median("ckptd on 2", "stored (MB)")
@@ -39,18 +26,17 @@ def ddp(settings: Settings) -> Table:
     return table
 
 
-def _save_replicas(settings: Settings, compared: bool) -> Table:
+def _save_replicas(settings: Settings, ranks: int, compared: bool) -> Table:
+    from ckptd_client.save import copier
+
     class Counted(Ckptd):
-        name = f"ckptd on {dist.get_world_size()}" + ("" if compared else ", were replicas not compared")
+        name = f"ckptd on {ranks}" + ("" if compared else ", were replicas not compared")
         keep_last = None
 
     if not compared:  # Users have no such option. This process is the row's own.
         copier._hash = lambda tensor: bytes(8)
-    table = Table("")
-    with opened(settings, [Counted], lambda: replicated_gpt2(settings)) as contenders:
-        time_saves(table, settings, contenders)
-    barrier()
-    for snapshot in {part.parent for part in contenders[0].folder.glob("*/*/rank-*")}:
+    table, _ = time_saves("", settings, Counted, Shape(models.replicated_gpt2, (settings.quick,)))
+    for snapshot in {part.parent for part in Counted.folder_in(settings.root).glob("*/*/rank-*")}:
         table.add(Counted.name, "stored (MB)", sum(stored(snapshot).values()) / 1e6)
         largest = max(sum(stored(part).values()) for part in snapshot.glob("rank-*"))
         table.add(Counted.name, "largest part (MB)", largest / 1e6)
@@ -58,33 +44,17 @@ def _save_replicas(settings: Settings, compared: bool) -> Table:
 
 
 def fsdp(settings: Settings) -> Table:
-    """FSDP2: save on 2 ranks and resume on 1 and 3, beside DCP"""
-    table, expected = launch(_save_shards, settings, ranks=2)
-    table.beats(BLOCKED, names(_FSDP), 2)
-    table.beats(DURABLE, names(_FSDP), 2)
-    for cache in "warm", "cold":  # In this order: a cold resume replaces the daemon that holds the snapshot.
-        for ranks in 1, 3:
-            metric = f"resume on {ranks}, {cache} (ms)"
-            table.merge(launch(_resume_shards, settings, expected, cache, metric, ranks=ranks))
-            table.beats(metric, names(_FSDP), 2)
-    return table
-
-
-def _sharded_gpt2(settings: Settings) -> Job:
-    model, mesh = models.GPT2(settings.quick), init_device_mesh("cpu", (dist.get_world_size(),))
-    for module in *model.blocks, model:
-        fully_shard(module, mesh=mesh)
-    return Job(model)
-
-
-def _save_shards(settings: Settings) -> tuple[Table, dict[str, Digests]]:
-    with opened(settings, _FSDP, lambda: _sharded_gpt2(settings)) as contenders:
-        table = Table(describe("GPT-2 under FSDP2, saved on 2 ranks", contenders[0].job))
-        return table, time_saves(table, settings, contenders)
-
-
-def _resume_shards(settings: Settings, expected: dict[str, Digests], cache: str, metric: str) -> Table:
-    table = Table("")
-    with opened(settings, [Ckptd, peers.Dcp], lambda: _sharded_gpt2(settings), share=True) as contenders:
-        time_resumes(table, settings, contenders, expected, cache, metric=metric)
+    """FSDP2: save on 2 ranks and restart on 1 and 3, beside DCP"""
+    title, shape = "GPT-2 under FSDP2, saved on 2 ranks", Shape(models.sharded_gpt2, (settings.quick,))
+    # In this order: a cold restart replaces the daemon that holds the snapshot.
+    cases = {f"restart on {ranks}, {case} (ms)": (case, ranks) for case in ("warm", "cold") for ranks in (1, 3)}
+    table = Table(title)
+    for kind in _FSDP:
+        saves, saved = launch(time_saves, title, settings, kind, shape, ranks=2, crash=kind.has_daemon)
+        table.merge(saves)
+        for metric, (case, ranks) in cases.items() if kind.resumes else ():
+            time_restarts(table, settings, kind, shape, saved, case, metric=metric, ranks=ranks)
+    for metric in BLOCKED, *cases:
+        table.beats(metric, names(_FSDP), 2)
+    table.beats(DURABLE, names(_FSDP), 1)
     return table

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import ckptd_client
 from benchmarks import models
-from benchmarks.jobs import Job
-from benchmarks.measure import DURABLE, WARM, Settings, compare, now, timed
+from benchmarks.jobs import Job, Shape
+from benchmarks.measure import DURABLE, RESTORE, Settings, compare, now, timed
 from benchmarks.ours import RUN, Ckptd, Daemon, command, stop_all
 from benchmarks.processes import launch
 from benchmarks.table import Table
@@ -60,7 +60,7 @@ def _watching(table: Table, contender: Ckptd, phase: str, allowed: float) -> Ite
 def memory(settings: Settings) -> Table:
     """the trainer's memory beyond its state and the slots, and the daemon's beyond its budget"""
     table = Table("GPT-2: memory beyond the live state and a budget of 2 GiB")
-    table.merge(launch(_memory_to_save, settings))
+    table.merge(launch(_memory_to_save, settings, crash=True))
     table.merge(launch(_memory_to_restore, settings, "warm"))
     stop_all(settings.root)
     table.merge(launch(_memory_to_restore, settings, "cold"))
@@ -74,7 +74,7 @@ def _memory_to_save(settings: Settings) -> Table:
     table, job = Table(""), Job(models.GPT2(settings.quick))
     job.change()
     live = _resident(os.getpid(), "RssAnon")
-    with contextlib.closing(_Bounded(settings.root, job)) as contender, _watching(table, contender, "saving", live):
+    with _watching(table, contender := _Bounded(settings.root, job), "saving", live):
         for step in settings.steps:
             job.change()
             contender.save(step)()
@@ -147,13 +147,10 @@ def growth(settings: Settings) -> Table:
     for name, shape in shapes.items():
         root = settings.root / name
         root.mkdir()
-        table.samples[name] = launch(_alone, dataclasses.replace(settings, root=root), shape).samples[Ckptd.name]
-        stop_all(root)
+        own = dataclasses.replace(settings, root=root)
+        alone = compare("", own, [Ckptd], Shape(models.flat, shape), cases=["warm"], limits=False)
+        table.samples[name] = alone.samples[Ckptd.name]
     for name in "bytes", "tensors":
-        for metric in DURABLE, WARM:
+        for metric in DURABLE, RESTORE:
             table.within(metric, name, 12, f"10x {name}")
     return table
-
-
-def _alone(settings: Settings, shape: tuple[int, int]) -> Table:
-    return compare("", settings, [Ckptd], lambda: Job(models.flat(*shape)), caches=["warm"], limits=False)

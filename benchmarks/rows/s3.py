@@ -10,15 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch.distributed.checkpoint as dcp
 
 from benchmarks import models, peers
 from benchmarks.contender import barrier
-from benchmarks.jobs import Job
-from benchmarks.measure import COLD, DURABLE, Settings, check, compare, opened
-from benchmarks.ours import Ckptd, stop_all
+from benchmarks.jobs import Digests, Shape
+from benchmarks.measure import COLD, DURABLE, Settings, check, compare, time_saves
+from benchmarks.ours import Ckptd, Daemon, stop_all
 from benchmarks.processes import CORES, launch
-from benchmarks.rows.ranks import replicated_gpt2
 from benchmarks.table import Table
 
 _BUCKET, _REGION = "benchmark", "us-east-1"
@@ -38,20 +36,21 @@ ENVIRONMENT = {
 
 
 class CkptdOnS3(Ckptd):
-    def store(self) -> str:
-        return STORE
+    @classmethod
+    def daemon_in(cls, root: Path) -> Daemon:
+        return Daemon(STORE, cls.folder_in(root))
 
 
 class Connector(peers.Dcp):
     name = "DCP + s3torchconnector"
     resumes = ("cold",)  # It keeps nothing on the node.
 
-    def writer(self, step: int) -> dcp.StorageWriter:
+    def writer(self, step: int) -> Any:
         from s3torchconnector.dcp import S3StorageWriter
 
         return S3StorageWriter(**self._address(step), thread_count=min(4 * CORES, 16))
 
-    def reader(self, step: int) -> dcp.StorageReader:
+    def reader(self, step: int) -> Any:
         from s3torchconnector.dcp import S3StorageReader
 
         return S3StorageReader(**self._address(step))
@@ -94,16 +93,13 @@ def minio(settings: Settings, *, slow: bool = False, host: str = "127.0.0.1") ->
         yield
 
 
-def _compare(title: str, settings: Settings) -> Table:
-    return compare(title, settings, [CkptdOnS3, Connector], lambda: Job(models.GPT2(settings.quick)), limits=False)
-
-
 def _beside_connector(title: str, settings: Settings, *, slow: bool, resume_by: float) -> Table:
     if not shutil.which("minio"):
         return Table(f"{title}: {NO_MINIO}")
     check_offline()
     with minio(settings, slow=slow):
-        table = launch(_compare, title, settings)
+        shape = Shape(models.GPT2, (settings.quick,))
+        table = compare(title, settings, [CkptdOnS3, Connector], shape, limits=False)
     table.beats(DURABLE, [Connector.name], 1)
     table.beats(COLD, [Connector.name], resume_by)
     return table
@@ -126,25 +122,24 @@ def s3_ddp(settings: Settings) -> Table:
         return Table(f"DDP from MinIO: {NO_MINIO}")
     check_offline()
     with minio(settings):
-        return launch(_download, settings, ranks=2)
+        shape = Shape(models.replicated_gpt2, (settings.quick,))
+        _, (step, expected) = launch(time_saves, "", settings, CkptdOnS3, shape, ranks=2)
+        CkptdOnS3.before_restart(settings.root, cold=True)
+        return launch(_download, settings, shape, step, expected, ranks=2)
 
 
-def _download(settings: Settings) -> Table:
-    table = Table("GPT-2 under DDP: a cold resume of 2 ranks from MinIO")
-    with opened(settings, [CkptdOnS3], lambda: replicated_gpt2(settings)) as (contender,):
-        job = contender.job
-        expected = job.digests()
-        contender.save(1)()
-        job.forget()
-        contender.before_load(cold=True)
+def _download(settings: Settings, shape: Shape, step: int, expected: Digests) -> Table:
+    table, job = Table("GPT-2 under DDP: a cold restart of 2 ranks from MinIO"), shape(filled=False)
+    with contextlib.closing(CkptdOnS3(settings.root, job)) as contender:
         barrier()
         before = psutil.net_io_counters().bytes_recv  # All of this namespace's traffic, headers included.
         barrier()
-        contender.load(1)
+        contender.load(step)
         barrier()
         downloaded = psutil.net_io_counters().bytes_recv - before
-        check(contender, expected)
-    table.add(contender.name, "state (MB)", job.bytes / 1e6)
+    check(CkptdOnS3, job.digests(), expected)
+    state = sum(each.nbytes for each in job.tensors().values())
+    table.add(contender.name, "state (MB)", state / 1e6)
     table.add(contender.name, "downloaded (MB)", downloaded / 1e6)
-    table.at_most("downloaded / state", downloaded / job.bytes, 1.05, "x")
+    table.at_most("downloaded / state", downloaded / state, 1.05, "x")
     return table

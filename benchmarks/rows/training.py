@@ -1,5 +1,6 @@
 """What a training loop feels: its first save, the time that it loses, and the bytes that it writes."""
 
+import contextlib
 import ctypes
 import functools
 import statistics
@@ -20,7 +21,6 @@ from benchmarks.measure import (
     finishing,
     names,
     now,
-    opened,
     settle,
     time_save,
     timed,
@@ -54,9 +54,8 @@ def first(settings: Settings) -> Table:
 
 
 def _first_save(settings: Settings, kind: type[Contender], step: int) -> dict[str, float]:
-    with opened(settings, [kind], lambda: Job(models.GPT2(settings.quick))) as (contender,):
+    with contextlib.closing(kind(settings.root, Job(models.GPT2(settings.quick), filled=step == 1))) as contender:
         if step > 1:
-            contender.job.forget()
             contender.load(step - 1)
             contender.discard(step - 1)
         for _ in range(3):
@@ -78,7 +77,12 @@ def loop(settings: Settings) -> Table:
     ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
     kinds = [Bounded, BoundedAll, peers.DcpStager, peers.DcpProcess, peers.TorchSnapshot, peers.TorchCheckpointing]
-    with opened(settings, kinds, lambda: Job(models.GPT2(settings.quick))) as contenders:
+    # They take turns in one process, since the steps' own time drifts.
+    # ckptd's job is not the peers', which keep references to its tensors.
+    ours, theirs = (Job(models.GPT2(settings.quick)) for _ in range(2))
+    with contextlib.ExitStack() as stack:
+        opening = (kind(settings.root, ours if issubclass(kind, Ckptd) else theirs) for kind in kinds)
+        contenders = [stack.enter_context(contextlib.closing(each)) for each in opening]
         table = Table(describe(f"GPT-2 in training, {_TOKENS} tokens a step", contenders[0].job))
         step, disk = 0, Disk(settings.root, contenders[0].job.bytes)
         for case, threads in ("a core to spare", max(1, CORES - 1)), ("all cores busy", CORES):
@@ -120,7 +124,7 @@ def lora(settings: Settings) -> Table:
     class KeepingAll(Ckptd):
         keep_last = None  # No file is deleted, so no inode is used twice.
 
-    with opened(settings, [KeepingAll], lambda: Job(models.lora(settings.quick))) as (contender,):
+    with contextlib.closing(KeepingAll(settings.root, Job(models.lora(settings.quick)))) as contender:
         table = Table(describe("GPT-2 with LoRA", contender.job))
         before = 0
         for step in range(1, settings.rounds + 3):

@@ -9,36 +9,27 @@ ROOT = Path(__file__).parents[2]
 SCRIPT = """
 import dataclasses, json, pathlib, sys
 from benchmarks import measure, models, peers
-from benchmarks.jobs import Job
-from benchmarks.ours import Ckptd, stop_all
+from benchmarks.jobs import Shape
+from benchmarks.ours import Ckptd
 
-class Lossy(peers.Safetensors):
-    name = "lossy"
-
-    def load(self, step):
-        super().load(step)
-        next(iter(self.job.optimizer.state.values()))["exp_avg"][-1] = 0
-
-def compare(*kinds):
-    return measure.compare("", settings, kinds, lambda: Job(models.flat(3, 100)), caches=["warm"], limits=False)
-
-settings = measure.Settings(pathlib.Path(sys.argv[1]), quick=True, rounds=2)
+settings, shape = measure.Settings(pathlib.Path(sys.argv[1]), quick=True, rounds=1), Shape(models.flat, (3, 100))
 try:
-    table = compare(Ckptd, peers.TorchSave)
+    table, saved = measure.time_saves("", settings, Ckptd, shape)
+    measure.time_restarts(table, settings, Ckptd, shape, saved, "warm")
 finally:
-    stop_all(settings.root)
-table.beats(measure.WARM, ["torch.save"], 1e-6)
-table.beats(measure.WARM, ["torch.save"], 1e6)
+    Ckptd.daemon_in(settings.root).find().kill()
+peer, (step, digests) = measure.time_saves("", settings, peers.Safetensors, shape)
+table.merge(peer)
+table.beats(measure.BLOCKED, ["safetensors"], 1e-6)
+table.beats(measure.BLOCKED, ["safetensors"], 1e6)
 print(json.dumps(dataclasses.asdict(table)))
-compare(Lossy)
+measure.time_restarts(table, settings, peers.Safetensors, shape, (step, digests | {"2:exp_avg": 0}), "warm")
 """
 
 
-def test_times_ckptd_beside_a_peer_and_refuses_a_wrong_resume(tmp_path):
+def test_times_ckptd_beside_a_peer_and_refuses_a_wrong_restart(tmp_path):
     result = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path], cwd=ROOT, capture_output=True, text=True)
-    assert "lossy did not resume with what it had saved" in result.stderr
+    assert "safetensors did not resume with what it had saved" in result.stderr
     table = json.loads(result.stdout)
-    for who in "ckptd", "torch.save":
-        for metric in "blocked (ms)", "durable (ms)", "resume, warm (ms)":
-            assert len(table["samples"][who][metric]) == 2
+    assert {"blocked (ms)", "durable (ms)", "restart, warm (ms)"} <= table["samples"]["ckptd"].keys()
     assert [verdict["met"] for verdict in table["verdicts"]] == [True, False]
