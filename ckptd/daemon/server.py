@@ -21,6 +21,7 @@ from google.protobuf.message import DecodeError
 from ckptd.daemon import claim
 from ckptd.daemon.calls import CallThreads
 from ckptd.daemon.holds.keeper import Options
+from ckptd.daemon.memory.spare import RESTART_PATIENCE
 from ckptd.daemon.readiness import Readiness
 from ckptd.daemon.resources import Resources, log_event, structure_log
 from ckptd.daemon.service import Service
@@ -37,7 +38,6 @@ DRAIN = 60.0
 
 _STORE_PATIENCE = 300.0
 _LINGER_AFTER_CLOSE = 3.0
-_LINGER_AFTER_CRASH = 300.0
 _WAIT_FOR_FIRST_CLIENT = 30.0
 _LONGEST_SLEEP = 0.5
 """Seconds between looks at how much memory is free."""
@@ -252,5 +252,5 @@ class _Server:
 
     def _end(self, session: Session) -> None:
         self._service.detach(session)
-        linger = _LINGER_AFTER_CLOSE if session.closed else _LINGER_AFTER_CRASH
+        linger = _LINGER_AFTER_CLOSE if session.closed else RESTART_PATIENCE
         self._lingering[session.run] = max(self._lingering.get(session.run, 0), time.monotonic() + linger)

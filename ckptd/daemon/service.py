@@ -17,6 +17,7 @@ from ckptd.daemon.calls import settle
 from ckptd.daemon.holds.keeper import Keeper, Options
 from ckptd.daemon.launch import Launch
 from ckptd.daemon.memory.pool import slot_size
+from ckptd.daemon.memory.spare import Spares
 from ckptd.daemon.resources import Resources
 from ckptd.daemon.restoring import Restoring
 from ckptd.daemon.saving.writer import PartWriter
@@ -43,6 +44,7 @@ class Service:
         self._prepared = not private
         self.keeper = Keeper(resources, options, self._moved_on)
         self._restoring = Restoring(resources, self.keeper, self._session, self._member)
+        self._spares = Spares()
         self._started = time.monotonic()
         self.sessions: dict[str, Session] = {}
         self._launches: dict[tuple[str, str], Launch] = {}
@@ -75,6 +77,7 @@ class Service:
     def attach(self, connection: socket.socket, pid: int, user: int, wish: pb.Attach) -> Session:
         session = Session(connection, pid, user, keys.check_run(wish.run), wish.rank)
         with self._lock:
+            self._spares.free(session.run)
             session.arena = self._pool.attach(user, (wish.run, wish.rank), session.wake)
             self.sessions[session.token] = session
         return session
@@ -88,6 +91,8 @@ class Service:
                 if session.closed and not any(s.launch and s.run == session.run for s in self.sessions.values()):
                     self._resources.activity.closed(session.run)
             self._pool.detach(session.arena)
+            if not session.closed:
+                self._spares.gather(session.run, session.arena.restore_bytes, self._pool.budget - self._pool.total)
 
     def Open(self, request: pb.OpenRequest) -> pb.OpenResponse:
         session = self._session(request.session)
@@ -135,6 +140,8 @@ class Service:
         with self._lock:
             writer = self._writer(request.session, request.save)
             writer.stage(request)
+            if request.HasField("contents"):
+                self._session(request.session).arena.restore_bytes = request.contents.restore_bytes
             return pb.StageResponse(backlog=writer.jobs > self._resources.store.writers)
 
     def Abort(self, request: pb.AbortRequest) -> None:

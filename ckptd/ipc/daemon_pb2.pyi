@@ -120,14 +120,16 @@ class StageRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ..., save: _Optional[int] = ..., contents: _Optional[_Union[Contents, _Mapping]] = ..., filled: _Optional[_Iterable[int]] = ..., closing: _Optional[_Union[Closing, _Mapping]] = ...) -> None: ...
 
 class Contents(_message.Message):
-    __slots__ = ("part", "shards", "header")
+    __slots__ = ("part", "shards", "header", "restore_bytes")
     PART_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_BYTES_FIELD_NUMBER: _ClassVar[int]
     part: bytes
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
     header: bytes
-    def __init__(self, part: _Optional[bytes] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., header: _Optional[bytes] = ...) -> None: ...
+    restore_bytes: int
+    def __init__(self, part: _Optional[bytes] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., header: _Optional[bytes] = ..., restore_bytes: _Optional[int] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("dtype", "index", "checked_start", "checked_stop")

@@ -13,7 +13,7 @@ _ALL = memoryview((ctypes.c_char * (sys.maxsize - _START)).from_address(_START))
 """The address space. A slice of it costs a tenth of a new ctypes object."""
 
 HUGE_PAGE = 2 << 20
-MADV_HUGEPAGE, MADV_POPULATE_WRITE, MADV_COLLAPSE = 14, 23, 25
+MADV_FREE, MADV_HUGEPAGE, MADV_POPULATE_WRITE, MADV_COLLAPSE = 8, 14, 23, 25
 _MBIND = {"x86_64": 237, "aarch64": 235, "ppc64le": 259}
 _MPOL_PREFERRED = 1
 

@@ -36,6 +36,8 @@ class Arena:
     total: int = 0
     busy: int = 0
     waiting: bool = False
+    restore_bytes: int = 0
+    """The host memory that a restore of its last save would allocate."""
 
 
 @dataclass(eq=False)

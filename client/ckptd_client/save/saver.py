@@ -28,7 +28,7 @@ from ckptd_client.save.health import health_of
 from ckptd_client.save.plan import Plan
 from ckptd_client.save.pretrained import Publishing
 from ckptd_client.save.schedule import Schedule
-from ckptd_client.save.walk.leaves import FROZEN, OPTIMIZER, TRAINABLE, Leaf
+from ckptd_client.save.walk.leaves import FROZEN, OPTIMIZER, TRAINABLE, VALUE, Leaf
 from ckptd_client.save.walk.walker import Walked, Walker
 from ckptd_client.state.optimizers import is_replayable
 
@@ -46,6 +46,7 @@ class Saver:
         self._capture: Capture | None = None
         self._warming = threading.Event()
         self._holds = False
+        self._restore_bytes = 0
         self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 
     @collection_paused()
@@ -59,7 +60,10 @@ class Saver:
             attachment = self._link.connected(beginning=save)
             plan = self._plan_for(walked)
             contents = pb.Contents(
-                part=self._describe(walked, plan, save.step), shards=plan.shards, header=msgspec.json.encode(header)
+                part=self._describe(walked, plan, save.step),
+                shards=plan.shards,
+                header=msgspec.json.encode(header),
+                restore_bytes=self._restore_bytes,
             )
             capture = Capture(self._link, save, walked, self._schedule_for(plan, walked), contents)
             try:
@@ -135,6 +139,8 @@ class Saver:
         if not plan or (plan.leaves, plan.largest_shard, plan.drifted) != (leaves, largest, drifted):
             health = health_of(leaves, walked.tensors, walked.state_dicts)
             plan = self._plan = Plan(leaves, health, self._link.rank, largest, drifted, compress=self._compress)
+            anew = (each for leaf, each in zip(leaves, walked.tensors, strict=False) if leaf.purpose >= VALUE)
+            self._restore_bytes = sum(each.nbytes for each in anew if each.is_cpu)
         return plan
 
     def _schedule_for(self, plan: Plan, walked: Walked) -> Schedule:
