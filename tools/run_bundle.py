@@ -108,7 +108,6 @@ def check(options, scratch, say):
     (results / "machine.txt").write_text("\n".join([*machine, *sorted(set(unpack(scratch / "site", about))), ""]))
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch / "site"), os.environ.get("PYTHONPATH")])),
-        "PYTHONPYCACHEPREFIX": str(scratch / "bytecode"),
         "PYTHONUNBUFFERED": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "HF_HUB_OFFLINE": "1",
