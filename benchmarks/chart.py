@@ -7,7 +7,7 @@ from xml.sax.saxutils import escape
 
 from benchmarks.table import Table
 
-_METRICS = ["blocked (ms)", "durable (ms)", "restart, warm (ms)", "restart, used memory (ms)", "restart, cold (ms)"]
+_METRICS = ["blocked (ms)", "durable (ms)", "restart, warm (ms)", "restart, late (ms)", "restart, cold (ms)"]
 _LABELS, _PANEL, _LINE, _TOP = 185, 165, 20, 30
 
 

@@ -18,14 +18,16 @@ from benchmarks.jobs import Digests, Job, Shape
 from benchmarks.limits import Disk, Memory
 from benchmarks.ours import Ckptd, stop_all
 from benchmarks.processes import launch
-from benchmarks.restart import NewMemory, restart
+from benchmarks.restart import Floor, restart
 from benchmarks.table import Table
 
 BLOCKED, DURABLE, CPU = "blocked (ms)", "durable (ms)", "daemon CPU (ms)"
-WARM, USED, COLD = "restart, warm (ms)", "restart, used memory (ms)", "restart, cold (ms)"
+WARM, LATE, COLD = "restart, warm (ms)", "restart, late (ms)", "restart, cold (ms)"
 RESTORE = "of a warm one, restore (ms)"
 DISK, MEMCPY = "the disk alone", "memcpy alone"
 FORWARD_AND_BACKWARD_SECONDS = 0.25
+_LATE_SECONDS = 10
+"""By then, a hypervisor may have taken back the memory that the crash freed."""
 Kinds = Sequence[type[Contender]]
 Saved = tuple[int, Digests]
 """The last step, and what its checkpoint has to hold."""
@@ -179,13 +181,14 @@ def time_restarts(
     ranks: int = 0,
     disk: Disk | None = None,
 ) -> None:
-    """Each round follows the end of the contender's own last process. `case` is "warm", "used" or "cold"."""
-    metric = metric or {"warm": WARM, "used": USED, "cold": COLD}[case]
+    """Each round follows the end of the contender's own last process. `case` is "warm", "late" or "cold"."""
+    metric = metric or {"warm": WARM, "late": LATE, "cold": COLD}[case]
     for _ in range(settings.rounds):
+        time.sleep(_LATE_SECONDS if case == "late" and not settings.quick else 0)
         kind.before_restart(settings.root, cold=case == "cold")
-        arguments = kind, settings.root, shape, saved[0], case
+        arguments = kind, settings.root, shape, saved[0]
         taken, restoring, found = launch(restart, *arguments, ranks=ranks, crash=kind.has_daemon)
-        if kind is not NewMemory:
+        if kind is not Floor:
             check(kind, found, saved[1])
         record(table, kind.name, metric, taken)
         if kind.has_daemon and metric == WARM:
@@ -220,9 +223,8 @@ def compare(
                 time_restarts(table, settings, kind, shape, saved, case, disk=Disk(settings.root) if beside else None)
         stop_all(settings.root)
         shutil.rmtree(kind.folder_in(settings.root))
-    for case in cases if limits and shape.adam and shape.to != "cuda" else ():
-        if case in NewMemory.resumes:
-            time_restarts(table, settings, NewMemory, shape, saved, case)
+    if limits and "warm" in cases and shape.to != "cuda":
+        time_restarts(table, settings, Floor, shape, saved, "warm")
     return table
 
 

@@ -69,7 +69,7 @@ class Ckptd(Contender):
     name = "ckptd"
     asynchronous = True
     has_daemon = True
-    resumes = ("warm", "used", "cold")
+    resumes = ("warm", "late", "cold")
     overlap = "optimizer"
     keep_last: int | None = 2
     budget: int | None = None

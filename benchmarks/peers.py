@@ -38,7 +38,7 @@ class TorchSave(Contender):
 
 class TorchSaveMapped(TorchSave):
     name = "torch.save, mmap load"
-    resumes = ("warm", "used", "cold")
+    resumes = ("warm", "late", "cold")
 
     def load(self, step: int) -> None:
         self.job.adopt(torch.load(self.file(step), mmap=True), mapped=True)
@@ -46,7 +46,7 @@ class TorchSaveMapped(TorchSave):
 
 class Safetensors(TorchSave):
     name = "safetensors"
-    resumes = ("warm", "used", "cold")
+    resumes = ("warm", "late", "cold")
 
     def __init__(self, root: Path, job: Job) -> None:
         super().__init__(root, job)

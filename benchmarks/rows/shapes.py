@@ -4,7 +4,7 @@ import torch
 
 from benchmarks import models, peers
 from benchmarks.jobs import Shape
-from benchmarks.measure import BLOCKED, COLD, DISK, DURABLE, USED, WARM, Kinds, Settings, compare, names
+from benchmarks.measure import BLOCKED, COLD, DISK, DURABLE, LATE, WARM, Kinds, Settings, compare, names
 from benchmarks.ours import Ckptd, CkptdOverlapAll
 from benchmarks.table import Table
 
@@ -26,8 +26,8 @@ def gpt2(settings: Settings) -> Table:
     others = [peers.TorchSave, peers.Dcp, peers.DcpAsync, peers.DcpProcess, peers.TorchSnapshot]
     kinds: Kinds = [*_BEST, *others, peers.TorchCheckpointing, *peers.OPTIONAL]
     shape = Shape(models.GPT2, (settings.quick,))
-    table = _like_gpt2("GPT-2 small with AdamW", settings, kinds, shape, ["warm", "used", "cold"])
-    table.beats(USED, names(kinds), 2)
+    table = _like_gpt2("GPT-2 small with AdamW", settings, kinds, shape, ["warm", "late", "cold"])
+    table.beats(LATE, names(kinds), 2)
     return table
 
 

@@ -27,6 +27,8 @@ class Options(NamedTuple):
 
 @dataclass
 class Match:
+    """What has been found, and what is to be done."""
+
     filler: Filler
     shown: Shown
     options: Options
