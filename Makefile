@@ -13,6 +13,8 @@ PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 UV := .tools/uv/bin/uv
 CONDA := micromamba create --quiet --yes -c conda-forge --prefix
 export PATH := $(PATH):$(CURDIR)/.tools/minio/bin
+# Or each daemon and rank of the tests would compile its modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-nodes test lint bench test-cuda test-engines test-nodes test-clouds test-matrix test-exchange bundle minio
 
@@ -23,7 +25,6 @@ demo-nodes: $(VENV)/has-ckptd
 	$(BIN)/python examples/demo_nodes.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m compileall -q ckptd client  # or, where Python may write no bytecode, each daemon would compile itself
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 lint: $(VENV)/has-lint $(VENV)/has-test
@@ -76,6 +77,9 @@ $(VENV)/has-ckptd: pyproject.toml
 	$(or $(torch.$(TORCH)),$(PIP) torch==$(TORCH))
 	$(PIP) -e .
 	touch $@
+
+# One pip at a time, even with -j.
+$(VENV)/has-lint: | $(VENV)/has-test
 
 $(VENV)/has-%: $(VENV)/has-ckptd
 	$(PIP) -e '.[$*]'
