@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -28,6 +29,23 @@ os.environ.update(
 pytest_plugins = [
     f"support.{name}" for name in ("clouds", "daemons", "files", "gpu", "nodes", "runs", "s3", "s3_store", "steps")
 ]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests wait for a timeout or a disk."""
+    return len(os.sched_getaffinity(0)) + 1
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What this imports stays to the end, and each full collection would take half a second to go through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

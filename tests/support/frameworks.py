@@ -1,6 +1,5 @@
 """Jobs for the tests of frameworks, which take seconds to import: they come from a fork server of their own."""
 
-import gc
 import multiprocessing.forkserver
 import os
 import runpy
@@ -13,16 +12,14 @@ import torch.distributed as dist
 from ckptd.repository import Repository
 from ckptd.stores import open_store
 from support.daemons import listener_pid
-from support.jobs import Job, eventually
+from support.jobs import PRELOADED, Job, eventually
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 _server = multiprocessing.forkserver.ForkServer()
 _server.set_forkserver_preload(
     [
-        "pytest",
-        "torch._dynamo",
-        "torch.distributed.fsdp",
+        *PRELOADED,
         "ckptd_client.integrations.lightning",
         "ckptd_client.integrations.transformers",
         "transformers.models.gpt2.modeling_gpt2",
@@ -57,7 +54,6 @@ def call(function, world_size, *args, **options):
 
 
 def _as_under_torchrun(rank, function, args, options):
-    gc.freeze()  # or each collection, and accelerate asks for many, goes through all that was imported
     if dist.is_initialized():
         size = str(dist.get_world_size())
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, GROUP_RANK="0")

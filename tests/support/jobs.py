@@ -4,6 +4,7 @@ They are forked from a server that has already imported torch, so each takes mil
 """
 
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -23,10 +24,24 @@ PATIENCE = 300
 SHORT = 8
 """A timeout that one wait is meant to use up, and that the others must meet on a busy machine. Start daemons first."""
 
+PRELOADED = [
+    "psutil",
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+    "ckptd.cli",
+    "ckptd.connection.control",
+    "ckptd.tools.verify",
+    "ckptd_client.client",
+    "ckptd_client.load",
+    "ckptd_client.restore.choose",
+    "ckptd_client.save.saver",
+]
+"""What nearly every rank would import for itself."""
+
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel", "ckptd_client.client"]
-)
+_context.set_forkserver_preload(PRELOADED)
 
 
 class Job:
@@ -110,6 +125,7 @@ def await_blocked(function):
 
 
 def _main(work, rank, world_size, folder, environment, place):
+    gc.freeze()  # or each full collection goes through all that was imported, and copies its pages
     os.environ.clear()
     os.environ.update(environment)
     log = os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
