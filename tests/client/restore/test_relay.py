@@ -103,6 +103,7 @@ def ddp(rank, addresses, save):
     return int(total)
 
 
+@pytest.mark.nodes
 def test_ddp_on_four_nodes_takes_the_state_from_the_store_once_and_none_that_a_node_holds(s3_url, s3_proxy, serve):
     old, new = nodes(serve, s3_url, 2), nodes(serve, s3_url, 4)
     run_ranks(ddp, 4, sorted(old * 2), True)

@@ -22,26 +22,34 @@ ROOTS = tuple(os.path.dirname(package.__file__) for package in (ckptd, ckptd_cli
 
 
 class AtNewLines:
-    """Sends a signal at the first of ckptd's lines that has not had one yet, once in each block."""
+    """Sends a signal at the first of ckptd's lines that has not had one yet, once in each block.
+
+    If it is held back, the block stands for the lines that follow too, as far as they would have held it back alike.
+    """
 
     def __init__(self, number):
-        self.number, self.lines, self.sent = number, set(), False
+        self.number, self.lines, self.sent, self._over = number, set(), False, False
 
     def __enter__(self):
-        self.sent = False
+        self.sent = self._over = False
         sys.settrace(self._trace)
 
     def __exit__(self, *_):
         sys.settrace(None)
 
     def _trace(self, frame, event, _):
-        if self.sent or not frame.f_code.co_filename.startswith(ROOTS):
+        self._over |= self.sent and not self._would_be_held()
+        if self._over or not frame.f_code.co_filename.startswith(ROOTS):
             return None
         if event == "line" and (frame.f_code, frame.f_lineno) not in self.lines:
             self.lines.add((frame.f_code, frame.f_lineno))
-            self.sent = True
-            signal.raise_signal(self.number)
+            if not self.sent:
+                self.sent, self._over = True, not self._would_be_held()
+                signal.raise_signal(self.number)
         return self._trace
+
+    def _would_be_held(self):
+        return getattr(signal.getsignal(self.number), "active", False)
 
 
 def small_state():
@@ -70,7 +78,7 @@ def ctrl_c_at_every_line(rank, store):
             client.wait()
             if steps_in(store)[-1:] == [step]:
                 assert_same(load("run", store=store), expected)
-    assert steps_in(store)[-1] == step > 300 and not debris_in(store)
+    assert steps_in(store)[-1] == step > 20 and len(interrupter.lines) > 300 and not debris_in(store)
     assert_same(load("run", store=store), expected)
 
 
@@ -95,7 +103,7 @@ def save_from_a_handler_at_every_line(rank, store):
             if not nested:
                 break
             state["optimizer"].step()
-    assert step > 300 and signal.getsignal(signal.SIGTERM) is handler
+    assert step > 20 and len(interrupter.lines) > 300 and signal.getsignal(signal.SIGTERM) is handler
 
 
 def test_a_signal_handler_can_save_at_any_line_of_a_save_or_a_wait(store):
@@ -132,7 +140,7 @@ def signals_in_the_next_step(rank, store, number, presses):
             stepped.set()
             assert_same(load(str(pending.wait()), store=store), expected)
             if not interrupter.sent:
-                return step
+                return len(interrupter.lines)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

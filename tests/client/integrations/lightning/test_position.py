@@ -30,10 +30,14 @@ RESUMES = {
 }
 
 
-@pytest.mark.parametrize("world_size", [None, 2])
-def test_resumed_fit_equals_plain_lightning(store, world_size):
+@pytest.mark.parametrize(
+    ("world_size", "numbers"),
+    [(None, range(len(RESUMES))), (2, (8, 11)), pytest.param(2, (0, 2, 4, 6, 14), marks=pytest.mark.engines)],
+    ids=["alone", "DDP", "more of DDP"],
+)
+def test_resumed_fit_equals_plain_lightning(store, world_size, numbers):
     for number, (name, (options, kill, left)) in enumerate(RESUMES.items()):
-        if world_size and number not in (0, 2, 4, 6, 8, 11, 14):
+        if number not in numbers:
             continue
         print(name)
         run = f"run{number}"
