@@ -35,12 +35,15 @@ class Decoder:
     """Each call takes the `live` value that stands in the same place now, if there is one. It lends its classes and
     its generators, and decoding leaves it as it is: changes to it are collected in `updates`."""
 
-    def __init__(self) -> None:
+    def __init__(self, trusted: Callable[[str], object] = lambda _: None) -> None:
+        """`trusted` gives the class of a name, if the program has vouched for it."""
         self.notes: list[str] = []
         self.updates: list[Callable[[], object]] = []
         self.given: dict[str, Any] = {}
         """The value of each node `["given", key]`, which a caller puts in place of what it has dealt with itself."""
         self._classes: dict[str, type] = {}
+        """Those that live values have lent."""
+        self._trusted, self._plainly = trusted, False
 
     def decode(self, node: Node, live: Any = None) -> Any:
         try:
@@ -60,35 +63,46 @@ class Decoder:
             return {key: self.value(child, held.get(key), depth) for key, child in node.items()}
         return self.tagged(node, live, depth)
 
+    def plain(self, node: Node, depth: int) -> Any:
+        """A value without any of the program's classes, for a constructor that would call their methods."""
+        before, self._plainly = self._plainly, True
+        try:
+            return self.value(node, None, depth)
+        finally:
+            self._plainly = before
+
     def tagged(self, node: Node, live: Any, depth: int) -> Any:
         """The value of an array node. Subclasses try their own tags first."""
         tag = node[0]
         if tag in values.SEQUENCES:
             held: Mapping[Any, Any] = dict(enumerate(live)) if isinstance(live, list | tuple | deque) else {}
-            return values.SEQUENCES[tag](self.value(child, held.get(i), depth) for i, child in enumerate(node[1:]))
+            members = (self.value(child, held.get(i), depth) for i, child in enumerate(node[1:]))
+            return values.SEQUENCES[tag](members if tag in ("list", "tuple") else map(_hashable, members))
         if tag == "pairs":
-            held, names = entries_of(live), [self.value(key, None, depth) for key in node[1::2]]
+            held, names = entries_of(live), [_hashable(self.value(key, None, depth)) for key in node[1::2]]
             return {key: self.value(child, held.get(key), depth) for key, child in zip(names, node[2::2], strict=True)}
         if tag == "given":
             return self.given[node[1]]
         if tag == "OmegaConf":
             return self._config(node, live, depth)
-        inner = self.value(node[1], live, depth)
         if tag == "derived":
-            return self._derived(inner, node[2], self.value(node[3], _attributes(live), depth), live)
-        if tag in values.REBUILT:
-            return values.REBUILT[tag](inner)
+            return self._derived(node, live, depth)
+        if tag in values.REBUILT and tag != "slice":  # which only holds what it is given
+            return values.REBUILT[tag](self.plain(node[1], depth))
         if tag in values.GENERATOR_TAGS:
-            return self._generator(tag, inner, live)
+            return self._generator(tag, self.plain(node[1], depth), live)
+        inner = self.value(node[1], live, depth)
+        if tag != "enum" and type(inner) is not (list if tag in ("deque", "slice") else dict):
+            raise ValueError(f"unknown tag or wrong members in {tag!r:.40}")
         if tag in ("enum", "namedtuple", "dataclass"):
             return self._instance(tag, inner, node[2], live)
+        if tag == "slice":
+            return values.REBUILT[tag](inner)
         if tag == "deque":
-            return deque(list.__iter__(inner), node[2])
-        if type(inner) is not dict:
-            raise ValueError(f"unknown tag {tag!r:.40}")
+            return deque(inner, node[2])
         if tag == "OrderedDict":
             ordered = OrderedDict(inner)
-            vars(ordered).update(self.value(node[2], None, depth) or {})
+            vars(ordered).update({} if node[2] is None else dict.items(self.value(node[2], None, depth)))
             return ordered
         if tag == "defaultdict":
             return defaultdict(values.FACTORIES[node[2]], inner)
@@ -135,11 +149,18 @@ class Decoder:
         self.note_stand_in(name, type(plain))
         return plain
 
-    def _derived(self, plain: Any, name: str, attributes: dict[str, Any], live: Any) -> Any:
-        kind = self.known_class(name, live)
-        fits = kind and derived.base_of(kind) is type(plain)
-        if kind and fits and (built := derived.build(kind, plain, **attributes)) is not None:
-            return built
+    def _derived(self, node: Node, live: Any, depth: int) -> Any:
+        """Any loaded class could be named, and some import or call what their attributes say when they are read."""
+        kind = self.known_class(name := node[2], live)  # first, so that the live class serves for the members too
+        plain, attributes = self.value(node[1], live, depth), self.value(node[3], _attributes(live), depth)
+        if type(attributes) is not dict or type(attributes["own"]) is not dict:
+            raise ValueError("wrong attributes")
+        if kind and derived.base_of(kind) is type(plain):
+            if not (name in self._classes or derived.reads_plainly(kind) or self._trusted(name) is kind):
+                self.note_stand_in(name, type(plain), "would run its own code when read, and is not trusted here")
+                return plain
+            if (built := derived.build(kind, plain, **attributes)) is not None:
+                return built
         self.note_stand_in(name, type(plain))
         return plain
 
@@ -161,16 +182,18 @@ class Decoder:
 
     def known_class(self, name: str, live: Any) -> type | None:
         """The class of this name, from a live value or a module that is imported already. None if it has `__del__`."""
+        if self._plainly:
+            return None
         module, _, qualified = name.partition(":")
         for example in (live, *(live if type(live) in (list, tuple) else ())):
             if type(example).__qualname__ == qualified:
                 self._classes[name] = type(example)
         kind = self._classes.get(name) or _loaded_class(module, qualified)
-        return None if hasattr(kind, "__del__") else kind
+        return None if kind and derived.defined(kind, "__del__") else kind
 
-    def note_stand_in(self, name: str, kind: type) -> None:
-        note = f"{printable(name)} is not loaded here as it was saved, so it comes back as {kind.__name__}"
-        if note not in self.notes:
+    def note_stand_in(self, name: str, kind: type, why: str = "is not loaded here as it was saved") -> None:
+        note = f"{printable(name)} {why}, so it comes back as {kind.__name__}"
+        if not self._plainly and note not in self.notes:
             self.notes.append(note)
 
 
@@ -227,6 +250,13 @@ def entries_of(live: Any) -> Mapping[Any, Any]:
     if dataclasses.is_dataclass(live):
         return {field.name: getattr(live, field.name, None) for field in dataclasses.fields(live)}
     return vars(live) if type(live) in values.NAMESPACES.values() else {}
+
+
+def _hashable(key: Any) -> Any:
+    """A key or a set's member whose class is not to be had has come back as a dict or a list."""
+    if type(key) not in (dict, list, tuple):
+        return key
+    return tuple(map(_hashable, key.items() if type(key) is dict else key))
 
 
 def _attributes(live: Any) -> dict[str, Any] | None:

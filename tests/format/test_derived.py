@@ -4,7 +4,8 @@ from collections import Counter, OrderedDict, defaultdict
 import pytest
 import torch
 
-from ckptd.errors import UnsupportedError
+from ckptd.errors import DamageError, UnsupportedError
+from ckptd.format.decoder import Decoder
 from ckptd.reading.catalog import find
 from support.states import assert_same
 
@@ -101,6 +102,87 @@ def test_a_class_is_lent_by_the_live_value_or_else_the_data_is_plain(runs):
     live = {"item": Local()}
     assert runs.restore(live, run) == ""
     assert_same(live["item"], Local(a=1))
+
+
+calls = []
+
+
+class Spy:
+    def __get__(self, *_):
+        calls.append("a descriptor")
+
+    __set__ = __get__
+
+
+class Loud(defaultdict):
+    """It reads as its base does, and tells of all else."""
+
+    __dict__ = default_factory = spied = Spy()
+
+    def __fspath__(self):
+        calls.append("__fspath__")
+
+
+class Lazy(dict):
+    """As the mappings that import what they are asked for."""
+
+    def __getitem__(self, key):
+        calls.append("__getitem__")
+        return dict.__getitem__(self, key)
+
+    def __hash__(self):
+        calls.append("__hash__")
+        return 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    def __iter__(self):
+        calls.append("__iter__")
+
+
+def forged(kind, own=None, entries=False):
+    plain = ["defaultdict", {"a": 1}, "list"] if kind is Loud else {"a": 1}
+    return ["derived", plain, f"{__name__}:{kind.__name__}", {"own": own or {}, "entries": entries}]
+
+
+def test_no_code_of_a_class_that_a_forged_tree_names_is_run():
+    calls.clear()
+    record = ["dataclass", {}, f"{__name__}:Record"]
+    assert type(Decoder().decode(forged(Loud))) is Loud and Decoder().decode(record) == Record()
+    for tree in forged(Loud, {"spied": 1}), forged(Loud, entries=True):
+        assert type(Decoder().decode(tree)) is defaultdict
+    assert Decoder().decode(["set", forged(Lazy)]) == {(("a", 1),)}
+    for tree in (
+        ["Path", forged(Loud)],
+        ["range", record],
+        ["slice", record],
+        ["random.Random", ["list", 3, record, None]],
+        ["OrderedDict", {}, record],
+        ["namedtuple", record, "os:terminal_size"],
+        [*forged(Loud)[:3], record],
+    ):
+        with pytest.raises(DamageError):
+            Decoder().decode(tree)
+    assert not calls
+
+
+def test_a_class_that_reads_in_its_own_way_needs_a_live_value_or_the_programs_word(runs):
+    run = runs.save({"item": Lazy(inner=Lazy(a=1))})
+    live = {"item": None}
+    assert "Lazy would run its own code" in runs.restore(live, run)
+    assert_same(live["item"], {"inner": {"a": 1}})
+    live = {"item": Lazy()}
+    assert runs.restore(live, run) == ""
+    assert type(live["item"]) is type(live["item"]["inner"]) is Lazy
+    with torch.serialization.safe_globals([Lazy]):
+        assert type(runs.load(run)["item"]) is Lazy
+
+
+def test_keys_whose_class_is_not_loaded_come_back_as_tuples(runs):
+    key = dataclasses.make_dataclass("Local", ["task"], frozen=True)
+    run = runs.save({"item": {key("a"): 1, (key("b"), 2): {key("c")}}})
+    assert runs.load(run)["item"] == {(("task", "a"),): 1, ((("task", "b"),), 2): {(("task", "c"),)}}
 
 
 def test_an_excluded_entry_stays_and_so_does_the_class(runs):

@@ -20,6 +20,7 @@ from ckptd_client.restore.placer import Placer
 from ckptd_client.restore.shards import Shards
 from ckptd_client.restore.subclasses import is_held, named_in_context, subclass
 from ckptd_client.runtime import _torch
+from ckptd_client.runtime.subclasses import trusted
 from ckptd_client.runtime.tensors import PLAIN, TORCH_DTYPES
 from ckptd_client.state import rng
 from ckptd_client.state.adapters import fsdp1
@@ -33,7 +34,7 @@ Place = Callable[[Source, Any], torch.Tensor]
 class Filler(Placer, Decoder):
     def __init__(self, catalog: Catalog, *, cpu_only: bool = False) -> None:
         Placer.__init__(self, catalog, cpu_only=cpu_only)
-        Decoder.__init__(self)
+        Decoder.__init__(self, trusted)
         self.shards = Shards(catalog)
         self.named: dict[str, Any] = {}
         """The classes and functions in the context of the live subclass whose saved context is being built."""
@@ -137,13 +138,13 @@ class Filler(Placer, Decoder):
                 raise ValueError(f"not a {tag}")
             return constant
         if tag == "torch.Size":
-            return torch.Size(self.value(node[1], None, depth))
+            return torch.Size(self.plain(node[1], depth))
         if tag == "torch.device":
             return torch.device(str(node[1]))
         if tag == "torch.dtype":
             return TORCH_DTYPES[str(node[1])]
         if tag == "torch.Generator":
-            return self._torch_generator(*self.value(node[1], None, depth), live=live)
+            return self._torch_generator(*self.plain(node[1], depth), live=live)
         return super().tagged(node, live, depth)
 
     def _tensor(self, node: Node, live: Any, depth: int) -> torch.Tensor:
