@@ -74,7 +74,7 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
         """What the next save starts from."""
         self._saves_here = ranks.rank < parts
         self._solo = SoloNames(ranks.post, ranks.rank) if parts < ranks.size else None
-        self._scores = Scores(link.repository, run, launch, link.saves.failed_ids)
+        self._scores = Scores(link.repository, run, link.saves.failed_ids)
         self.lifetime = Lifetime(self, link, ranks, self._saver.finish_copy, self._saver.close)
 
     def save(

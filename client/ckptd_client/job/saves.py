@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import deque
 from dataclasses import dataclass
 
 from ckptd.errors import SaveError
@@ -11,6 +12,9 @@ from ckptd_client.job.alignment import Alignment
 from ckptd_client.runtime import signals
 
 log = logging.getLogger("ckptd")
+
+REMEMBERED = 4096
+"""Saves that a late metric can name by their step without a look at the store."""
 
 
 @dataclass(eq=False)
@@ -44,7 +48,7 @@ class Saves:
         self.count = self.wakes = 0
         self.changed = threading.Condition()
         self.pending: dict[int, Save] = {}
-        self.failed_ids: set[str] = set()
+        self.failed_ids = deque[str](maxlen=REMEMBERED)
         self.errors: list[str] = []
         """Failures that belong to no save."""
         self.has_snapshot = False
@@ -80,7 +84,7 @@ class Saves:
                 return
             if isinstance(outcome, str):
                 save.outcome = outcome
-                self.failed_ids.add(save.id)
+                self.failed_ids.append(save.id)
                 self._failed.append(save)
                 if not save.raised:
                     log.error("%s", save.failure())

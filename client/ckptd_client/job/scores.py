@@ -1,43 +1,39 @@
 """Which snapshot a late metric is for. A step may have been saved more than once, and no guess is made then."""
 
 import logging
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Collection, Container, Iterable
 
 from ckptd.errors import NotFoundError, UsageError, some
 from ckptd.format import keys
 from ckptd.repository import Repository
 from ckptd.repository.snapshot import Snapshot
+from ckptd_client.job.saves import REMEMBERED
 
 log = logging.getLogger("ckptd")
 
 
 class Scores:
-    def __init__(self, repository: Repository, run: str, launch: str, failed: Container[str]) -> None:
-        self._repository, self._run, self._launch, self._failed = repository, run, launch, failed
-        self._ids = defaultdict[int, list[str]](list)
-        """By step, what this client has saved or restored, even if it has been deleted since."""
+    def __init__(self, repository: Repository, run: str, failed: Container[str]) -> None:
+        self._repository, self._run, self._failed = repository, run, failed
+        self._steps: dict[str, int] = {}
+        """By id, what this client has lately saved or restored, even if it has been deleted since."""
         self._scored: dict[str, tuple[str, ...]] = {}
-        self._others: list[Snapshot] | None = None
-        """What other launches have left in the store."""
+        self._stored: list[Snapshot] | None = None
         self._resumed_at: int | None = None
         self._holds: deque[tuple[int, str]] = deque()
         """The step and id of the last few."""
-        self._held_up_to = -1
+        self._saved_up_to = -1
+        """The highest step that this client has saved, or may have, and no longer lists."""
 
     def saved(self, id: str, step: int, metrics: Iterable[str], *, hold: bool = False) -> None:
         """A hold is forgotten once others have taken its place, or its step is saved again."""
         while self._holds and (len(self._holds) > 2 or any(step == each for each, _ in self._holds)):
-            held, gone = self._holds.popleft()
-            self._ids[held].remove(gone)
-            self._scored.pop(gone, None)
-            if not self._ids[held]:
-                del self._ids[held]
+            self._forget(self._holds.popleft()[1])
         if hold:
             self._holds.append((step, id))
-            self._held_up_to = max(self._held_up_to, step)
-        if id not in self._ids[step]:
-            self._ids[step].append(id)
+            self._saved_up_to = max(self._saved_up_to, step)
+        self._steps[id] = step
         self.scored(id, metrics)
 
     def restored(self, snapshot: Snapshot) -> None:
@@ -46,15 +42,17 @@ class Scores:
 
     def scored(self, id: str, metrics: Iterable[str]) -> None:
         self._scored[id] = tuple({*self._scored.get(id, ()), *metrics})
+        if len(self._scored) > REMEMBERED:
+            self._forget(next(iter(self._scored)))
 
     def snapshot_of(self, step: int, metrics: Collection[str], lineage: str) -> str | None:
         """The step's one snapshot, or the newest of several if it alone lacks these metrics. None if it has gone."""
-        if own := self._ids.get(step):
+        if own := [id for id, saved in self._steps.items() if saved == step]:
             ids = [id for id in own if id not in self._failed] or own[-1:]
-            rivals = [] if self._resumed_at is None else self._elsewhere(fresh=False)
+            rivals = [] if self._resumed_at is None else self._in_store(fresh=False)
             rivals = [each for each in rivals if each.lineage == lineage and each.healthy]
         else:
-            ids, rivals = [], self._elsewhere(fresh=True)
+            ids, rivals = [], self._in_store(fresh=True)
         scored = {each.id: {*each.metrics, *self._scored.get(each.id, ())} for each in rivals if each.step == step}
         scored |= {id: set(self._scored[id]) for id in ids}
         wanting = sorted(scored, key=keys.order)
@@ -69,15 +67,18 @@ class Scores:
             self._account_for_absent(step)
         return next(iter(wanting), None)
 
+    def _forget(self, id: str) -> None:
+        self._scored.pop(id, None)
+        self._saved_up_to = max(self._saved_up_to, self._steps.pop(id, -1))
+
     def _account_for_absent(self, step: int) -> None:
-        newest = max((each.step for each in self._others or ()), default=-1)
-        saved_up_to = self._resumed_at if self._resumed_at is not None else -1 if self._ids else newest
-        if step > max(saved_up_to, self._held_up_to):
+        newest = max((each.step for each in self._stored or ()), default=-1)
+        saved_up_to = self._resumed_at if self._resumed_at is not None else -1 if self._steps else newest
+        if step > max(saved_up_to, self._saved_up_to):
             raise NotFoundError(f"cannot report metrics for step {step}, which has not been saved in run {self._run!r}")
         log.warning("late metrics were dropped: run %r no longer has a snapshot of step %d, if it had", self._run, step)
 
-    def _elsewhere(self, *, fresh: bool) -> list[Snapshot]:
-        if fresh or self._others is None:
-            snapshots = self._repository.history(self._run).snapshots
-            self._others = [each for each in snapshots if keys.launch_of(each.id) != self._launch]
-        return self._others
+    def _in_store(self, *, fresh: bool) -> list[Snapshot]:
+        if fresh or self._stored is None:
+            self._stored = self._repository.history(self._run).snapshots
+        return self._stored

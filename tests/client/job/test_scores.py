@@ -78,3 +78,16 @@ def test_a_score_for_a_pruned_snapshot_is_dropped_and_one_for_a_step_to_come_is_
             with pytest.raises(NotFoundError, match="step 3, which has not been saved"):
                 client.report(3, {"score": 1})
     assert scores(store) == [(2, None)]
+
+
+def test_a_long_run_forgets_its_old_saves_and_finds_them_in_the_store(store, monkeypatch, caplog):
+    monkeypatch.setattr("ckptd_client.job.scores.REMEMBERED", 2)
+    with Client("run", store=store, keep_last=4) as client:
+        for step in range(6):
+            client.save(state_at(step), step=step)
+        client.wait()
+        for step in (0, 2, 3, 4, 5):
+            client.report(step, {"score": step})
+        assert "no longer has a snapshot of step 0" in caplog.text
+        assert len(client._open._scores._scored) == 2 >= len(client._open._scores._steps)
+    assert scores(store) == [(step, step) for step in range(2, 6)]
