@@ -3,8 +3,9 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from ckptd.system.threads import run_each
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -49,10 +50,9 @@ class Store(ABC):
 
     def each(self, read: Callable[[T], U], inputs: Sequence[T]) -> list[U]:
         """Make many small reads: at once, since each is a round trip."""
-        if len(inputs) < 2:
-            return [read(one) for one in inputs]
-        with ThreadPoolExecutor(self.readers) as pool:
-            return list(pool.map(read, inputs))
+        found: dict[int, U] = {}
+        run_each(lambda index: found.setdefault(index, read(inputs[index])), range(len(inputs)), self.readers)
+        return [found[index] for index in range(len(inputs))]
 
     def batch(self) -> contextlib.AbstractContextManager["Store"]:
         """This store, for many calls of `read_into` that need not see what is deleted or replaced meanwhile."""

@@ -103,11 +103,12 @@ def test_a_store_keeps_its_connection_until_it_is_dropped(connect, s3_proxy):
 
 
 FORKS = """
-import gc, os, sys
+import atexit, gc, os, sys
 from ckptd.stores import open_store
 
 store = open_store(sys.argv[1], timeout=600)
 store.write("parent", b"x")
+atexit.register(store.each, str, [1, 2])  # where a thread pool would refuse the work
 for child in ("idle", "dropped", "inherited", "fresh"):
     if os.fork() == 0:
         if child in ("dropped", "fresh"):
