@@ -1,7 +1,7 @@
 """What a snapshot holds, and whose copy of each thing a reader gets."""
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 import msgspec
@@ -17,12 +17,11 @@ from ckptd.errors import (
     some,
 )
 from ckptd.format import keys
-from ckptd.format.boxes import Box, tiles
-from ckptd.format.layout import Layout, Stored
-from ckptd.format.meshes import lowest, rank_set, ranks_in
+from ckptd.format.meshes import lowest, rank_set
 from ckptd.format.metadata import Item, Tensor, parse
 from ckptd.format.shared import reference_in
 from ckptd.format.values import Node, tag_of
+from ckptd.reading.pieces import Pieces
 from ckptd.repository import Repository
 from ckptd.repository.parts import Parts
 from ckptd.repository.snapshot import Snapshot
@@ -69,16 +68,7 @@ class Source(NamedTuple):
     rank: int
 
 
-class Located(NamedTuple):
-    """A stored piece, and the part of it that is wanted."""
-
-    rank: int
-    offset: int
-    box: Box
-    wanted: Box
-
-
-class Catalog:
+class Catalog(Pieces):
     """A snapshot's metadata, seen by one reader.
 
     A reader with a `rank` gets that rank's own copy of whatever it saved. Without one, or for what only other ranks
@@ -90,8 +80,7 @@ class Catalog:
         self, repository: Repository, snapshot: Snapshot, rank: int | None = None, parts: Parts | None = None
     ) -> None:
         self.repository, self.snapshot, self.rank = repository, snapshot, rank
-        self.parts = parts or Parts(repository, snapshot)
-        self.layout = functools.cache(self.parts.layout)  # asked twice for each tensor
+        super().__init__(parts or Parts(repository, snapshot))
         self.items: dict[str, Item] = {} if rank is None else dict(self.parts[rank].items)
         """For what they are. Their values come from `item`."""
         self.items |= {name: each.item for name, each in self.parts.index.items.items() if name not in self.items}
@@ -101,7 +90,6 @@ class Catalog:
         """By item, the rank whose buffers stand for everyone's."""
         self._overruled: dict[str, int] = {}
         """The same, for values that were declared replicated and were not."""
-        self._drifted = frozenset(snapshot.commit.drifted)
         self._drifted_read: dict[str, None] = {}
         self.buffers = Buffers(repository.store.read_size)
         """Shared by all readings of the snapshot."""
@@ -188,40 +176,6 @@ class Catalog:
         """Whether its replicas had drifted, and this one has a copy of its own."""
         return source.name in self._drifted and bool(self.layout(source.rank).own(source.name))
 
-    def whole_piece(self, source: Source) -> tuple[int, int] | None:
-        """The rank and offset of a piece that is all of the tensor, where that is quickly told. Most have one."""
-        name, tensor, rank = source
-        layout = self.layout(rank)
-        if tensor.own or name in self._drifted:
-            return None
-        if tensor.row is None:
-            whole = len(tensor.pieces) == 1 and tensor.pieces[0].shape is None
-            return (rank, layout.listed_at[tensor.dtype] + tensor.pieces[0].offset) if whole else None
-        group = layout.groups[tensor.group]
-        position = layout.structure.rows[tensor.row].sole_holder(name, layout.shares[tensor.row].position)
-        if position is None or not self.parts.have([holder := ranks_in(group)[position]]):
-            return None
-        # Its table may differ in other things, as rank 0's does with a model to publish.
-        other, signature = self.layout(holder), layout.structure.rows[tensor.row].signature
-        theirs = other.tensors.get(name)
-        if not theirs or theirs.row is None or other.groups[theirs.group] != group:
-            return None
-        alike = other.structure.rows[theirs.row].signature == signature
-        return (holder, other.stretch(name, theirs.row).offset) if alike else None
-
-    def locate(self, source: Source, box: Box) -> list[Located]:
-        """The stored pieces that together hold a box of a tensor."""
-        for candidates in self._piece_sets(source, box):
-            found = [
-                Located(holder, offset, piece, wanted)
-                for holder, pieces in candidates
-                for offset, piece in pieces
-                if (wanted := box if piece == box else piece.meet(box)) is not None
-            ]
-            if tiles([located.wanted for located in found], box):
-                return found
-        raise DamageError(f"the pieces of {printable(source.name)} in {self.snapshot} do not make it whole")
-
     def disagreement(self, path: str, ranks: Collection[int]) -> str:
         return (
             f"{name_ranks(ranks)} saved different values of {printable(path)}, so there is no one value to use here. "
@@ -250,30 +204,6 @@ class Catalog:
             notes.append(f"the replicas each saved their own {some(apart)}, and all get the first replica's")
         return notes
 
-    def _piece_sets(self, source: Source, box: Box) -> Iterator[list[tuple[int, list[Stored]]]]:
-        """Where to look, nearest first: other parts are read only if they are needed."""
-        name, _, rank = source
-        layout = self.layout(rank)
-        if name in self._drifted:
-            yield [(rank, layout.own(name))]
-            # The same replica of each shard, so that the copy is coherent whichever boxes are asked for.
-            others = self._alike(source, layout.replicas(name, box, own=True))
-            yield [(each.rank, each.own(name)) for each in _same_replica(layout, others, name)]
-        yield [(rank, layout.pieces(name))]
-        if not self.parts.have(holders := layout.holders(name, box)):
-            self.parts.load(layout.replicas(name, box))  # at once, since the rest of the row will want the others
-        yield [(each.rank, each.pieces(name)) for each in self._alike(source, holders)]
-        # The rule may mislead where the ranks differ in their rows. Replicas may each have stored the same box.
-        everyone = self._alike(source, sorted(layout.group(name), reverse=True))
-        yield list({piece.box: (each.rank, [piece]) for each in everyone for piece in each.pieces(name)}.values())
-
-    def _alike(self, source: Source, ranks: Sequence[int]) -> list[Layout]:
-        """Those of the ranks that hold the same copy of a tensor."""
-        self.parts.load(ranks)
-        name, tensor, group = source.name, source.tensor, self.layout(source.rank).group_runs(source.name)
-        found = [(each, each.tensors[name]) for each in map(self.layout, ranks) if each.group_runs(name) == group]
-        return [each for each, other in found if (other.dtype, other.shape) == (tensor.dtype, tensor.shape)]
-
 
 def find(ref: str, store: Location) -> tuple[Repository, Snapshot]:
     repository = Repository(open_store(store))
@@ -294,17 +224,6 @@ def _without_shards(node: Node) -> Node:
     if type(node) is not list:
         return node
     return node[2:] if tag_of(node) == "shards" else list(map(_without_shards, node))
-
-
-def _same_replica(layout: Layout, others: list[Layout], name: str) -> list[Layout]:
-    """Version 1 has no rule to say so beforehand. Its ranks are given in order, and replicas have one label."""
-    if layout.tensors[name].row is not None:
-        return others
-    labelled: dict[str | None, list[Layout]] = {}
-    for each in others:
-        labelled.setdefault(each.structure.table.sampled.get(name), []).append(each)
-    index = labelled[layout.structure.table.sampled.get(name)].index(layout)
-    return [replicas[index] for replicas in labelled.values() if index < len(replicas)]
 
 
 def _distinct(versions: list[tuple[Node, frozenset[int]]]) -> list[tuple[Node, frozenset[int]]]:

@@ -17,7 +17,8 @@ from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.shard import CHUNK, SHARD, digest
 from ckptd.reading import batches
-from ckptd.reading.catalog import Catalog, Located, Source
+from ckptd.reading.catalog import Catalog, Source
+from ckptd.reading.pieces import Located
 from ckptd.reading.spans import Span
 from ckptd.reading.targets import ChunkTargets, Elements, Put, Scatter
 from ckptd.stores import Store
