@@ -93,9 +93,6 @@ class Shelf:
         with answer as data:
             yield data
 
-    def drop(self, name: str) -> None:
-        raise UsageError("only a newer hold, a commit or a failure makes a hold go")
-
     def close(self) -> None:
         """With the lock held."""
         self._closed = True

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from ckptd.errors import DamageError, printable
+from ckptd.errors import printable
 from ckptd.ipc.slots import new_memfd
 
 
@@ -30,16 +30,6 @@ class Card(msgspec.Struct, frozen=True):
     def id(self) -> str:
         """32 hex digits that differ for each start of a daemon."""
         return fingerprint(self.certificate)
-
-    def encode(self) -> bytes:
-        return msgspec.json.encode(self)
-
-    @staticmethod
-    def decode(data: bytes | bytearray | memoryview) -> "Card":
-        try:
-            return msgspec.json.decode(data, type=Card)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise DamageError(f"a daemon's card is not valid: {printable(str(error))}") from error
 
 
 def fingerprint(data: bytes) -> str:

@@ -66,9 +66,6 @@ class Peer:
 
         return self._call(Operation.GET, name, 0, wire.WHOLE, finish)
 
-    def drop(self, name: str) -> None:
-        self._call(Operation.DROP, name, 0, 0, lambda *_: None)
-
     def close(self) -> None:
         """Calls that are under way fail at once."""
         with self._lock:

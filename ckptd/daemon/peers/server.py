@@ -1,4 +1,4 @@
-"""The listening end: put, get and drop, for the daemons that a run trusts."""
+"""The listening end: put and get, for the daemons that a run trusts."""
 
 import contextlib
 import ipaddress
@@ -38,8 +38,6 @@ class Shelf(Protocol):
 
     def get(self, name: str) -> AbstractContextManager[memoryview]:
         """All the bytes of that name, which stay as they are until the block ends."""
-
-    def drop(self, name: str) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,16 +190,13 @@ def _answer(connection: ssl.SSLSocket, shelf: Shelf, operation: int, name_length
                 with data[start:end] as wanted:
                     wire.send(connection, wanted)
             return True
-        if operation == Operation.PUT:
-            with shelf.put(name, nbytes) as room:
-                if room is not None:
-                    assert len(room) == nbytes
-                    under_way = True
-                    wire.send(connection, wire.REPLY.pack(Status.SEND, 0))
-                    wire.receive_into(connection, room)
-                    under_way = False
-        else:
-            shelf.drop(name)
+        with shelf.put(name, nbytes) as room:
+            if room is not None:
+                assert len(room) == nbytes
+                under_way = True
+                wire.send(connection, wire.REPLY.pack(Status.SEND, 0))
+                wire.receive_into(connection, room)
+                under_way = False
     except Exception as error:
         if under_way:
             return False

@@ -2,7 +2,6 @@
 
     put   request, name          ->  SEND          ->  the bytes  ->  DONE;  or DONE at once, if it has them already
     get   request, name          ->  DONE, the bytes
-    drop  request, name          ->  DONE
 
 FAILED and a text may take the place of any reply. A connection serves one run, which its handshake names.
 """
@@ -34,7 +33,7 @@ _PIECE = 256 << 10
 
 
 class Operation(enum.IntEnum):
-    PUT, GET, DROP = 1, 2, 3
+    PUT, GET = 1, 2
 
 
 class Status(enum.IntEnum):

@@ -44,9 +44,6 @@ class Shelf(dict):
             raise NotFoundError(f"no {name}")
         yield memoryview(self[name])
 
-    def drop(self, name):
-        self.pop(name, None)
-
 
 class Site:
     """A daemon that serves two runs, each to one other daemon."""
@@ -107,7 +104,7 @@ def site(stack):
     return Site(stack)
 
 
-def test_put_get_and_drop(site):
+def test_put_and_get(site):
     peer, data = site.peer(), os.urandom(1_000_003)
     assert peer.put("a/é", data[:5], b"", memoryview(data)[5:])
     assert not peer.put("a/é", data)
@@ -117,7 +114,7 @@ def test_put_get_and_drop(site):
     assert first + second == data[7:600_010]
     with pytest.raises(UsageError, match="has 1000003 bytes"):
         peer.get_into("a/é", len(data), bytearray(1))
-    peer.drop("a/é")
+    del site.shelf["a/é"]
     with pytest.raises(NotFoundError, match=r"127.0.0.1:\d+\) says: no a/é"):
         peer.get("a/é", 10)
     assert len(site.server._callers) == len(site.reads) == 1
@@ -161,7 +158,7 @@ def test_whoever_lacks_the_key_of_a_trusted_card_gets_nothing_and_changes_nothin
 def test_a_certificate_opens_only_its_own_run(site):
     for identity, run in (site.theirs, "run"), (site.ours, "other"), (site.ours, "unknown"):
         with pytest.raises(DaemonError, match="does not serve this run"):
-            site.peer(identity, run).drop("kept")
+            site.peer(identity, run).get("kept", 6)
     site.peer(site.theirs, "other").put("kept", b"theirs")
     assert (site.shelf, site.other_shelf) == ({"kept": b"secret"}, {"kept": b"theirs"})
 
@@ -192,7 +189,7 @@ def test_trust_follows_the_cards_and_outlasts_the_store(site):
 def test_strangers_cause_few_reads_and_threads_and_keep_no_one_out(site):
     def knock(_):
         with pytest.raises(DaemonError, match="does not serve"):
-            site.peer(Identity()).drop("kept")
+            site.peer(Identity()).get("kept", 6)
 
     with ThreadPoolExecutor(20) as pool:
         list(pool.map(knock, range(20)))
@@ -206,12 +203,12 @@ def test_strangers_cause_few_reads_and_threads_and_keep_no_one_out(site):
 
 def test_a_trusted_daemon_has_a_bounded_number_of_connections(site):
     for _ in range(2 * serving._CONNECTIONS):
-        assert answer(site.raw(), request(wire.Operation.DROP, b"x"))
+        assert answer(site.raw(), request(wire.Operation.GET, b"kept"))
     eventually(lambda: len(site.server._callers) == serving._CONNECTIONS)
 
 
 def test_malformed_messages_end_only_their_connection(site):
-    long = request(wire.Operation.DROP, bytes(wire.LONGEST_NAME + 1))
+    long = request(wire.Operation.GET, bytes(wire.LONGEST_NAME + 1))
     for message in request(9, b"kept"), long, request(wire.Operation.PUT, b"\xff"):
         assert answer(site.raw(), message) == b""
     assert b"UsageError" in answer(site.raw(), request(wire.Operation.GET, b"kept", 2**64 - 1, 2**64 - 2))
@@ -243,14 +240,14 @@ def test_a_silent_or_dead_peer_fails_every_call_by_name(site, stack):
     peer = site.peer()
     site.server.close()
     with pytest.raises(DaemonError, match="cannot be reached"):
-        peer.drop("a")
+        peer.get("a", 1)
 
 
 def test_closing_ends_a_call_that_waits(site, stack):
     silent = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     peer = site.peer(card=card_of(site.theirs, silent.getsockname()[1]), timeout=10 * PATIENCE)
     with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(peer.drop, "a")
+        call = pool.submit(peer.get, "a", 1)
         stack.enter_context(silent.accept()[0])
         peer.close()
         assert "cannot be reached" in str(call.exception(PATIENCE))
