@@ -104,7 +104,14 @@ def _is_number(value: Any) -> bool:
 def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, torch.Tensor):
         return torch.equal(a, b)
+    if _is_derived(a):
+        return _equal(derived.contents(a), derived.contents(b))
     return np.array_equal(a, b) if isinstance(a, np.ndarray) else not _members(a) and bool(a == b)
+
+
+def _is_derived(value: Any) -> bool:
+    """Of a dict or list subclass, whose methods a snapshot must not be able to call."""
+    return derived.base_of(type(value)) not in (None, type(value))
 
 
 def _members(value: Any) -> dict[Any, Any]:
@@ -120,6 +127,8 @@ def _members(value: Any) -> dict[Any, Any]:
 def _with_members(value: Any, members: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
         return tuple.__new__(type(value), members.values())
+    if _is_derived(value):
+        return derived.build(type(value), _with_members(derived.contents(value), members), **derived.attributes(value))
     if isinstance(value, dict | list | deque):
         for key, each in members.items():
             value[key] = each

@@ -21,8 +21,16 @@ class Meter:
         self.total = state["total"]
 
 
+class Tally(dict):
+    def __setitem__(self, *_):
+        raise AssertionError("a snapshot made the merge run a class's code")
+
+    __eq__ = __setitem__
+
+
 def own_values(rank):
     return {
+        "tally": Tally(seen=rank, unused=Tally()),
         "loss": 1.0 + rank,
         "seen": {"tokens": 10 + rank, "by_class": torch.tensor([rank, 1]), "time": np.float32(rank), "name": "train"},
         "hits": torch.tensor(rank) if rank else 0,
@@ -84,6 +92,12 @@ def test_each_merge_whether_or_not_the_save_knew_of_it(runs, saved, run):
 def test_a_rank_that_still_has_its_first_zero_does_not_change_the_type(runs, saved):
     runs.restore(state := {"hits": PerRank(0, "mean")}, "bare")
     assert_same(state["hits"].value, torch.tensor(1))
+
+
+def test_a_subclass_is_merged_without_its_methods(runs, saved):
+    runs.restore(state := {"tally": PerRank(None, "sum")}, "bare")
+    tally = state["tally"].value
+    assert type(tally) is type(tally["unused"]) is Tally and tally["seen"] == 3
 
 
 def test_shares_add_up_to_the_sum(runs, saved):
