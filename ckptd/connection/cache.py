@@ -1,6 +1,7 @@
 """The daemon's memory, as a reader's cache."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from ckptd.connection.attachment import Attachment
 from ckptd.connection.greeting import greet
 from ckptd.errors import DaemonError
 from ckptd.ipc import daemon_pb2 as pb
+from ckptd.ipc.slots import Window
 from ckptd.reading.spans import Span
 from ckptd.system.threads import copy_threads
 
@@ -22,6 +24,7 @@ class DaemonCache:
         self._places: dict[str, pb.Place] = {}
         self._shared: set[str] = set()
         self._arenas: dict[int, int | None] = {}
+        self._window = functools.cache(Window)
         self._lock = threading.Lock()
         self._hit_bytes = 0
         self._broken = False
@@ -51,17 +54,25 @@ class DaemonCache:
         place = self._places.get(digest)
         if place is None or (descriptor := self._descriptor(place.arena)) is None:
             return False
-        # Not through a mapping, which is no faster and would fill in pages that the daemon has freed.
-        count = os.preadv(descriptor, buffers, place.offset + start)
+        offset = place.offset + start
+        count = self._copy(descriptor, offset, buffers) or os.preadv(descriptor, buffers, offset)
         with self._lock:
             self._hit_bytes += 0 if digest in self._shared else count
         return count == sum(map(len, buffers))
 
     def close(self) -> None:
+        self._window.cache_clear()
         for descriptor in self._arenas.values():
             if descriptor is not None:
                 os.close(descriptor)
         self._call("Locate", cached_bytes=self._hit_bytes)
+
+    def _copy(self, descriptor: int, offset: int, buffers: list[memoryview]) -> int:
+        """The kernel fills many small buffers sooner, in one call, but it copies a large one more slowly."""
+        with contextlib.suppress(OSError):
+            if len(buffers) == 1 and self._window(descriptor).read(offset, buffers[0]):
+                return len(buffers[0])
+        return 0
 
     def _descriptor(self, arena: int) -> int | None:
         if arena == self._attachment.arena_id:

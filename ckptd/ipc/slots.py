@@ -5,8 +5,19 @@ import ctypes
 import fcntl
 import mmap
 import os
+import weakref
 
-from ckptd.system.memory import HUGE_PAGE, MADV_COLLAPSE, MADV_POPULATE_WRITE, advise, libc, prefer_node, view_of
+from ckptd.system.memory import (
+    HUGE_PAGE,
+    MADV_COLLAPSE,
+    MADV_POPULATE_WRITE,
+    address_of,
+    advise,
+    libc,
+    move,
+    prefer_node,
+    view_of,
+)
 
 _MAP_FIXED = 0x10
 _ARENA_SPAN = 1 << 44
@@ -40,9 +51,7 @@ class Mapping:
     def __init__(self, descriptor: int, offset: int, size: int, *, allocate: bool = False) -> None:
         """With `allocate`, the range is new, and is backed with pages here."""
         self.size = size
-        # Huge pages need an address that is aligned as the offset is.
-        self._reserved = _map(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-        self.address = self._reserved + -self._reserved % HUGE_PAGE
+        self._reserved, self.address = _reserve(size)
         self.view = view_of(self.address, size)
         try:
             _map(self.address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor, offset)
@@ -69,6 +78,30 @@ class Mapping:
             os.posix_fallocate(descriptor, offset + start, 1)
         advise(self.address, self.size, MADV_COLLAPSE)
         os.posix_fallocate(descriptor, offset, self.size)
+
+
+class Window:
+    """All that an arena has now, to read. It is unmapped once no thread refers to it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._size = descriptor, os.fstat(descriptor).st_size
+        reserved, self._address = _reserve(self._size)
+        weakref.finalize(self, libc().munmap, reserved, self._size + HUGE_PAGE).atexit = False
+        _map(self._address, self._size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0)
+        advise(self._address, self._size, mmap.MADV_DONTFORK)
+
+    def read(self, offset: int, buffer: memoryview) -> bool:
+        """False where the daemon has freed the slot, since a read there would fill in pages that nobody counts."""
+        if offset + len(buffer) > self._size or os.lseek(self._descriptor, offset, os.SEEK_DATA) != offset:
+            return False
+        move(address_of(buffer), self._address + offset, len(buffer))
+        return True
+
+
+def _reserve(size: int) -> tuple[int, int]:
+    """A range of addresses, and the first in it that is aligned as a slot's offset is, which huge pages need."""
+    start = _map(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    return start, start + -start % HUGE_PAGE
 
 
 def _map(*arguments: int) -> int:

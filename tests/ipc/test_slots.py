@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptd.ipc.slots import Mapping, new_arena, place_arena
+from ckptd.ipc.slots import Mapping, Window, new_arena, place_arena
 from ckptd.system.memory import HUGE_PAGE
 
 
@@ -22,4 +22,19 @@ def test_the_daemon_allocates_slots_on_the_node_that_the_client_asks_for():
     assert policy() == "default"
     place_arena(arena, 0)
     assert policy() == "prefer:0"
+    os.close(arena)
+
+
+def test_a_window_reads_a_slot_but_never_fills_in_one_that_was_freed_or_is_newer():
+    arena, buffer = new_arena(), memoryview(bytearray(5))
+    slots = [Mapping(arena, index * HUGE_PAGE, HUGE_PAGE, allocate=True) for index in (0, 1)]
+    slots[1].view[7:12] = b"bytes"
+    window = Window(arena)
+    slots.append(Mapping(arena, 2 * HUGE_PAGE, HUGE_PAGE, allocate=True))
+    slots.pop(0).close(free=True)
+    blocks = os.fstat(arena).st_blocks
+    assert [window.read(index * HUGE_PAGE + 7, buffer) for index in range(3)] == [False, True, False]
+    assert (bytes(buffer), os.fstat(arena).st_blocks) == (b"bytes", blocks)
+    for slot in slots:
+        slot.close()
     os.close(arena)
