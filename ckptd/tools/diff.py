@@ -5,55 +5,30 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ckptd.errors import NotFoundError
 from ckptd.format.boxes import Box
 from ckptd.format.dtypes import DTYPES
-from ckptd.format.floats import widen
 from ckptd.format.metadata import seal
 from ckptd.format.shard import digest
 from ckptd.format.shared import reference_in
 from ckptd.reading import batches
 from ckptd.reading.catalog import Catalog, Source
 from ckptd.reading.contents import Entry, Trees, Version, contents, is_numeric
-from ckptd.reading.reader import read_arrays
+from ckptd.reading.pieces import Located
+from ckptd.reading.reader import Reading
 from ckptd.reading.targets import Elements
 from ckptd.reading.trees import Branch, Value
+from ckptd.system.memory import Buffers
 from ckptd.system.threads import run_each
-
-_BLOCK = 1 << 17
-"""Elements. The arithmetic on so many stays in the CPU's cache."""
-
-
-@dataclass
-class Distance:
-    """How far apart two tensors are, or two blocks of them."""
-
-    elements: int
-    numeric: bool = True
-    differing: int = 0
-    largest: float = 0.0
-    squares: float = 0.0
-    """Of the differences."""
-    base_squares: float = 0.0
-    """Of the old values."""
-
-    @property
-    def relative(self) -> float:
-        """The norm of the difference over the norm of the old tensor."""
-        return math.sqrt(self.squares / self.base_squares) if self.base_squares else self.squares and math.inf
-
-    def add(self, block: "Distance") -> None:
-        self.differing += block.differing
-        self.largest = float(np.maximum(self.largest, block.largest))  # which, unlike max, keeps a NaN
-        self.squares += block.squares
-        self.base_squares += block.base_squares
-
+from ckptd.tools.distances import Distance, Ruler
 
 _Pair = tuple[Source, Source, Distance]
+_ALIGNMENT = 16
+"""Bytes of the widest element."""
 
 
 class Change(NamedTuple):
@@ -172,9 +147,9 @@ def _streams(catalog: Catalog) -> list[str]:
 
 def _storage(catalog: Catalog, source: Source) -> list[object]:
     """Where a tensor's elements lie among chunks that are known by digest. If that is equal, nothing need be read."""
-    dtype = source.tensor.dtype
-    found, size = list[object]([dtype]), DTYPES[dtype].size
-    for rank, offset, box, _ in catalog.locate(source, Box.whole(source.tensor.shape)):
+    dtype, whole = source.tensor.dtype, Box.whole(source.tensor.shape)
+    found, size, piece = list[object]([dtype]), DTYPES[dtype].size, catalog.whole_piece(source)
+    for rank, offset, box, _ in [Located(*piece, whole, whole)] if piece else catalog.locate(source, whole):
         array = catalog.parts[rank].arrays[dtype]
         first, within = divmod(offset * size, array.chunk_bytes)
         found.append((box, within, array.digests[first : ((offset + box.size) * size - 1) // array.chunk_bytes + 1]))
@@ -184,55 +159,36 @@ def _storage(catalog: Catalog, source: Source) -> list[object]:
 def _measure(old: Catalog, new: Catalog, pairs: list[_Pair], progress: Callable[[int, int], object]) -> None:
     sizes = [(pair, pair[2].elements, sum(DTYPES[source.tensor.dtype].size for source in pair[:2])) for pair in pairs]
     total, done, lock = sum(count * width for _, count, width in sizes), 0, threading.Lock()
-    work = [(batch, list[tuple[Distance, Distance]]()) for batch in batches.pack(sizes)]
+    work = [(batch, list[Distance]()) for batch in batches.pack(sizes)]
+    buffers = Buffers(batches.BYTES + 2 * _ALIGNMENT * len(pairs))
 
     def compare(number: int) -> None:
         nonlocal done
-        batch, found = work[number]
-        boxes = [(a, b, whole, box) for (a, b, whole), *run, _ in batch for box in Box.whole(a.tensor.shape).cut(*run)]
-        olds = read_arrays(old, ((a, box) for a, _, _, box in boxes))
-        news = read_arrays(new, ((b, box) for _, b, _, box in boxes))
-        for (a, b, whole, _), before, after in zip(boxes, olds, news, strict=True):
-            found.append((whole, _distance(before.reshape(-1), a.tensor.dtype, after.reshape(-1), b.tensor.dtype)))
+        (batch, found), ruler = work[number], Ruler()
+        with buffers.borrow() as buffer:
+            olds, rest = _read(old, [(a, begin, end) for (a, _, _), begin, end, _ in batch], buffer)
+            news, _ = _read(new, [(b, begin, end) for (_, b, _), begin, end, _ in batch], rest)
+            for ((a, b, _), *_), before, after in zip(batch, olds, news, strict=True):
+                found.append(ruler.distance(before, a.tensor.dtype, after, b.tensor.dtype))
         with lock:
             progress(done := done + sum(array.nbytes for array in olds + news), total)
 
     run_each(compare, range(len(work)), batches.AT_ONCE)
-    for _, found in work:  # in order, so that the sums round alike every time
-        for whole, part in found:
+    for batch, found in work:  # in order, so that the sums round alike every time
+        for ((_, _, whole), *_), part in zip(batch, found, strict=True):
             whole.add(part)
 
 
-def _distance(old: Elements, old_dtype: str, new: Elements, new_dtype: str) -> Distance:
-    distance = Distance(old.size)
-    for start in range(0, old.size, _BLOCK):
-        distance.add(_block_distance(old[start : start + _BLOCK], old_dtype, new[start : start + _BLOCK], new_dtype))
-    return distance
-
-
-def _block_distance(old: Elements, old_dtype: str, new: Elements, new_dtype: str) -> Distance:
-    a, b = widen(old, old_dtype), widen(new, new_dtype)
-    wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
-    with np.errstate(all="ignore"):
-        base = a.astype(wide)
-        if a.dtype == b.dtype and a.dtype.kind in "iu":  # a float64 cannot tell large integers apart
-            delta = np.subtract(np.maximum(a, b), np.minimum(a, b), dtype=np.uint64, casting="unsafe").astype(wide)
-        else:
-            delta = b - base
-        if old_dtype == new_dtype:
-            bits = f"u{min(old.itemsize, 8)}"
-            differs = old.view(bits) != new.view(bits)
-            differs = differs if old.itemsize <= 8 else differs.reshape(old.size, -1).any(axis=1)
-        else:
-            differs = (a != b) & ~(np.isnan(base) & np.isnan(b))
-        base_squares = _squares(base)
-        if not math.isfinite(base_squares):  # a mask of infinities that stays as it is makes no difference
-            delta[~differs] = 0
-            base_squares = _squares(base[np.isfinite(base)])
-        differing, largest = int(np.count_nonzero(differs)), float(np.abs(delta).max())
-        return Distance(old.size, True, differing, largest, _squares(delta), base_squares)
-
-
-def _squares(values: np.ndarray[Any, Any]) -> float:
-    real = values.view(np.float64)
-    return float(np.einsum("i,i->", real, real))
+def _read(
+    catalog: Catalog, stretches: list[tuple[Source, int, int]], buffer: memoryview
+) -> tuple[list[Elements], memoryview]:
+    """Row-major elements, from and to, as arrays in `buffer`. With what is left of that."""
+    reading, arrays = Reading(catalog), []
+    for source, begin, end in stretches:
+        arrays.append(rest := np.frombuffer(buffer, DTYPES[source.tensor.dtype].zarr, end - begin))
+        buffer, whole = buffer[rest.nbytes + -rest.nbytes % _ALIGNMENT :], Box.whole(source.tensor.shape)
+        for box in [whole] if rest.size == whole.size else whole.cut(begin, end):
+            place, rest = rest[: box.size].reshape(box.shape), rest[box.size :]
+            reading.add(source, None if box is whole else box, place.__setitem__, place.ctypes.data)
+    reading.run()
+    return arrays, buffer

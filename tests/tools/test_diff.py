@@ -5,7 +5,7 @@ import re
 import pytest
 
 from ckptd.reading import batches
-from ckptd.tools import diff
+from ckptd.tools import distances
 from ckptd_client import load
 from support.cli import ckptd, flip, folder_of, row
 from support.samples import HOSTILE, sample_copy, samples
@@ -18,7 +18,7 @@ def changes(*words):
 
 def test_diff_measures_tensors_as_torch_does(monkeypatch):
     monkeypatch.setattr(batches, "BYTES", 300)
-    monkeypatch.setattr(diff, "_BLOCK", 10)
+    monkeypatch.setattr(distances, "_BLOCK", 10)
     found = changes("train@10", "@50", "-p", "model")
     old, new = (load(f"train@{step}", store=samples())["model"] for step in (10, 50))
     assert list(found) == [f"model/{name}" for name in old]
@@ -44,8 +44,8 @@ def test_diff_finds_one_element_and_reads_only_chunks_that_differ(store):
 
 def test_diff_goes_by_bits_and_types():
     found = {name.removeprefix("odd/"): change for name, change in changes("odd@1", "@2").items()}
-    distances = {name: (one["differing"], one["max_abs"]) for name, one in found.items() if one["elements"]}
-    assert distances == {
+    measured = {name: (one["differing"], one["max_abs"]) for name, one in found.items() if one["elements"]}
+    assert measured == {
         "mask": (1, 1),
         "zero": (1, 0),
         "flags": (1, 1),
@@ -53,7 +53,7 @@ def test_diff_goes_by_bits_and_types():
         "complex": (1, 5),
         "narrow/bfloat16": (0, 0),
     }
-    assert found.keys() - distances.keys() == {HOSTILE, "one", "empty", "new", "long", "recent", "args/lr"}
+    assert found.keys() - measured.keys() == {HOSTILE, "one", "empty", "new", "long", "recent", "args/lr"}
     assert found["mask"]["relative"] == 0.5
     assert (found["one"]["old"]["text"], found["one"]["new"]["text"]) == ("1", "1.0")
     assert found["new"]["old"] is None and found["args/lr"]["new"] is None
