@@ -1,10 +1,13 @@
 """The list of commands, and how errors become messages and exit codes."""
 
+import atexit
+import gc
 import importlib
 import io
 import itertools
 import keyword
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -64,9 +67,18 @@ def _only_store(words: list[str]) -> str | None:
     return None if "--other-store" in values else values.get("--store")
 
 
+def _tune_for_one_command() -> None:
+    # A full collection goes through all of torch and of a snapshot's metadata, and finds next to nothing.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's other threads would only spin for a while
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments is None and words[:1] not in (["serve"], ["follow"]):  # those go on, and one runs the user's programs
+        _tune_for_one_command()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     app = typer.Typer(

@@ -47,7 +47,6 @@ def _pages(things: Iterable[T]) -> Iterator[list[T]]:
 
 
 def content_json(content: Source | Value | Branch) -> dict[str, object]:
-
     if isinstance(content, Branch):
         return {"kind": "container", "type": content.type}
     if isinstance(content, Value):
@@ -89,11 +88,11 @@ def change_row(change: Change) -> list[str]:
 class Tree:
     def __init__(self, catalog: Catalog, root: Entry, *, short: bool, wide: bool) -> None:
         self._catalog, self._short, self._room = catalog, short, _JSON_TEXT if wide else 72
-        found = list(root.walk(to_tensors=True))
-        self._small = small_tensors(catalog, found)
+        self._found = {entry.path: entry for entry in root.walk(to_tensors=True)}
+        self._small = small_tensors(catalog, self._found.values())
         self._bytes, self._tensors = Counter[str](), Counter[str]()
         self._first_names: dict[str, str] = {}
-        for entry in found:
+        for entry in self._found.values():
             tensor = next((content for _, content in entry.versions if isinstance(content, Source)), None)
             if tensor and self._first_names.setdefault(tensor.name, entry.name) == entry.name:
                 self._tensors[entry.path[0]] += 1
@@ -115,7 +114,8 @@ class Tree:
         shown = count if count <= most + 1 else most
         for position, name in enumerate(itertools.islice(entry.names, shown), 1):
             branch, below = ("└─ ", "   ") if position == count else ("├─ ", "│  ")
-            yield from self.rows(entry.member(name), indent + branch, indent + below, crowded)
+            member = self._found.get((*path, name)) or entry.member(name)
+            yield from self.rows(member, indent + branch, indent + below, crowded)
         if shown < count:
             yield [styled(f"{indent}└─ {count - shown:,} more (--all)", dim=True), "", "", ""]
 
@@ -132,7 +132,7 @@ class Tree:
                 size = format_size(bytes_of(content))
                 text += f" = {values}" if (values := self._small.get((content.name, content.rank))) else ""
                 first = self._first_names.get(content.name, entry.name)
-                remarks += [f"tied to {first}"] * (first != entry.name)
+                remarks += [f"tied to {first}"] if first != entry.name else []
             elif isinstance(content, Branch):
                 item = self._catalog.items[path[0]]
                 text = item.type.rpartition(".")[2] if len(path) == 1 and item.kind != "value" else text
@@ -142,8 +142,8 @@ class Tree:
             looks.setdefault((text, size, *remarks), []).append(ranks)
         most = _VERSIONS if self._short else len(looks)
         for (text, size, *remarks), copies in list(looks.items())[:most]:
-            ranks = tuple(sorted(rank for copy in copies for rank in copy))
-            remarks += [rank_list(ranks)] * (len(ranks) < len(self._catalog.parts))
+            if sum(map(len, copies)) < len(self._catalog.parts):
+                remarks.append(rank_list(sorted(itertools.chain(*copies))))
             remarks += [f"{len(copies)} separate copies"] * (len(copies) > 1)
             yield [text, size, styled(", ".join(remarks), dim=True) if remarks else ""]
         if len(looks) > most:

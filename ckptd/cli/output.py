@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from ckptd.repository.snapshot import Snapshot
 
 _WIDEST = 80
+_NARROW = re.compile("[ -~│├└─]*")
+"""Printable text in which each character is one column wide."""
 
 
 class Code(enum.IntEnum):
@@ -84,7 +86,7 @@ def table(rows: Iterable[Sequence[str]], align: str, header: Sequence[str] = ())
     for column in used:
         # Most cells need no `Styled`, which would take most of the time.
         texts = [row[column] for row in cells]
-        texts = [text if text.isascii() and text.isprintable() else styled(text) for text in texts]
+        texts = [text if _NARROW.fullmatch(text) else styled(text) for text in texts]
         sizes = [text.width if isinstance(text, Styled) else len(text) for text in texts]
         left = align[column] == "<"
         # Text that ends its line widens no column.

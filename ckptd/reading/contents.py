@@ -200,10 +200,13 @@ def describe(content: Source | Value | Branch, room: int = 80) -> str:
 
 def contrast(old: Source | Value | Branch, new: Source | Value | Branch, room: int) -> tuple[str, str]:
     """Both descriptions. Those of long values begin shortly before the first place where they differ."""
-    texts = [describe(content, 1 << 20) for content in (old, new)]
-    if max(map(len, texts)) > room:
+    for most in room + 1, 1 << 20:  # most differ early
+        texts = [describe(content, most) for content in (old, new)]
         common = next((i for i, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), min(map(len, texts)))
-        texts = ["..." + text[common - room // 4 :] for text in texts] if common > room // 2 else texts
+        if common <= room // 2:
+            break
+    if common > room // 2 and max(map(len, texts)) > room:
+        texts = ["..." + text[common - room // 4 :] for text in texts]
     return cut(texts[0], room), cut(texts[1], room)
 
 
@@ -239,6 +242,9 @@ def _blame(catalog: Catalog, item: str, error: Exception) -> NoReturn:
 def _versions(catalog: Catalog, leaf: str | Branch, ranks: set[int]) -> Iterator[Version]:
     if not isinstance(leaf, str):
         yield Version(tuple(sorted(ranks)), leaf)
+        return
+    if len(ranks) == 1:
+        yield Version(tuple(ranks), catalog.source_in(leaf, *ranks))
         return
     while ranks:
         source = catalog.source_in(leaf, min(ranks))

@@ -1,8 +1,9 @@
 """A stored tree as people see it: containers with named members, and values as text."""
 
+import functools
 import re
-from collections.abc import Collection, Container, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -32,6 +33,7 @@ _CONTAINERS = {*TENSOR_TAGS, *SEQUENCES, *_RECORDS, *COMPOSITE_TAGS, *SUBCLASS_T
 _COMPOUND = {dict, list}
 _BRACKETS = {"list": "[]", "tuple": "()", "set": "{}", "frozenset": "{}"}
 _TENSOR = re.compile(rf'\["(?:{"|".join((*TENSOR_TAGS, _ATTRIBUTES))})"'.encode())
+_dtype_name = functools.lru_cache(64)(str)
 
 
 class Branch(NamedTuple):
@@ -160,12 +162,30 @@ def _text(node: Node, room: int) -> str:
     if tag is None:
         return repr(node[:room] if type(node) is str else node)
     if tag in _BRACKETS:
-        members = ", ".join(_text(child, room) for child in node[1 : room + 1])
+        members = _joined(node[1 : room + 1], room, _text)
         return _BRACKETS[tag][0] + members + _BRACKETS[tag][1] if members or tag in ("list", "tuple") else f"{tag}()"
     if tag == "deque":
         return f"deque({_text(node[1], room)}, maxlen={node[2]})"
     if tag in GENERATOR_TAGS:
         return f"<{tag} {digest(msgspec.json.encode(node))[:8]}>"
     if tag in REBUILT and not (tag == "int" and len(node[1]) > 1000):  # Python refuses to print a huge integer
-        return " ".join(line.strip() for line in repr(Decoder().decode(node)).splitlines())
+        value = Decoder().decode(node)
+        if tag == "numpy.array" and value.size and value.dtype.kind in "biufc":
+            # NumPy's own text takes ten times as long, and rounds off or leaves out what may be the one difference.
+            return f"array({_numbers(value, room)}, dtype={_dtype_name(value.dtype)})"
+        return " ".join(line.strip() for line in repr(value).splitlines())
     return f"{node[2].rpartition(':')[2] if tag in ('enum', 'derived') else tag}({_text(node[1], room)})"
+
+
+def _numbers(array: Any, room: int) -> str:
+    return f"[{_joined(array, room, _numbers)}]" if array.ndim else str(array)
+
+
+def _joined(members: Iterable[Any], room: int, text: Callable[[Any, int], str]) -> str:
+    """Only as many as it takes to overfill the room."""
+    texts, used = [], 0
+    for member in members:
+        texts.append(text(member, room))
+        if (used := used + len(texts[-1])) > room:
+            break
+    return ", ".join(texts)

@@ -217,5 +217,5 @@ def _check_whole(catalog: Catalog) -> None:
             root.count_values(item, {tree: held}, versions=False)
     for entry in root.walk(to_tensors=True):
         for _, content in entry.versions:
-            if isinstance(content, Source) and 0 not in content.tensor.shape:
+            if isinstance(content, Source) and 0 not in content.tensor.shape and not catalog.whole_piece(content):
                 catalog.locate(content, Box.whole(content.tensor.shape))

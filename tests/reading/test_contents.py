@@ -4,12 +4,14 @@ import io
 from unittest import mock
 
 import msgspec
+import numpy as np
 import pytest
 import torch
 
 import ckptd as package
 from ckptd.cli import entries
 from ckptd.errors import DamageError
+from ckptd.format.values import Encoder
 from ckptd.reading import contents, trees
 from ckptd.reading.catalog import Catalog, Held
 from ckptd.tools import verify
@@ -91,3 +93,15 @@ def test_verify_finds_a_malformed_value_that_holds_no_tensor(saved, tree):
     held = Held("v", [({"inner": ["list", msgspec.json.decode(tree)]}, frozenset([0]))])
     with mock.patch.object(catalog, "item", return_value=held), pytest.raises(DamageError, match=r"'v' .* malformed"):
         verify._check_whole(catalog)
+
+
+def test_a_small_array_shows_every_digit_and_where_it_differs():
+    def value(array):
+        return trees.Value(msgspec.json.encode(Encoder().encode(array, "")))
+
+    assert value(np.float32([[0.1, 2], [3, np.nan]])).text(80) == "array([[0.1, 2.0], [3.0, nan]], dtype=float32)"
+    assert value(np.arange(100)).text(20) == "array([0, 1, 2, 3..."
+    old, new = np.ones((2, 50))
+    new[40] += 1e-12
+    before, after = contents.contrast(value(old), value(new), 60)
+    assert "1.000000000001" in after and "1.00" not in before

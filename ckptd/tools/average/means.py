@@ -95,5 +95,9 @@ def _add(onto: bool, term: Term, sums: Elements, where: tuple[slice, ...], eleme
 
 def _as_bfloat16(values: Elements) -> Elements:
     """To the nearest, and of two to the even one, as torch rounds."""
-    bits = values.astype(np.float32).view(np.uint32)
-    return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    floats = values.astype(np.float32)
+    bits, is_nan = floats.view(np.uint32), np.isnan(floats)
+    bits += (bits >> 16 & 1) + 0x7FFF
+    bits >>= 16
+    bits[is_nan] = 0x7FC0
+    return bits
