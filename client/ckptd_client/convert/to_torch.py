@@ -2,7 +2,9 @@
 
 import dataclasses
 import enum
+import os
 import random
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any, BinaryIO
 
@@ -12,6 +14,7 @@ from torch import nn
 
 from ckptd.errors import DisagreementError, UsageError, printable, some
 from ckptd.format import configs, derived
+from ckptd.format.dtypes import DTYPES
 from ckptd.format.values import NAMESPACES
 from ckptd.reading.catalog import Source
 from ckptd.reading.reader import check_matches
@@ -22,6 +25,7 @@ from ckptd_client.restore.filler import Filler
 from ckptd_client.restore.match.values import plain_value
 from ckptd_client.restore.restoration import blaming_malformed
 from ckptd_client.runtime import _torch
+from ckptd_client.runtime.gc_pause import collection_paused
 from ckptd_client.runtime.subclasses import is_flattened
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN, TORCH_DTYPES
 from ckptd_client.state.attributes import attributes_of
@@ -41,6 +45,7 @@ _AS_THEY_ARE: tuple[type, ...] = (
 _AS_THEY_ARE += (torch.layout, torch.qscheme, *STORAGES)
 _LONGEST_INT = 2000
 """Bits. The default loader lacks pickle's instruction for longer ones."""
+_WRITTEN_BEHIND = 16 << 20
 
 
 def cast_elements(elements: Elements, stored: str, dtype: str, path: str) -> Elements:
@@ -101,24 +106,28 @@ class _Filler(Filler):
 
 
 def _read(request: Request) -> dict[str, Any]:
-    catalog, items = request.catalog, []
-    for item in (
-        request.items if request.wanted else catalog.outer_items
-    ):  # a trial, which allocates tensors but touches none
-        try:
-            with blaming_malformed(catalog):
-                plain_value(Filler(catalog, cpu_only=True), item)
-            check_matches(catalog)
-            items.append(item)
-        except DisagreementError:
-            catalog.must_match.clear()
-            request.conflict(item)
-    filler = _Filler(request)
-    values = {item: plain_value(filler, item) for item in items}
+    catalog, filler = request.catalog, _Filler(request)
+    with blaming_malformed(catalog), collection_paused():
+        items = [item for item in (request.items if request.wanted else catalog.outer_items) if _is_one(request, item)]
+        values = {item: plain_value(filler, item) for item in items}
     request.notes += filler.notes
     request.begin(2 * sum(span.nbytes for span, _ in filler.reading.spans()))
     filler.read(request.advance)
     return values
+
+
+def _is_one(request: Request, item: str) -> bool:
+    """Whether the ranks agree on an item, by a trial that allocates its tensors but touches none."""
+    catalog = request.catalog
+    try:
+        if len(catalog.parts) > 1:
+            plain_value(Filler(catalog, cpu_only=True), item)
+            check_matches(catalog)
+    except DisagreementError:
+        catalog.must_match.clear()
+        request.conflict(item)
+        return False
+    return True
 
 
 def _part(request: Request, values: dict[str, Any], wanted: str) -> Any:
@@ -143,11 +152,17 @@ class _Writer:
         self._file, self._request = file, request
         self.flush = file.flush
         self.error: BaseException | None = None
+        self._waiting = 0
 
     def write(self, data: bytes) -> None:
         try:
-            self._file.write(data)
-            self._request.advance(len(data))
+            for start in range(0, len(data), _WRITTEN_BEHIND):
+                self._waiting += (count := self._file.write(memoryview(data)[start : start + _WRITTEN_BEHIND]))
+                self._request.advance(count)
+                if self._waiting >= _WRITTEN_BEHIND and sys.platform == "linux":
+                    # The disk then begins now and not at the sync, and the page cache keeps no second copy.
+                    os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                    self._waiting = 0
         except BaseException as error:
             self.error = self.error or error
             raise
@@ -209,8 +224,8 @@ def _simpler(value: Any) -> Any:
             return [each.clone() for each in value.unbind()]
         case enum.Enum():
             return value.value
-        case np.ndarray() if value.dtype.name in DTYPE_NAMES.values():
-            return torch.from_numpy(value.astype(value.dtype.name, order="C", copy=False))
+        case np.ndarray() if (name := value.dtype.name) in DTYPES:
+            return torch.from_numpy(value.astype(name, order="C", copy=False))
         case np.ndarray() | np.generic():
             return str(value) if isinstance(plain := value.tolist(), np.generic) else plain
         case dict() | list():
