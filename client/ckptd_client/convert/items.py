@@ -46,6 +46,12 @@ def into_items(saved: Any, inputs: Inputs, item: str | None, keep_names: bool) -
     elif is_lightning(saved) and not keep_names:
         state = lightning_items.split(saved, torch.nn.Module())
         inputs.notes.append(f"a Lightning checkpoint, so its items are those of a Lightning run: {some(state)}")
+        # Lightning saves no wrapper around its module, and wants every key back as it was.
+        old, state["model"] = state["model"], without_wrappers(state["model"], "model", inputs.notes, parallel=False)
+        if state["model"] is not old:
+            keys = zip(state["model"], old, strict=True)
+            state["lightning"][lightning_items.WRAPPED] = {bare: key for bare, key in keys if bare != key}
+        return state
     else:
         state = entries(saved, inputs.notes, keep_names)
     if keep_names:
@@ -53,11 +59,12 @@ def into_items(saved: Any, inputs: Inputs, item: str | None, keep_names: bool) -
     return {name: without_wrappers(value, name, inputs.notes) for name, value in state.items()}
 
 
-def bare_names(names: Iterable[str]) -> dict[str, str]:
+def bare_names(names: Iterable[str], *, parallel: bool = True) -> dict[str, str]:
     """Each name without its wrappers.
 
     With no model to look at, `module` counts as a wrapper only where all names begin with it, and only once: a
     restore can still drop one more, but cannot put one back. In an AveragedModel the first `module` is a real child.
+    Unless the model may have been `parallel`, every `module` is.
     """
     parts = {name: name.split(".") for name in names}
     parts = {
@@ -65,7 +72,7 @@ def bare_names(names: Iterable[str]) -> dict[str, str]:
     }
     depth = int("n_averaged" in parts)
     inner = [each for name, each in parts.items() if name != "n_averaged"]
-    if all(each[:-1][: depth + 1] == [PARALLEL] * (depth + 1) for each in inner):
+    if parallel and all(each[:-1][: depth + 1] == [PARALLEL] * (depth + 1) for each in inner):
         for each in inner:
             del each[0]
     return {name: ".".join(each) for name, each in parts.items()}
@@ -75,10 +82,20 @@ def _is_weight(key: Any, value: Any) -> bool:
     return isinstance(key, str) and (isinstance(value, torch.Tensor) or key.endswith("_extra_state"))
 
 
+def _is_layers(key: Any, saved: dict[Any, Any]) -> bool:
+    """Whether an entry is surely a layer's: a quantized one also has tuples and dtypes, and "mAP@0.5" is a score."""
+    layer, value = key.rpartition(".")[0] if isinstance(key, str) else "", saved[key]
+    if layer and isinstance(versions := getattr(saved, "_metadata", None), dict) and layer in versions:
+        return True
+    return isinstance(value, torch.Tensor) and value.ndim > 0 and bool(re.fullmatch(r"[\w.-]+", layer))
+
+
 def entries(saved: dict[Any, Any], notes: list[str], keep_names: bool) -> dict[str, Any]:
     # Beside weights there may be more, as after `state_dict["epoch"] = 3`.
-    if is_weights(saved) or any(_is_weight(key, value) and "." in key for key, value in saved.items()):
-        weights = OrderedDict((key, value) for key, value in saved.items() if _is_weight(key, value))
+    if is_weights(saved) or any(_is_layers(key, saved) for key in saved):
+        weights = OrderedDict(
+            (key, value) for key, value in saved.items() if _is_weight(key, value) or _is_layers(key, saved)
+        )
         vars(weights).update(getattr(saved, "__dict__", {}))
         found = [("the weights", "model", weights)]
         saved = {key: value for key, value in saved.items() if key not in weights}
@@ -105,10 +122,10 @@ def _item_name(key: Any, keep_names: bool) -> str:
     return name if keep_names else "model" if name == "state_dict" else re.sub(r"(?<=.)_state_dict$", "", name)
 
 
-def without_wrappers(value: Any, item: str, notes: list[str]) -> Any:
+def without_wrappers(value: Any, item: str, notes: list[str], *, parallel: bool = True) -> Any:
     if not is_weights(value):
         return value
-    names, owners = bare_names(value), dict[str, str]()
+    names, owners = bare_names(value, parallel=parallel), dict[str, str]()
     for old, new in names.items():
         if owners.setdefault(new, old) != old:
             raise UnsupportedError(

@@ -9,8 +9,9 @@ from torch.optim.swa_utils import AveragedModel
 
 from ckptd import UnsupportedError
 from ckptd_client import load
+from ckptd_client.convert.items import entries
 from ckptd_client.importing import import_checkpoint
-from support.files import Net
+from support.files import Net, read
 from support.states import assert_same, frozen_copy, trained
 
 
@@ -62,6 +63,13 @@ def test_items_steps_and_epochs_of_other_layouts(file, store):
         ({"state_dict": weights, "meta": {"iter": 9, "epoch": -1}}, {}, ["model", "meta"], 9, None),
         ({"state": state | {"iter_num": 8}}, {}, ["model", "optimizer"], 8, None),
         ({"val/acc": 0.1, 3: weights, "\x1b[2J": 1, "step": True}, {}, ["val_acc", "3", "\\x1b[2J", "step"], 0, None),
+        (
+            {"net": weights, "AP@0.5": torch.ones(2), "val.acc": torch.ones(())},
+            {},
+            ["net", "AP@0.5", "val.acc"],
+            0,
+            None,
+        ),
         ([weights, 5], {}, ["value"], 0, None),
     ]
     for number, (saved, options, items, step, epoch) in enumerate(cases):
@@ -69,3 +77,11 @@ def test_items_steps_and_epochs_of_other_layouts(file, store):
         assert list(load(f"run{number}", store=store)) == items
         assert (imported.snapshot.step, imported.snapshot.epoch) == (step, epoch)
         assert all(note.isprintable() for note in imported.notes)
+
+
+def test_a_layer_keeps_its_entries_that_are_no_tensors(file):
+    weights = nn.Sequential(nn.Linear(2, 2)).state_dict()
+    weights |= {"0.dtype": torch.qint8, "0._packed_params": (torch.ones(2), None)}  # as a quantized layer has
+    layers, weights["val.loss"] = list(weights), 0.5
+    state = entries(read(file(weights)), [], False)
+    assert list(state) == ["model", "val.loss"] and list(state["model"]) == layers

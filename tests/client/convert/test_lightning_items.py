@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from omegaconf import DictConfig, OmegaConf
 
 from ckptd.export import export
-from ckptd_client import load_into
+from ckptd_client import load, load_into
 from ckptd_client.convert.counters import counters
 from ckptd_client.importing import import_checkpoint
 from ckptd_client.integrations.lightning import CkptdCallback, load_from_checkpoint
@@ -54,6 +54,15 @@ def test_stock_lightning_resumes_from_a_run_that_was_saved_through_ckptd(store, 
     export("run", tmp_path / "left.ckpt", store=store)
     resumed = fit(tmp_path / "second", 2, resume=tmp_path / "left.ckpt")
     assert_same(resumed.lightning_module.state_dict(), straight.lightning_module.state_dict())
+
+
+def test_lightning_gets_back_the_keys_of_a_compiled_child_that_is_called_module(store, tmp_path):
+    weights = {"module._orig_mod.weight": torch.ones(2), "module._orig_mod.bias": torch.zeros(2)}
+    torch.save({"pytorch-lightning_version": "2.5.0", "state_dict": weights}, tmp_path / "old.ckpt")
+    import_checkpoint(tmp_path / "old.ckpt", "run", store=store)
+    assert list(load("run", store=store)["model"]) == ["module.weight", "module.bias"]
+    export("run", tmp_path / "back.ckpt", store=store)
+    assert_same(dict(torch.load(tmp_path / "back.ckpt")["state_dict"]), weights)
 
 
 class Mode(enum.Enum):

@@ -17,12 +17,12 @@ DCP_FILES = (dcp.METADATA, ".distcp")
 """Each stands for its folder."""
 
 _LARGEST_INDEX = 256 << 20
-_WEIGHTS = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model.bin")
-"""What stands for a model's folder, in order of preference."""
+_WEIGHTS = ("model.safetensors", "*.safetensors.index.json", "*.safetensors", "pytorch_model.bin", "*.bin.index.json")
+"""What stands for a model's folder, in order of preference. As for transformers, one file goes before an index."""
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 _OTHER_FORMATS = {
     rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!": "is compressed; unpack it first",
-    rb".{257}ustar": "is a tar archive; unpack it first",
+    rb".{257}ustar": "is a tar archive; unpack it first, or if torch 0.1 wrote it, load it and save it again",
     rb"\s*<(?i:!doctype|html|\?xml|head|error)": "is a web page, as a failed download leaves; fetch it again",
     rb"\x89HDF": "is an HDF5 file",
     rb"GGUF": "is a GGUF file",
@@ -51,8 +51,9 @@ def weights_in(folder: Path) -> tuple[Path, list[str]]:
     files = sorted(path for path in folder.glob("*") if not path.name.startswith("."))
     found = next(filter(None, ([path for path in files if path.match(pattern)] for pattern in _WEIGHTS)), [])
     others = [path.name for path in files if path.suffix in _CHECKPOINTS and not re.search("-of-[0-9]", path.name)]
+    indexes = [path.name for path in files if path.name.endswith(".index.json")]
     if len(found) == 1 and not re.search("-of-(?!00001)[0-9]", found[0].name):
-        return found[0], [name for name in others if name != found[0].name]
+        return found[0], [name for name in others + indexes if name != found[0].name]
     if found and not others and found[0].suffix != ".json":
         raise DamageError(f"{shown(folder)} has shards of a model, but not the index (*.index.json) that lists them")
     if choices := others or [path.name for path in found]:

@@ -130,7 +130,9 @@ class Rebuilder:
             before, needed = self._count, len(self._needed)
             value = self._build(raw, path, depth + 1)
             self._count += 1
-            if len(self._needed) == needed or not isinstance(raw, Record | type):
+            # A container that stands in two places may have other entries excluded in each.
+            by_path = self._inputs.exclude and isinstance(value, dict | list | tuple)
+            if not by_path and (len(self._needed) == needed or not isinstance(raw, Record | type)):
                 self._built[id(raw)] = value, self._count - before
         if self._count > _MOST_VALUES:
             raise UnsupportedError(f"{self._where} holds over {_MOST_VALUES:,} values that are not in tensors")

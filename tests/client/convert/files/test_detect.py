@@ -29,6 +29,14 @@ def write_shards(folder, weights, save=safetensors.torch.save_file, name="model{
     return index
 
 
+def test_one_file_goes_before_the_shards_of_an_earlier_save(tmp_path):
+    old, new = {"a": torch.zeros(1), "b": torch.zeros(1)}, {"a": torch.ones(1), "b": torch.ones(1)}
+    for save, name in (safetensors.torch.save_file, "model{}.safetensors"), (torch.save, "pytorch_model{}.bin"):
+        folder = write_shards(tmp_path / name[:5], old, save, name).parent
+        save(new, folder / name.format(""))
+        assert_same(read(folder), new)
+
+
 def test_shards_by_their_index_or_folder(tmp_path):
     weights = dict(make_model().bfloat16().state_dict(), empty=torch.zeros(0), count=torch.tensor(3))
     index = write_shards(tmp_path / "safe", weights)

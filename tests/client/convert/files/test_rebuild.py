@@ -22,6 +22,13 @@ def test_generators_go_on_where_they_were(file, form):
     assert torch.equal(torchs.get_state(), generators[3].get_state())
 
 
+def test_an_exclusion_leaves_the_same_dict_whole_in_another_place(file):
+    weights = {"body": 1, "head": 2}
+    path = file({"last": weights, "best": weights})
+    assert read(path, "last/head") == {"last": {"body": 1}, "best": weights}
+    assert read(path, "best/head") == {"last": weights, "best": {"body": 1}}
+
+
 def test_tied_weights_stay_tied(file, store):
     weight = torch.randn(300, 300)
     snapshot = import_checkpoint(
