@@ -42,7 +42,8 @@ OTHERS = [
     *(shapes.budget, shapes.dcp),
     *(resources.memory, resources.daemon, resources.growth, s3.s3, s3.s3_slow, s3.s3_ddp, nodes.nodes_ddp),
     *(holds.holds, holds.failures),
-    *(commands.commands, compression.compression, scale.scale, long_runs.history, long_runs.should_stop, gpu.gpu),
+    *(commands.commands, commands.torch_files, commands.arithmetic),
+    *(compression.compression, scale.scale, long_runs.history, long_runs.should_stop, gpu.gpu),
 ]
 ROWS = {row.__name__.replace("_", "-"): row for row in HEADLINE + OTHERS}
 IN_A_GROUP = {training.loop}  # DCP's process mode needs one.

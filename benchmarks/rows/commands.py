@@ -2,11 +2,14 @@
 
 import contextlib
 import shutil
-import threading
+import subprocess
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+import torch
 
 import ckptd
 import ckptd_client
@@ -19,63 +22,154 @@ from benchmarks.table import Table
 
 _SMALL, _LARGE = "6 MB (ms)", "GPT-2 with AdamW (ms)"
 _READ, _WRITE = "the disk alone, reading", "the disk alone, reading and writing"
-_AVERAGE, _READ_FIVE = "average of 5, weights only", "the disk alone, reading 5 sets of weights"
-_VERIFY_FIVE = "verify of 5, weights only"
+_VERIFY_EACH, _VERIFY_BOTH = "verify of both, one after the other", "verify of both, in one command"
+_AVERAGE, _VERIFY_FIVE = "average of 5, weights only", "verify of 5, weights only"
+_VERIFY_AND_WRITE = "verify of 5, and the disk alone writing 1"
 _MEMORY = "average of 5: peak memory with its daemon, in MB"
+_EXPORT, _CONVERT = "export, .pt", "torch.load, torch.save and fsync"
+_TOUCH = "touching as much new memory"
+_STATEMENTS = {
+    "load": "from ckptd_client import load; kept = load({run!r}, store={store!r})",
+    "torch.load": "kept = torch.load({file!r})",
+    _TOUCH: "import numpy; kept = torch.from_numpy(numpy.empty({size}, 'u1')).fill_(1)",  # NumPy asks for huge pages
+}
+_TIMED = """
+import os, time, torch
+time.sleep(1)  # a hypervisor may take back the last process's memory, and so must for all
+start = time.perf_counter()
+{}
+print((time.perf_counter() - start) * 1000, flush=True)
+os._exit(0)
+"""
+_CONVERTS = """
+import os, sys, torch
+with open(sys.argv[2], "wb") as file:
+    torch.save(torch.load(sys.argv[1]), file)
+    file.flush()
+    os.fsync(file.fileno())
+"""
 
 
 def commands(settings: Settings) -> Table:
-    """each command, load and open_zarr, on a small and a large snapshot"""
+    """most commands, and open_zarr, on a small and a large snapshot"""
     table = Table("Commands")
     for metric, model in (_SMALL, models.flat(16, 32768)), (_LARGE, models.GPT2(settings.quick)):
         root, job = settings.root / metric.split()[0], Job(model)
         root.mkdir()
         disk = Disk(root, job.bytes)
         for step in settings.steps:
-            figures = _turn(root, job, disk) | _average(root / "five", job)
-            for who, value in figures.items() if step > 1 else ():
-                table.add(who, metric, value)
+            _record(table, step, _turn(root, job, disk), metric)
     table.within(_LARGE, _READ, 2, "verify")
     table.within(_LARGE, _WRITE, 2, "cp")
     table.within(_LARGE, _WRITE, 2, "export, safetensors")
+    return table
+
+
+def torch_files(settings: Settings) -> Table:
+    """load beside torch.load, and a .pt out and in, each in a new process"""
+    table, job, store = Table("torch's files"), Job(models.GPT2(settings.quick)), str(settings.root / "store")
+    file, out = str(settings.root / "peer.pt"), settings.root / "out.pt"
+    _save(store, RUN, job, job.items(), 1)
+    torch.save({"model": job.model.state_dict(), "optimizer": job.optimizer.state_dict()}, file)
+    for step in settings.steps:
+        figures = {}
+        for who, statement in _STATEMENTS.items():
+            settle()
+            figures[who] = float(
+                _python(_TIMED.format(statement.format(run=RUN, store=store, file=file, size=job.bytes)))
+            )
+        figures[_EXPORT] = _command(store, "export", RUN, out)
+        out.unlink()
+        settle()
+        figures[_CONVERT] = timed(_python, _CONVERTS, file, out)
+        out.unlink()
+        figures["import, .pt"] = _command(store, "import", file, f"imported-{step}")
+        _daemon(store).stop()
+        shutil.rmtree(Path(store, f"imported-{step}"))
+        _record(table, step, figures)
+    table.beats(_LARGE, ["torch.load"], 2, "load")
+    table.within(_LARGE, _CONVERT, 1.25, _EXPORT)
+    return table
+
+
+def arithmetic(settings: Settings) -> Table:
+    """diff and average, beside verifying what they read"""
+    table, job, store = Table("diff and average"), Job(models.GPT2(settings.quick)), str(settings.root / "store")
+    _save(store, RUN, job, job.items(), 2)
+    disk = Disk(settings.root, _save(store, "five", job, {"model": job.model}, 5))
+    both, line = (f"{RUN}@1", f"{RUN}@2"), ("average", "five", "--last", 5)
+    for step in settings.steps:
+        figures = {
+            _VERIFY_EACH: sum(_command(store, "verify", ref) for ref in both),
+            _VERIFY_BOTH: _command(store, "verify", *both),
+            "diff": _command(store, "diff", *both),
+            _VERIFY_FIVE: _command(store, "verify", "five"),
+            _AVERAGE: _command(store, *line),  # which starts a daemon
+        }
+        _daemon(store).stop()
+        figures[_MEMORY] = _peak_megabytes(store, *line)
+        shutil.rmtree(Path(store, "five-average"))
+        disk.clear()
+        settle()
+        _record(table, step, figures | {_VERIFY_AND_WRITE: figures[_VERIFY_FIVE] + timed(disk.write)})
+    table.within(_LARGE, _VERIFY_EACH, 1.5, "diff")
     table.within(_LARGE, _VERIFY_FIVE, 1.5, _AVERAGE)
     table.at_most(_MEMORY, table.median(_MEMORY, _LARGE), 1000, " MB")
     return table
+
+
+def _record(table: Table, step: int, figures: dict[str, float], metric: str = _LARGE) -> None:
+    for who, value in figures.items() if step > 1 else ():
+        table.add(who, metric, value)
+
+
+def _daemon(store: str) -> Daemon:
+    return Daemon(store, Path(store))
+
+
+def _save(store: str, run: str, job: Job, state: dict[str, object], count: int, *, stop: bool = True) -> int:
+    """Save steps from 1 on, and return the size of one."""
+    _daemon(store).start()
+    with ckptd_client.Client(run, store=store) as client:
+        for step in range(1, count + 1):
+            job.change()
+            size = client.save(state, step=step).wait().bytes
+    if stop:
+        _daemon(store).stop()
+    return size
+
+
+def _command(store: str, *words: object) -> float:
+    settle()
+    return timed(command, *words, "--store", store)
+
+
+def _python(script: str, *arguments: str | Path) -> str:
+    return subprocess.check_output([sys.executable, "-c", script, *arguments], text=True)
 
 
 def _turn(root: Path, job: Job, disk: Disk) -> dict[str, float]:
     work = root / "work"
     work.mkdir()
     store, first = str(work / "store"), f"{RUN}@1"
-    Daemon(store, work / "store").start()
-    with ckptd_client.Client(RUN, store=store) as client:
-        for step in 1, 2:
-            job.change()
-            client.save({"model": job.tensors()}, step=step).wait()
+    _save(store, RUN, job, {"model": job.tensors()}, 2, stop=False)
     lines = {
         "status": ["status"],
         "stop": ["stop"],
         "ls": ["ls", RUN],
         "show": ["show", first],
         "verify": ["verify", first],
-        "diff": ["diff", first, f"{RUN}@2"],
         "tag": ["tag", first, "kept"],
         "untag": ["untag", f"{RUN}@kept"],
         "cp": ["cp", first, "--to", work / "copy"],
         "export, safetensors": ["export", first, work / "out.safetensors"],
         "export, Zarr": ["export", first, work / "out.zarr"],
-        "export, .pt": ["export", first, work / "out.pt"],
-        "import, .pt": ["import", work / "out.pt", "imported"],
         "prune": ["prune", RUN, "--keep-last", 1],
-        "rm": ["rm", "imported@latest", "--yes"],
+        "rm": ["rm", f"{RUN}@2", "--yes"],
     }
-    figures = {}
-    for who, line in lines.items():
-        settle()
-        figures[who] = timed(command, *line, "--store", store)
     name = next(iter(job.trainable))
-    figures["load"] = timed(lambda: ckptd_client.load(RUN, store=store))
-    figures["open_zarr, and a slice"] = timed(lambda: ckptd.open_zarr(RUN, store=store)[f"model/{name}"][:4])
+    figures = {"open_zarr, and a slice": timed(lambda: ckptd.open_zarr(RUN, store=store)[f"model/{name}"][:4])}
+    figures |= {who: _command(store, *line) for who, line in lines.items()}
     stop_all(work)
     shutil.rmtree(work)
     disk.clear()
@@ -84,34 +178,15 @@ def _turn(root: Path, job: Job, disk: Disk) -> dict[str, float]:
     return figures | {_WRITE: written + figures[_READ]}
 
 
-def _average(work: Path, job: Job) -> dict[str, float]:
-    """The time includes the start of a daemon."""
-    work.mkdir()
-    store = str(work / "store")
-    daemon, line = Daemon(store, work / "store"), ["average", RUN, "--last", 5, "--store", store]
-    daemon.start()
-    with ckptd_client.Client(RUN, store=store) as client:
-        for step in range(5):
-            job.change()
-            size = client.save({"model": job.model}, step=step).wait().bytes
-    daemon.stop()
-    settle()
-    figures = {_VERIFY_FIVE: timed(command, "verify", RUN, "--store", store)}
-    settle()
-    figures[_AVERAGE] = timed(command, *line)
-    daemon.stop()
-    daemon.start()  # as a child, so that it is counted
-    running, peak = threading.Thread(target=command, args=line), 0
-    running.start()
-    while running.is_alive():
-        with contextlib.suppress(psutil.Error):
-            ours = [each for each in psutil.Process().children() if store in each.cmdline()]
-            peak = max(peak, sum(each.memory_full_info().pss for each in ours))
-        time.sleep(0.02)
-    daemon.stop()
-    disk = Disk(work, 5 * size)
-    disk.write()
-    settle()
-    figures |= {_READ_FIVE: timed(disk.read), _MEMORY: peak / 1e6}
-    shutil.rmtree(work)
-    return figures
+def _peak_megabytes(store: str, *words: object) -> float:
+    _daemon(store).start()  # as a child, so that it is counted
+    with ThreadPoolExecutor(1) as pool:
+        running, peak = pool.submit(_command, store, *words), 0
+        while not running.done():
+            with contextlib.suppress(psutil.Error):
+                ours = [each for each in psutil.Process().children() if store in each.cmdline()]
+                peak = max(peak, sum(each.memory_full_info().pss for each in ours))
+            time.sleep(0.02)
+        running.result()
+    _daemon(store).stop()
+    return peak / 1e6
