@@ -20,7 +20,7 @@ _server = multiprocessing.forkserver.ForkServer()
 _server.set_forkserver_preload(
     [
         *PRELOADED,
-        "ckptd_client.integrations.lightning",
+        "ckptd_client.integrations.lightning.callback",
         "ckptd_client.integrations.transformers",
         "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.resnet.modeling_resnet",

@@ -111,6 +111,18 @@ class Settle(pl.Callback):
         eventually(lambda: not newest or newest.done())
 
 
+class Thaw(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.layers[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.make_trainable(module.layers[0])
+
+
+SCHEDULES = {"thaw": Thaw, "accumulation": lambda: pl.callbacks.GradientAccumulationScheduler({1: 2})}
+
+
 class Slurm(SLURMEnvironment):
     """The ranks of the test's job, with Slurm's requeueing."""
 
@@ -166,6 +178,8 @@ def fit(store, *, seed=0, run="run", resume=None, kill=None, hold=None, ema=Fals
     ema = ema and hasattr(pl.callbacks, "EMAWeightAveraging")  # since Lightning 2.6
     callbacks += [pl.callbacks.EMAWeightAveraging(decay=0.5)] if ema else []
     callbacks += [Interrupt(kill, "die")] if kill else [Interrupt(hold, "hold")] if hold else []
+    callbacks += [SCHEDULES[options.pop("schedule")]()] if "schedule" in options else []
+    callbacks += [ModelCheckpoint(**options.pop("also"))] if "also" in options else []
     callbacks += [Settle()] if options.pop("settle", False) else []
     if warn := options.pop("warn", None):
         callbacks, options["plugins"] = [*callbacks, Warn(*warn)], [Slurm()]

@@ -59,7 +59,7 @@ class Settle(TrainerCallback):
     trainer = None
 
     def on_step_begin(self, *_, **__):
-        newest = self.trainer._checkpoints._newest
+        newest = self.trainer._ckptd.checkpoints._newest
         eventually(lambda: not newest or newest.done())
 
 
@@ -73,7 +73,7 @@ class Die(TrainerCallback):
 
     def on_step_begin(self, args, state, control, **_):
         if state.global_step == self.step:
-            self.trainer._checkpoints.opened.wait()
+            self.trainer._ckptd.checkpoints.opened.wait()
             self.trainer.accelerator.wait_for_everyone()
             die()
 

@@ -107,7 +107,7 @@ def refusals(store):
 
     accelerator = make_accelerator()
     saving = use_ckptd(accelerator, "run", store=store)
-    accelerator.prepare(make_net(0))
+    net = accelerator.prepare(make_net(0))
     with pytest.raises(ckptd.UsageError, match="earlier use_ckptd"):
         use_ckptd(accelerator, "other", store=store)
     with pytest.raises(ValueError, match="folder does not exist"):
@@ -116,6 +116,12 @@ def refusals(store):
     accelerator.project_configuration.iteration = 0
     with pytest.raises(ckptd.UsageError, match="checkpoint_0 exists already"):
         accelerator.save_state()
+    with accelerator.register_save_state_pre_hook(print), pytest.raises(ckptd.UnsupportedError, match="hook saves"):
+        saving.hold(step=1)
+    net.append(torch.nn.Linear(1, 1))
+    with pytest.raises(ckptd.MismatchError, match=r"4\.weight"):
+        accelerator.load_state(folder)
+    assert accelerator.load_state(folder, strict=False)
     accelerator.register_for_checkpointing(Progress())
     with pytest.raises(ckptd.MismatchError, match="has 0 registered objects, and the accelerator 1"):
         accelerator.load_state(folder)

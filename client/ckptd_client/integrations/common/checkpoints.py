@@ -1,45 +1,32 @@
 """A framework's checkpoints: each is a pointer to a snapshot, and the framework says which go."""
 
 import contextlib
-import dataclasses
-import functools
-import logging
 import numbers
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 
-from ckptd.errors import CkptdError, DamageError, NotFoundError, UsageError, printable, some
+from ckptd.errors import CkptdError, DamageError, UsageError
 from ckptd.format import keys, limits
 from ckptd.format.metadata import store_metrics
 from ckptd.reading.catalog import Catalog
-from ckptd.repository import Repository
 from ckptd.repository.retention import Policy
 from ckptd.repository.snapshot import Snapshot
-from ckptd.stores import Location, open_store
+from ckptd.stores import Location
 from ckptd_client.integrations.common import holding
 from ckptd_client.integrations.common.deleter import Deleter
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
 from ckptd_client.job.pending import PendingSave
 from ckptd_client.open_run import OpenRun
-from ckptd_client.restore.choose import Search, fall_back, reading, source_of
-from ckptd_client.restore.filler import Filler
-from ckptd_client.restore.match.findings import Options
-from ckptd_client.restore.restoration import Restoration, announce, blaming_malformed
 from ckptd_client.state.gradients import left_to_caller
 from ckptd_client.state.items import processors_in
 
 T = TypeVar("T")
 
-log = logging.getLogger("ckptd")
 
-ACCUMULATED = "accumulated"
-"""The item that only a checkpoint from within a step has."""
-
-
-class Checkpoints:
+class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     """Every rank opens it. Only rank 0 touches the framework's files."""
 
     def __init__(
@@ -57,14 +44,21 @@ class Checkpoints:
         self.deleter = Deleter(self.repository, run, lambda: self.lineage)
         self._newest: PendingSave | None = None
         self.job: str | None = None
-        """Where jobs share a run, what tells this one from the others. Once it is set, `resume` takes its holds."""
+        """Where jobs share a run, what tells this one from the others. Once it is set, a resume takes its holds."""
         self._has_swept = False
 
     @property
     def lineage(self) -> str:
         return self.opened.header.lineage
 
-    # Saving and deleting
+    def from_rank_0(self, work: Callable[[], T], kind: Any) -> T:
+        """Collective: the result of `work`, which is of type `kind`, or its error."""
+        ranks = self.opened.ranks
+        data = ranks.together(
+            lambda: b"" if ranks.rank else msgspec.json.encode(work()), "reach the same checkpoint", slow=True
+        )[0]
+        result: T = msgspec.json.decode(data, type=kind)
+        return result
 
     def save(
         self,
@@ -125,18 +119,11 @@ class Checkpoints:
         if self.job is not None and not self._has_swept and "optimizer" in state:
             self._sweep_holds()
 
-    def hold(
-        self,
-        state: Mapping[str, Any],
-        *,
-        step: int,
-        epoch: int | None,
-        metrics: Mapping[str, Any],
-        gradients: bool = False,
-    ) -> None:
+    def hold(self, state: Mapping[str, Any], *, step: int, epoch: int | None, gradients: bool = False) -> None:
         """Like `save`, but the snapshot stays with the daemons, and no file stands for it."""
+        assert self.job is not None
         with contextlib.nullcontext() if gradients else left_to_caller():
-            self.opened.save(state, step, epoch, dict(_numbers(metrics)), commit=False)
+            self.opened.save(state, step, epoch, holding.metrics_of(self.job), commit=False)
 
     def report(self, metrics: Mapping[str, Any]) -> None:
         """Add metrics to the newest save."""
@@ -177,14 +164,8 @@ class Checkpoints:
         with contextlib.closing(self.deleter):
             self.opened.close(error)
 
-    # Reading
-
-    def from_rank_0(self, work: Callable[[], T], kind: Any) -> T:
-        """Collective: the result of `work`, which is of type `kind`, or its error."""
-        ranks = self.opened.ranks
-        data = ranks.together(lambda: b"" if ranks.rank else msgspec.json.encode(work()), "resume", slow=True)[0]
-        result: T = msgspec.json.decode(data, type=kind)
-        return result
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(error)
 
     def await_commit(self, pointer: Pointer) -> None:
         """If this launch is still saving the pointer's snapshot, wait for that. Not collective."""
@@ -195,125 +176,6 @@ class Checkpoints:
             deadline = time.monotonic() + link.timeout
             while not self.repository.is_committed(pointer.run, pointer.id) and time.monotonic() < deadline:
                 time.sleep(0.05)
-
-    def resume(
-        self,
-        path: str,
-        pointer: Pointer | None,
-        use: Callable[[Snapshot], T],
-        *,
-        named: bool,
-        wanted: Callable[[Snapshot], bool] = bool,
-        holds: bool = True,
-    ) -> T | None:
-        """Collective: call `use` with the snapshot to resume from, and with others while it meets damage.
-
-        That is the pointer's snapshot, and only that if the checkpoint was `named`. Without a pointer it is the
-        run's newest that is `wanted`, and the result is None if it has none. Without `holds`, the `job`'s do not count.
-        """
-        repository = self._repository_of(pointer)
-
-        def hopeless(notes: list[str]) -> CkptdError:
-            delete = f"delete {printable(path)} and " if path else ""
-            return NotFoundError(
-                f"nothing is left to resume from: {some(notes, 3)}. To start afresh, {delete}choose another run name"
-            )
-
-        def announced(snapshot: Snapshot, notes: list[str]) -> T:
-            for note in notes if self.rank == 0 else ():
-                log.warning("ckptd: %s", note)
-            return use(snapshot)
-
-        search = Search(repository, self.run, hopeless, wanted=wanted)
-        if pointer:
-            own = functools.partial(pointer.snapshot, repository, path)
-            like = functools.partial(_stands_in, repository, pointer)
-            search = Search(repository, pointer.run, hopeless, own if named else None, {pointer.id: own}, like)
-        if holds and self.job is not None and not search.named and search.run == self.run:
-            search = self._with_holds(search, pointer)
-        return fall_back(self.opened.link, self.opened.ranks, search, announced)
-
-    def _with_holds(self, search: Search, pointer: Pointer | None) -> Search:
-        def is_ours(snapshot: Snapshot) -> bool:
-            return holding.is_hold_of(self.job, snapshot) and not (pointer and snapshot.lineage != pointer.lineage)
-
-        def committed_since() -> Iterator[str]:
-            for id in reversed(self.repository.ids(self.run)):
-                if not pointer or keys.order(id) <= keys.order(pointer.id):
-                    return
-                with contextlib.suppress(DamageError):
-                    if (commit := self.repository.commit(self.run, id)) and is_ours(Snapshot(self.run, commit)):
-                        yield id
-
-        def wanted(snapshot: Snapshot) -> bool:
-            return is_ours(snapshot) or (snapshot.committed and search.wanted(snapshot))
-
-        return dataclasses.replace(search, wanted=wanted, ahead=committed_since, holds=True)
-
-    def restore(
-        self,
-        state: MutableMapping[str, Any],
-        snapshot: Snapshot,
-        pointer: Pointer | None,
-        rng: bool,
-        strict: bool = True,
-    ) -> None:
-        """Collective: fill `state` from a snapshot, which may be another run's, and say nothing of its other items."""
-        others = [name for name in self.items(snapshot, pointer) if name not in state]
-        ranks, options = self.opened.ranks, Options.of(others, strict, rng)
-        with reading():
-            if pointer and pointer.run != self.run:
-                restoration = Restoration(self._repository_of(pointer), ranks, (ranks.rank, ranks.size), state, options)
-                announce(restoration.attempt(snapshot, []), "loaded", ranks.rank)
-            else:
-                self.opened.restore(state, snapshot.id, options)
-
-    def items(self, snapshot: Snapshot, pointer: Pointer | None) -> list[str]:
-        """Collective."""
-        if pointer and pointer.id == snapshot.id:
-            return pointer.items
-        return self._look_up(snapshot, pointer, lambda catalog: list(catalog.items), list[str])
-
-    def text(self, snapshot: Snapshot, pointer: Pointer | None, item: str) -> str:
-        """Collective: an item that is a string."""
-
-        def read(catalog: Catalog) -> str:
-            if item not in catalog.items:
-                raise NotFoundError(f"{snapshot} has no item {item}; it has {some(catalog.items)}")
-            with blaming_malformed(catalog):
-                return str(Filler(catalog, cpu_only=True).build(catalog.item(item)))
-
-        return self._look_up(snapshot, pointer, read, str)
-
-    def names(self, snapshot: Snapshot, pointer: Pointer | None, item: str) -> list[str]:
-        """Collective: the keys of an item that is a module or a dict."""
-        return self._look_up(snapshot, pointer, lambda catalog: list(catalog.item(item).entries()), list[str])
-
-    def _look_up(self, snapshot: Snapshot, pointer: Pointer | None, read: Callable[[Catalog], T], kind: Any) -> T:
-        """Collective, within `resume`, whose snapshot may be a hold."""
-
-        def work() -> T:
-            with source_of(self.opened.link, snapshot) as held:
-                return read(Catalog(held or self._repository_of(pointer), snapshot))
-
-        with reading():
-            return self.from_rank_0(work, kind)
-
-    def entry(self, snapshot: Snapshot, item: str, key: str) -> Any:
-        """One entry of an item that is a dict, without reading the others. None if there is no such thing."""
-        catalog = Catalog(self.repository, snapshot)
-        if item not in catalog.items or not (held := catalog.item(item).entries().get(key)):
-            return None
-        filler = Filler(catalog, cpu_only=True)
-        with blaming_malformed(catalog):
-            value = filler.build(held)
-        filler.read()
-        return value
-
-    def _repository_of(self, pointer: Pointer | None) -> Repository:
-        """This run is in the daemon's store, even if that has moved since the pointer was written."""
-        foreign = pointer and pointer.run != self.run
-        return Repository(open_store(pointer.store)) if pointer and foreign else self.repository
 
     def _pointer(self, id: str, step: int, lineage: str, items: Iterable[str], replaces: list[str]) -> Pointer:
         store, run = self.repository.store.url, self.run
@@ -326,21 +188,6 @@ class Checkpoints:
             if pointer and (pointer.run, pointer.lineage) == (self.run, self.lineage):
                 return pointer
         return None
-
-
-def check_hold_every(every: int | None) -> int | None:
-    if every is not None and (type(every) is not int or every < 1):
-        raise UsageError(f"hold_every must be a whole number of steps above 0, not {every!r:.100}")
-    return every
-
-
-def _stands_in(repository: Repository, pointer: Pointer, snapshot: Snapshot) -> bool:
-    """Its launch may have gone on to save others. What a later launch saved may be a fork, with files of its own."""
-    return (
-        snapshot.lineage == pointer.lineage
-        and keys.order(snapshot.id)[:2] <= keys.order(pointer.id)[:2]
-        and Catalog(repository, snapshot).items.keys() >= set(pointer.items) - {ACCUMULATED}
-    )
 
 
 def _numbers(metrics: Mapping[str, Any]) -> Iterator[tuple[str, numbers.Real]]:

@@ -1,5 +1,6 @@
 """Deleting what a framework has let go of, in the background, and only once what replaces it has committed."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -8,7 +9,8 @@ from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from ckptd.errors import CkptdError
+from ckptd.errors import CkptdError, DamageError
+from ckptd.reading.catalog import Catalog
 from ckptd.repository import Repository
 from ckptd.repository.history import History, HistoryReader
 from ckptd.repository.removal import prune
@@ -31,7 +33,11 @@ class _Removal:
 class _Held(HistoryReader):
     """The history as retention is to see it: a snapshot that the framework has not let go of is as good as tagged."""
 
-    going: Collection[str] = ()
+    def __init__(self, repository: Repository, run: str) -> None:
+        super().__init__(repository, run)
+        self._repository = repository
+        self.going: Collection[str] = ()
+        self._resumable: dict[str, bool] = {}
 
     def read(self, relied_on: Callable[[History], Iterable[Snapshot]] = lambda _: ()) -> History:
         return self._marked(super().read(lambda history: relied_on(self._marked(history))))
@@ -39,9 +45,10 @@ class _Held(HistoryReader):
     def _marked(self, history: History) -> History:
         metric = (recorded_best(history.snapshots) or "").rpartition(":")[0]
         scores = {each.metrics.get(metric) for each in history.snapshots if each.id not in self.going and each.healthy}
+        way_back = self._way_back(history.snapshots)
 
         def mark(snapshot: Snapshot) -> Snapshot:
-            if snapshot.id not in self.going:
+            if snapshot.id not in self.going or snapshot is way_back:
                 return dataclasses.replace(snapshot, tags=("held",))
             # Of equals the frameworks keep the older as the best, and retention would spare the newer as well.
             tied = metric in snapshot.metrics and snapshot.metrics[metric] in scores
@@ -52,6 +59,22 @@ class _Held(HistoryReader):
         if snapshots and snapshots[-1].id in self.going:
             snapshots.sort(key=lambda each: each.id not in self.going)
         return dataclasses.replace(history, snapshots=snapshots)
+
+    def _way_back(self, snapshots: list[Snapshot]) -> Snapshot | None:
+        """After a NaN retention spares the newest healthy one, but a fit cannot go on from weights alone."""
+        lineages = {each.lineage for each in snapshots if each.id in self.going}
+        line = [each for each in reversed(snapshots) if each.lineage in lineages and not each.damaged]
+        if all(each.healthy for each in line):
+            return None
+        found = next((each for each in line if each.healthy and self._is_resumable(each)), None)
+        return found if found and not all(each.healthy for each in line[: line.index(found)]) else None
+
+    def _is_resumable(self, snapshot: Snapshot) -> bool:
+        if snapshot.id not in self._resumable:
+            with contextlib.suppress(DamageError):  # read anew, since a remembered commit lacks its parts
+                if whole := self._repository.snapshot(snapshot.run, snapshot.id):
+                    self._resumable[snapshot.id] = "optimizer" in Catalog(self._repository, whole).items
+        return self._resumable.setdefault(snapshot.id, False)
 
 
 class Deleter:

@@ -2,10 +2,17 @@
 
 import xxhash
 
+from ckptd.errors import UsageError
 from ckptd.repository.snapshot import Snapshot
 
 MARK = "ckptd_hold"
 """A hold's only metric. It stays when the end of a job commits the hold."""
+
+
+def check_hold_every(every: int | None) -> int | None:
+    if every is not None and (type(every) is not int or every < 1):
+        raise UsageError(f"hold_every must be a whole number of steps above 0, not {every!r:.100}")
+    return every
 
 
 def metrics_of(job: str) -> dict[str, float]:

@@ -18,8 +18,8 @@ from ckptd.format import keys
 from ckptd.stores import Location, store_url
 from ckptd_client.convert import lightning_items
 from ckptd_client.convert.lightning_items import OWN
-from ckptd_client.integrations.common.checkpoints import Checkpoints, check_hold_every
-from ckptd_client.integrations.common.holding import Cadence, metrics_of
+from ckptd_client.integrations.common.checkpoints import Checkpoints
+from ckptd_client.integrations.common.holding import Cadence, check_hold_every
 from ckptd_client.integrations.common.hooks import require, wrapped
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
 from ckptd_client.integrations.lightning import (
@@ -129,11 +129,11 @@ class CkptdIO(TorchCheckpointIO):
         """After all of a batch's hooks, and so after `ModelCheckpoint` has had its turn."""
         if self._cadence and self._cadence.is_due(step := trainer.global_step):
             checkpoints = self._checkpoints
-            assert checkpoints and checkpoints.job and self._dump and self.position
+            assert checkpoints and self._dump and self.position
             with self.position.after_batch(), self._dump.ungathered():
                 checkpoint, self.metrics = trainer._checkpoint_connector.dump_checkpoint(False), {}
                 with self._as_state(trainer, checkpoint) as state:
-                    checkpoints.hold(state, step=step, epoch=_epoch(trainer), metrics=metrics_of(checkpoints.job))
+                    checkpoints.hold(state, step=step, epoch=_epoch(trainer))
         on_advance_end(*args)
 
     @contextlib.contextmanager
@@ -165,7 +165,8 @@ class CkptdIO(TorchCheckpointIO):
         else:
             pointer = into.strategy.broadcast(look() if into.is_global_zero else None) if into else look()
         if not pointer:
-            return ordinary(path, *args, **kwargs)
+            checkpoint = ordinary(path, *args, **kwargs)
+            return first.or_newer_hold(path, checkpoint) if first else checkpoint
         if first:
             return first.through(path, pointer)
         own = pointer.run == self._callback.run

@@ -13,11 +13,14 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ckptd.errors import DamageError, UnsupportedError, some
+from ckptd.format import keys
+from ckptd.reading.catalog import Catalog
 from ckptd.repository.snapshot import Snapshot
 from ckptd_client.convert import lightning_items
 from ckptd_client.integrations.common.checkpoints import Checkpoints
 from ckptd_client.integrations.common.hooks import wrapped
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
+from ckptd_client.integrations.common.resuming import Chosen, resume
 from ckptd_client.integrations.lightning import loading, strategies
 from ckptd_client.integrations.lightning.accumulation import Accumulation
 from ckptd_client.integrations.lightning.dump import OPTIMIZERS, WEIGHTS, Shown
@@ -45,7 +48,7 @@ class FirstLoad:
     ) -> None:
         self._trainer, self._checkpoints, self._identity, self._files = trainer, checkpoints, identity, files
         self._accumulation = accumulation
-        self._from_shards: tuple[Snapshot, Pointer | None, Shown] | None = None
+        self._from_shards: tuple[Chosen, Shown] | None = None
         """What a sharded strategy saved and another has read, with its weights and optimizers before the hooks."""
         self.under_way = self.with_holds = False
         self.found: dict[str, dict[str, Any]] = {}
@@ -66,21 +69,44 @@ class FirstLoad:
     def _load_optimizers(self, by_position: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:
         """An engine has its own order of parameters, and its master weights, so those are restored by name."""
         (read, self._from_shards) = self._from_shards, None
-        if read and self._trainer.strategy.reduce_boolean_decision(read[2].is_still(_tensors_of(checkpoint))):
-            self._fill(*read[:2])
+        if read and self._trainer.strategy.reduce_boolean_decision(read[1].is_still(_tensors_of(checkpoint))):
+            self._fill(read[0])
         else:
             by_position(checkpoint)
 
     def through(self, path: str, pointer: Pointer) -> dict[str, Any]:
-        def read(snapshot: Snapshot) -> dict[str, Any]:
-            checkpoint = self._read(snapshot, pointer)
-            if pointer.run == self._checkpoints.run:
-                self._adopt(snapshot, checkpoint)
-            return checkpoint
-
-        checkpoint = self._checkpoints.resume(path, pointer, read, named=not _is_newest(path))
+        """A last.ckpt may be stale: the job may have gone on at another node, and have come back to this one."""
+        checkpoint = resume(
+            self._checkpoints, path, pointer, self._take, named=not _is_newest(path), wanted=self._is_own
+        )
         assert checkpoint
         return checkpoint
+
+    def or_newer_hold(self, path: str, ordinary: dict[str, Any]) -> dict[str, Any]:
+        """No file shows the holds that were made since a checkpoint of Lightning's own."""
+
+        def take(hold: Chosen) -> dict[str, Any] | None:
+            return self._take(hold) if hold.snapshot.step > ordinary.get("global_step", 0) else None
+
+        if not (self.with_holds and _is_newest(path)):
+            return ordinary
+        return resume(self._checkpoints, path, None, take, named=False, wanted=lambda _: False) or ordinary
+
+    def _take(self, chosen: Chosen) -> dict[str, Any]:
+        checkpoint = self._read(chosen)
+        if chosen.is_own:
+            self._adopt(chosen.snapshot, checkpoint)
+        return checkpoint
+
+    def _is_own(self, snapshot: Snapshot) -> bool:
+        repository = self._checkpoints.repository
+        by_a_job = keys.launch_of(snapshot.id) in self._job_launches
+        read = functools.cache(functools.partial(loading.entry, Catalog(repository, snapshot)))
+        return self._identity.has_saved(self._trainer, read, by_a_job=by_a_job)
+
+    @functools.cached_property
+    def _job_launches(self) -> set[str]:
+        return set(self._checkpoints.repository.job_launches(self._checkpoints.run))
 
     def _warn_if_fresh(self) -> None:
         repository, run, differences = self._checkpoints.repository, self._checkpoints.run, self._identity.differences
@@ -103,37 +129,33 @@ class FirstLoad:
         if trainer.global_step:  # another call of `fit` carries on from memory
             return None
 
-        def wanted(snapshot: Snapshot) -> bool:
-            return self._identity.has_saved(trainer, functools.partial(checkpoints.entry, snapshot, "lightning"))
-
-        def read(snapshot: Snapshot) -> str:
+        def read(chosen: Chosen) -> str:
+            snapshot = chosen.snapshot
             if checkpoints.rank == 0:
                 log.warning('ckptd: Lightning found no file for ckpt_path="last", so %s takes its place', snapshot)
-            self.found[str(snapshot)] = checkpoint = self._read(snapshot, None)
+            self.found[str(snapshot)] = checkpoint = self._read(chosen)
             self._identity.move_in(checkpoint)
             self._adopt(snapshot, checkpoint)
             return str(snapshot)
 
         if checkpoints.from_rank_0(lambda: bool(checkpoints.repository.ids(checkpoints.run)), bool):
             self._identity.identify_data(trainer)
-        return checkpoints.resume("", None, read, named=False, wanted=wanted)
+        return resume(checkpoints, "", None, read, named=False, wanted=self._is_own)
 
-    def _read(self, snapshot: Snapshot, pointer: Pointer | None) -> dict[str, Any]:
+    def _read(self, chosen: Chosen) -> dict[str, Any]:
         if strategies.is_sharded(self._trainer):
-            return self._fill(snapshot, pointer)
+            return self._fill(chosen)
         # There are no optimizers yet, and the hooks may change what is loaded.
-        state = dict.fromkeys(self._checkpoints.items(snapshot, pointer))
-        self._checkpoints.restore(state, snapshot, pointer, rng=False)
+        chosen.restore(state := dict.fromkeys(chosen.items), rng=False)
         checkpoint = lightning_items.join(state)
         if checkpoint.get(lightning_items.OWN, {}).get(SHARDED):
-            self._from_shards = snapshot, pointer, Shown(_tensors_of(checkpoint))
+            self._from_shards = chosen, Shown(_tensors_of(checkpoint))
         return checkpoint
 
-    def _fill(self, snapshot: Snapshot, pointer: Pointer | None) -> dict[str, Any]:
+    def _fill(self, chosen: Chosen) -> dict[str, Any]:
         """Returns the rest of the checkpoint."""
-        state = loading.to_fill(self._trainer, self._checkpoints.items(snapshot, pointer))
-        strict = self._trainer.lightning_module.strict_loading
-        self._checkpoints.restore(state, snapshot, pointer, rng=False, strict=strict)
+        state = loading.to_fill(self._trainer, chosen.items)
+        chosen.restore(state, rng=False, strict=self._trainer.lightning_module.strict_loading)
         self._accumulation.keep_restored()
         return loading.rest_of(state)
 

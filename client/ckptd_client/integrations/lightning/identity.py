@@ -89,9 +89,10 @@ class Identity:
         self.identify_data(trainer)
         return repr([sorted(map(str, self._folders)), sorted(self.marks.items())])
 
-    def has_saved(self, trainer: Trainer, read: Callable[[str], Any]) -> bool:
-        """`read` gives an entry of a checkpoint, or None. Weights alone have neither of these."""
-        if _is_imported(read):
+    def has_saved(self, trainer: Trainer, read: Callable[[str], Any], *, by_a_job: bool) -> bool:
+        """`read` gives an entry of a checkpoint, or None. Weights alone have neither marks nor callbacks."""
+        # Whoever imports a file into a run means the run's jobs to go on from it, wherever it was trained.
+        if not by_a_job and _is_from_a_file(read):
             return True
         if self.marks and (theirs := (read(OWN) or {}).get("job")):
             names = [name for name in self.marks | theirs if self.marks.get(name) != theirs.get(name)]
@@ -103,12 +104,12 @@ class Identity:
 
     def move_in(self, checkpoint: Mapping[str, Any]) -> None:
         """Go on in the checkpoint's folder. In a new one, `ModelCheckpoint` would forget which are the best."""
-        for each in self._unplaced if self.marks and not _is_imported(checkpoint.get) else ():
+        for each in self._unplaced if self.marks and not _is_from_a_file(checkpoint.get) else ():
             each.dirpath = checkpoint["callbacks"].get(each.state_key, {}).get("dirpath") or each.dirpath
 
 
-def _is_imported(read: Callable[[str], Any]) -> bool:
-    """Whoever imports a file into a run means the run's jobs to go on from it, wherever it was trained."""
+def _is_from_a_file(read: Callable[[str], Any]) -> bool:
+    """The snapshots of ckptd 0.2 look the same, and so only their launch tells them from imports."""
     return "files" not in (read(OWN) or {}) and read("optimizer_states") is not None
 
 

@@ -17,7 +17,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ckptd_client.integrations.common.hooks import wrapped
-from ckptd_client.integrations.lightning import data
+from ckptd_client.integrations.lightning import data, schedules
 from ckptd_client.state import rng
 
 log = logging.getLogger("ckptd")
@@ -95,6 +95,7 @@ class Position:
             "loaders": data.get_positions(trainer),
             "replay": {"batches": batches, "rng": [marks for _, marks in ranks]} if batches and self._begun else None,
             "left": left,
+            "learning": schedules.learning(trainer),
             "metrics": {
                 name: value.detach().cpu()
                 for name, value in trainer.callback_metrics.items()
@@ -149,6 +150,7 @@ class Position:
         if not saved:
             return
         data.set_positions(trainer, saved["loaders"])
+        schedules.unfreeze(trainer, saved.get("learning", []))
         device = trainer.strategy.root_device
         trainer.callback_metrics.update({name: value.to(device) for name, value in saved.get("metrics", {}).items()})
         # Or they would save this step again, after a part of the next one's batches if gradients are accumulated.
@@ -188,6 +190,7 @@ class Position:
         on_run_start(fetcher)
         if not saved:
             return
+        schedules.enter_epoch(trainer)
         if saved.get("replay"):
             self._replay(fetcher, saved["replay"]["rng"][trainer.global_rank][1])
         self._take_up()

@@ -13,6 +13,9 @@ from transformers.trainer_callback import ExportableState
 from ckptd.repository.retention import Policy
 from ckptd_client.state.adapters.transformers import is_model, is_processor
 
+TRAINER_STATE = "trainer_state"
+"""The item with the text of `trainer_state.json`, which rank 0 saves."""
+
 
 @dataclasses.dataclass
 class Attributes:

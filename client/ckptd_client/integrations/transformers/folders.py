@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import TrainerState
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ckptd_client.integrations.common.folders import POINTER, Folders
 from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
@@ -25,15 +25,25 @@ class Found(NamedTuple):
 
 
 def find(top: str, wish: Any) -> Found:
-    newest = get_last_checkpoint(top) if os.path.isdir(top) else None  # type: ignore[no-untyped-call]
-    folder = newest if wish is True else os.fspath(wish)
-    if folder is None:
-        return Found(None, None, None, named=False, any_newest=True)
-    named = not newest or os.path.realpath(folder) != os.path.realpath(newest)
-    pointer, state = Checkpoint(folder, POINTER).read(), os.path.join(folder, TRAINER_STATE_NAME)
-    step = TrainerState.load_from_json(state).global_step if not pointer and os.path.isfile(state) else None
-    unfinished = not named and not pointer and step is None
-    return Found(folder, pointer, step, named, any_newest=wish is True or unfinished)
+    """A folder that a killed job left half made stands for the newest checkpoint, and hides none before it."""
+    folders = folders_in(top)
+    newest_first = [folders.of(number).path for number in reversed(folders.numbers())]
+    if wish is not True:
+        folder = os.fspath(wish)
+        named = not newest_first or os.path.realpath(folder) != os.path.realpath(newest_first[0])
+        if (held := _held_in(folder)) or named:
+            return Found(folder, *held or (None, None), named=named, any_newest=False)
+    for folder in newest_first:
+        if held := _held_in(folder):
+            return Found(folder, *held, named=False, any_newest=True)
+    return Found(None, None, None, named=False, any_newest=True)
+
+
+def _held_in(folder: str) -> tuple[Pointer | None, int | None] | None:
+    if pointer := Checkpoint(folder, POINTER).read():
+        return pointer, None
+    state = os.path.join(folder, TRAINER_STATE_NAME)  # which the Trainer writes last
+    return (None, TrainerState.load_from_json(state).global_step) if os.path.isfile(state) else None
 
 
 def folders_in(top: str) -> Folders:

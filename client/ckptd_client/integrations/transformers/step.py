@@ -21,11 +21,12 @@ log = logging.getLogger("ckptd")
 
 
 class Step(TrainerCallback):
-    """Follows one call of `train`. `gpus` gives those whose RNG streams are this rank's."""
+    """Follows one call of `train`."""
 
-    def __init__(self, trainer: Trainer, gpus: Callable[[], list[int]]) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer
-        self._gpus = gpus
+        self.gpus = rng.rank_gpus([trainer.args.device], alone=trainer.args.world_size == 1)
+        """Those whose RNG streams are this rank's."""
         self._shows_gradients = not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
         self._first_streams: dict[str, Any] = {}
         self._saved_streams: dict[str, Any] | None = None
@@ -38,15 +39,16 @@ class Step(TrainerCallback):
         self._save_after = self._ends_epoch = False
 
     @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        """On the object, to be outside whatever a subclass does in these methods."""
+    def following(self, other: TrainerCallback) -> Iterator[None]:
+        """On the object, to be outside what a subclass does in these methods. The `other` callback comes along."""
         trainer = self._trainer
         with wrapped(trainer, "get_batch_samples", self._begin), wrapped(trainer, "training_step", self._batch):
-            trainer.callback_handler.callbacks.insert(0, self)
+            trainer.callback_handler.callbacks[:0] = [self, other]
             try:
                 yield
             finally:
                 trainer.remove_callback(self)
+                trainer.remove_callback(other)
 
     @property
     def _within(self) -> bool:
@@ -84,8 +86,12 @@ class Step(TrainerCallback):
         return begun | {"losses": list(self._losses), "gradients": gradients_of(trainer.model)}
 
     def _begin(self, get_batch_samples: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        batches, items = get_batch_samples(*args, **kwargs)
         trainer, saved = self._trainer, self.saved
+        if trainer.state.global_step >= trainer.state.max_steps:
+            # A resume from the last step. The Trainer looks at its limit only after a step, and would take one more.
+            trainer.control.should_training_stop = True
+            return [], None
+        batches, items = get_batch_samples(*args, **kwargs)
         self._step = trainer.state.global_step if batches else None
         self._batches, self._reached, self._losses, self.saved = len(batches), 0, [], None
         if saved and (saved["batches"] != len(batches) or trainer.args.ignore_data_skip):
@@ -98,7 +104,7 @@ class Step(TrainerCallback):
             self._losses = [loss.to(trainer.args.device) for loss in saved["losses"]]
             trainer.state.num_input_tokens_seen, self._saved_streams = saved["tokens"], saved["streams"]
             rng.check_streams(saved["streams"])
-            rng.set_streams(saved["streams"], self._gpus())
+            rng.set_streams(saved["streams"], self.gpus)
         self._tokens = trainer.state.num_input_tokens_seen
         return batches, items
 
@@ -107,10 +113,10 @@ class Step(TrainerCallback):
         if self._reached <= len(self._losses):
             return self._losses[self._reached - 1]
         if self._saved_streams:
-            rng.set_streams(self._saved_streams, self._gpus())
+            rng.set_streams(self._saved_streams, self.gpus)
             self._saved_streams = None
         if self._reached == 1 and self._batches > 1 and not self._shows_gradients:
-            self._first_streams = rng.get_streams(self._gpus())
+            self._first_streams = rng.get_streams(self.gpus)
         loss = training_step(*args, **kwargs)
         self._losses.append(loss.detach())
         return loss

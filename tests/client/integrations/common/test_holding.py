@@ -5,8 +5,7 @@ import os
 import pytest
 
 import ckptd
-from ckptd_client.integrations.common.checkpoints import check_hold_every
-from ckptd_client.integrations.common.holding import Cadence
+from ckptd_client.integrations.common.holding import Cadence, check_hold_every
 from support.daemons import stop_daemons
 from support.frameworks import call, frameworks, steps  # noqa: F401
 from support.states import assert_same
@@ -55,3 +54,27 @@ def test_a_hold_is_not_taken_by_another_job_or_for_a_named_checkpoint(store):
     assert len(losses) == 1
     _, said = call(fit, None, "one device", store, resume="run/epoch=0-step=4.ckpt", max_steps=5)
     assert "at step 4" in said
+
+
+@pytest.mark.engines
+def test_a_hold_is_taken_only_if_it_is_newer_than_an_ordinary_checkpoint(store):
+    def plain(steps):
+        from support.lightning_calls import fit
+
+        call(fit, None, None, max_steps=steps, resume="last", saving={"every_n_train_steps": 2})
+
+    plain(2)
+    for kill in (3, 4):
+        _, said = call(held, None, store, kill)
+    assert "at step 3" in said
+    plain(6)
+    assert "resumed run@" not in call(held, None, store, 7)[1]
+
+
+def held(store, kill):
+    from support.lightning_jobs import CkptdCallback, Interrupt, ModelCheckpoint, Net, make_trainer
+
+    saving = ModelCheckpoint("files", save_last=True, every_n_train_steps=100)
+    make_trainer([CkptdCallback("run", store=store, hold_every=1), saving, Interrupt(kill, "die")]).fit(
+        Net(), ckpt_path="last"
+    )

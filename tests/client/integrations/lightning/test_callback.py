@@ -36,6 +36,9 @@ def best_at_once(store):
     with pytest.raises(ckptd.UsageError, match="pass them: activation"):
         load_from_checkpoint(Net, saving.best_model_path)
     assert_same(load_from_checkpoint(Net, saving.best_model_path, activation=None).state_dict(), weights[3])
+    asked = []
+    load_from_checkpoint(Net, saving.best_model_path, activation=None, map_location=lambda _, at: asked.append(at))
+    assert asked == ["cpu"]
 
     model.layers.apply(lambda layer: getattr(layer, "reset_parameters", list)())
     streams = torch.get_rng_state()

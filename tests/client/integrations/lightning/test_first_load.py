@@ -123,3 +123,20 @@ def test_last_falls_back_from_nan_and_damage(store):
     stop_daemons(store)
     (error,), _ = call(fit_error, None, "elsewhere", resume="last")
     assert "nothing is left to resume from" in error and f"is still in {store}" in error
+
+
+def test_weights_alone_are_no_way_back_from_nan(store):
+    weights = {"dirpath": "weights", "monitor": "loss", "save_weights_only": True, "save_top_k": -1}
+    call(fit, None, store, net={"nan_from": 4}, also=weights)
+    (resumed,), said = call(fit, None, store, resume="last", max_epochs=2)
+    assert "at step 4" in said and len(resumed["seen"]) == 4
+
+
+def test_a_last_that_stayed_on_an_earlier_node_leads_to_the_jobs_newest(store):
+    call(fit, None, store, max_epochs=1)
+    os.rename("files", "first-node")
+    call(fit, None, store, max_epochs=2, resume="last")
+    shutil.rmtree("files")
+    os.rename("first-node", "files")
+    (resumed,), said = call(fit, None, store, resume="last")
+    assert "at step 8" in said and len(resumed["seen"]) == 4

@@ -100,3 +100,20 @@ def test_last_with_another_dirpath_starts_afresh_and_says_how_to_resume(store):
     assert len(fold["seen"]) == 4
     command(*shlex.split(said.partition("the file from: ckptd")[2].splitlines()[0]))
     assert_continues(call(fit, None, store, seed=99, resume="resume.ckpt")[0], straight, 8)
+
+
+def save_as_release_0_2(store):
+    import ckptd_client
+    from ckptd_client.convert import lightning_items
+
+    fit(None, max_epochs=1)
+    checkpoint = torch.load("files/last.ckpt")
+    with ckptd_client.Client("run", store=store) as client:
+        client.save(lightning_items.split(checkpoint, torch.nn.Module()), step=4)
+    shutil.rmtree("files")
+
+
+def test_a_snapshot_without_marks_is_only_for_the_fit_with_its_dirpath(store):
+    call(save_as_release_0_2, None, store)
+    assert "from scratch" in call(fit, None, store, max_epochs=1, resume="last", saving={"dirpath": "fold"})[1]
+    assert len(call(fit, None, store, max_epochs=2, resume="last")[0][0]["seen"]) == 4

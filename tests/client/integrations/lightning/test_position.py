@@ -27,6 +27,8 @@ RESUMES = {
     "epoch end, plateau": (PLATEAU | {"max_steps": 12}, 9, 4),
     "last batch of an epoch, plateau": (PLATEAU | {"saving": {"every_n_train_steps": 4}}, 9, 4),
     "after the last validation, plateau": (PLATEAU | {"saving": {"save_on_train_epoch_end": False}}, 9, 4),
+    "a layer has been unfrozen": ({"schedule": "thaw"}, 9, 4),
+    "mid-epoch, accumulating by schedule": ({"schedule": "accumulation", "saving": {"every_n_train_steps": 5}}, 7, 6),
 }
 
 

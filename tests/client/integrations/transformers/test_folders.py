@@ -29,8 +29,9 @@ def test_damage_rollback_and_half_made_folder(store):
 
 def test_moving_from_ordinary_checkpoints(store):
     straight, _ = call(train, None, None, output_dir="out")
-    shutil.rmtree("out/checkpoint-10")
+    os.remove("out/checkpoint-10/trainer_state.json")  # as a kill in mid-save leaves it
     assert_continues(call(train, None, store, resume=True, seed=99, save_strategy="no")[0], straight, 1)
+    shutil.rmtree("out/checkpoint-10")
     resumed, _ = call(train, None, store, resume="out/checkpoint-6", seed=99, save_total_limit=2)
     assert_continues(resumed, straight, 4)
     assert folders() == steps(store) == [9, 10]

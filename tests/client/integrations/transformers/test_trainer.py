@@ -29,6 +29,8 @@ def test_resumed_training_equals_plain_trainer(store, world_size, lora):
     ]
     assert folders() == steps(store) == [8, 10]
     assert (snapshots(store)[-1].epoch, snapshots(store)[-1].metrics["loss"]) == (2, straight[0]["losses"][-1])
+    if not world_size:  # a job that had finished, in mid-epoch, takes no step more
+        assert_continues(call(train, None, store, resume=True, seed=5, **options)[0], straight, 0)
     saved = ckptd_client.load("run", store=store, items="model")["model"]
     assert len(saved) == (2 if lora else len(straight[0]["model"]))
 
