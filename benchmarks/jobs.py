@@ -1,5 +1,6 @@
 """The training state that is saved and resumed, in several shapes."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -109,10 +110,13 @@ class Shape:
     model: Callable[..., nn.Module]
     arguments: tuple[object, ...]
     adam: bool = True
-    to: torch.dtype | str = "cpu"
+    dtype: torch.dtype = torch.float32
+    device: str = "cpu"
 
     def __call__(self, *, filled: bool = True) -> Job:
-        return Job(self.model(*self.arguments).to(self.to), adam=self.adam, filled=filled)
+        with torch.device(self.device) if self.device != "cpu" else contextlib.nullcontext():
+            model = self.model(*self.arguments).to(self.dtype)
+        return Job(model, adam=self.adam, filled=filled)
 
 
 def local(tensor: Tensor) -> Tensor:

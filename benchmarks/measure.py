@@ -223,7 +223,7 @@ def compare(
                 time_restarts(table, settings, kind, shape, saved, case, disk=Disk(settings.root) if beside else None)
         stop_all(settings.root)
         shutil.rmtree(kind.folder_in(settings.root))
-    if limits and "warm" in cases and shape.to != "cuda":
+    if limits and "warm" in cases and shape.device == "cpu":
         time_restarts(table, settings, Floor, shape, saved, "warm")
     return table
 

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 LIMIT = 64 << 20
 PYTHON = "3.12"
 PLATFORMS = [f"manylinux{name}_x86_64" for name in ("_2_28", "_2_27", "_2_24", "_2_17", "2014", "_2_5", "1")]
-NEEDS = ["accelerate", "psutil", "pytest>=8.4", "pytest-timeout", "pytest-xdist", "safetensors"]
+NEEDS = ["accelerate", "psutil", "pytest>=8.4", "pytest-timeout", "pytest-xdist", "safetensors", "torchdata"]
 """Besides ckptd."""
 PRESENT = ["fsspec", "grpcio", "huggingface-hub", "lightning", "numpy", "torch", "transformers"]
 UNUSED = ["aiobotocore", "aiohttp", "s3fs"]

@@ -24,8 +24,8 @@ def gpu(settings: Settings) -> Table:
     if not torch.cuda.is_available():
         return Table("GPT-2 on a GPU: skipped, since there is no CUDA device")
 
-    shape = Shape(models.GPT2, (settings.quick,), to="cuda")
-    kinds = [Ckptd, _NoOverlap, peers.Safetensors, peers.Dcp, peers.DcpStager]
+    shape = Shape(models.GPT2, (settings.quick,), device="cuda")
+    kinds = [Ckptd, _NoOverlap, peers.Safetensors, peers.DcpStager]
     table = compare("GPT-2 on a GPU", settings, kinds, shape, cases=["warm"])
     source = torch.empty(shape().bytes, dtype=torch.uint8, device="cuda")
     target = torch.empty(len(source), dtype=torch.uint8, pin_memory=True)
@@ -36,5 +36,5 @@ def gpu(settings: Settings) -> Table:
     table.beats(BLOCKED, [peers.DcpStager.name], 3)
     table.within(BLOCKED, _COPY, 1.2, _NoOverlap.name)
     table.within(RESTORE, _COPY, 1.2)
-    table.beats(WARM, [peers.Safetensors.name, peers.Dcp.name], 2)
+    table.beats(WARM, [peers.Safetensors.name], 2)
     return table

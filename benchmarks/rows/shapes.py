@@ -81,7 +81,7 @@ def resnet(settings: Settings) -> Table:
 
 def bfloat16(settings: Settings) -> Table:
     """GPT-2 and its AdamW state in bfloat16"""
-    shape = Shape(models.GPT2, (settings.quick,), to=torch.bfloat16)
+    shape = Shape(models.GPT2, (settings.quick,), dtype=torch.bfloat16)
     return _like_gpt2("GPT-2 in bfloat16", settings, _BEST, shape, ["warm", "cold"])
 
 

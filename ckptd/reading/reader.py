@@ -20,7 +20,7 @@ from ckptd.reading import batches
 from ckptd.reading.catalog import Catalog, Source
 from ckptd.reading.pieces import Located
 from ckptd.reading.spans import Span
-from ckptd.reading.targets import ChunkTargets, Elements, Put, Scatter
+from ckptd.reading.targets import ChunkTargets, Elements, Put, Scatter, Send
 from ckptd.stores import Store
 from ckptd.system.pages import FreshMemory
 from ckptd.system.threads import run_each
@@ -65,21 +65,23 @@ class Reading:
         self.fresh = FreshMemory()
         """The targets that have just been allocated."""
 
-    def add(self, source: Source, box: Box | None, put: Put, address: int = 0) -> None:
-        """Ask for a box, or the whole tensor. `address`, if given, is that of row-major host memory for it, which
-        `put` keeps alive."""
+    def add(self, source: Source, box: Box | None, put: Put, address: int = 0, send: Send | None = None) -> None:
+        """Ask for a box, or the whole tensor. `address`, if given, is that of row-major memory for it, which `put`
+        keeps alive: on the host, or on the device that `send` copies to."""
         self._owners.append(put)
         tensor, dtype = source.tensor, source.tensor.dtype
         size = DTYPES[dtype].size
         if address and not box and (whole := self._catalog.whole_piece(source)):
-            self._add_moves(whole[0], dtype, whole[1] * size, math.prod(tensor.shape) * size, address)
+            self._add_moves(whole[0], dtype, whole[1] * size, math.prod(tensor.shape) * size, address, send)
             return
         box = box or Box.whole(tensor.shape)
         for located in self._catalog.locate(source, box) if 0 not in box.shape else ():
             rank, offset, piece, wanted = located
             (first, last), (begin, end) = wanted.span(piece), wanted.span(box)
             if address and last - first == end - begin == wanted.size:
-                self._add_moves(rank, dtype, (offset + first) * size, (last - first) * size, address + begin * size)
+                self._add_moves(
+                    rank, dtype, (offset + first) * size, (last - first) * size, address + begin * size, send
+                )
                 continue
             step = self._chunk_bytes(rank, dtype) // size
             for chunk in range((offset + first) // step, (offset + last - 1) // step + 1):
@@ -151,13 +153,16 @@ class Reading:
                 run_each(functools.partial(read, from_store=False), expected, cache.threads)
             run_each(read, spans, store.readers)
 
-    def _add_moves(self, rank: int, dtype: str, start: int, nbytes: int, address: int) -> None:
+    def _add_moves(self, rank: int, dtype: str, start: int, nbytes: int, address: int, send: Send | None) -> None:
         step = self._chunk_bytes(rank, dtype)
         chunk, offset = divmod(start, step)
-        while offset + nbytes > step:
-            self._targets[rank, dtype, chunk].moves.append((offset, step - offset, address))
-            chunk, offset, nbytes, address = chunk + 1, 0, nbytes - step + offset, address + step - offset
-        self._targets[rank, dtype, chunk].moves.append((offset, nbytes, address))
+        while nbytes:
+            count, targets = min(nbytes, step - offset), self._targets[rank, dtype, chunk]
+            if send:
+                targets.sends.append((send, (offset, count, address)))
+            else:
+                targets.moves.append((offset, count, address))
+            chunk, offset, nbytes, address = chunk + 1, 0, nbytes - count, address + count
 
     def _read_span(self, span: Span, chunks: list[_Chunk], store: Store, cache: Cache | None, lender: Lender) -> None:
         step = span.chunk_bytes

@@ -16,6 +16,8 @@ Put = Callable[[tuple[slice, ...], Elements], object]
 """Takes an index into the wanted box, and its elements as `Dtype.zarr`. The array is only lent."""
 Move = tuple[int, int, int]
 """Bytes of a chunk, as an offset and a count, and the address that they go to."""
+Send = Callable[[int, int, int], object]
+"""Copies to an address on a device from one on the host, a count of bytes. The bytes are only lent."""
 
 _DIRECT_BYTES = 4 << 10
 """Smaller moves go through the buffer. So a lot has fewer places than the 1,024 that one `preadv` takes."""
@@ -33,10 +35,11 @@ class Scatter(NamedTuple):
 
 
 class ChunkTargets:
-    __slots__ = ("moves", "scatters")
+    __slots__ = ("moves", "scatters", "sends")
 
     def __init__(self) -> None:
         self.moves: list[Move] = []
+        self.sends: list[tuple[Send, Move]] = []
         self.scatters: list[Scatter] = []
 
     def prepare(self, fresh: FreshMemory) -> None:
@@ -47,6 +50,8 @@ class ChunkTargets:
     def from_buffer(self, data: memoryview) -> None:
         """`data` is the whole chunk, verified."""
         _move_all(self.moves, data)
+        for send, (offset, nbytes, address) in self.sends:
+            send(address, address_of(data) + offset, nbytes)
         for boxes, dtype, outer, put in self.scatters:
             elements = np.frombuffer(data, DTYPES[dtype].zarr)
             for offset, box, wanted in boxes:
@@ -60,7 +65,8 @@ class ChunkTargets:
         """
         direct, rest = self._split()
         hashed, start = xxhash.xxh3_128(), 0
-        for lot in _lots(direct, buffer):
+        # A GPU's chunk is read in one piece. Its readers have only that to do, and would mostly wait for the GIL.
+        for lot in [[buffer]] if self.sends else _lots(direct, buffer):
             if not read(start, lot):
                 return False
             for place in lot:
@@ -77,7 +83,7 @@ class ChunkTargets:
     def _split(self) -> tuple[list[Move], list[Move]]:
         """The moves that can bypass the buffer, in order, and the others. None can if any bytes are wanted twice."""
         direct, rest, done = list[Move](), list[Move](), 0
-        for each in () if self.scatters else sorted(self.moves):
+        for each in () if self.scatters or self.sends else sorted(self.moves):
             if each[0] < done:
                 return [], []
             (direct if each[1] >= _DIRECT_BYTES else rest).append(each)

@@ -74,11 +74,12 @@ class LateGpu(Device):
             position = self._side.queued
         return wait
 
-    def copy(self, copies):
+    def copy(self, copies, transfers=()):
         def late():
             self.in_flight -= 1
-            if all(any(map(self._is_pinned, copy)) for copy in copies):
-                self._copy(copies)
+            ends = [[each.data_ptr() for each in copy] for copy in copies] + [each[:2] for each in transfers]
+            if all(any(map(self._is_pinned, pair)) for pair in ends):
+                self._copy(copies, transfers)
             else:
                 self.faults.append("a copy met memory that was not pinned")
 
@@ -94,8 +95,8 @@ class LateGpu(Device):
     def assert_at_rest(self):
         assert self._side.idle and not self.pinned and not self.faults
 
-    def _is_pinned(self, tensor):
-        return any(0 <= tensor.data_ptr() - start < nbytes for start, nbytes in list(self.pinned.items()))
+    def _is_pinned(self, address):
+        return any(0 <= address - start < nbytes for start, nbytes in list(self.pinned.items()))
 
     def _heeds(self):
         self.waiters.add(waiter := sys._getframe(2).f_code.co_qualname)

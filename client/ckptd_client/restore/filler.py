@@ -210,7 +210,7 @@ class Filler(Placer, Decoder):
             if 0 not in source.tensor.shape:
                 self.catalog.locate(source, Box.whole(source.tensor.shape))
             parts.append(torch.empty(source.tensor.shape, dtype=TORCH_DTYPES[source.tensor.dtype], device="cpu"))
-            self._read(reading, source, None, parts[-1])
+            reading.add(source, None, self.uploads.destination(parts[-1], parts[-1].dtype)[0], parts[-1].data_ptr())
         reading.run()
         return put_together(tag, parts, details, self.device_for(sources[0].tensor.device if sources else "cpu", live))
 

@@ -83,7 +83,7 @@ class Placer:
         earlier = self._filled.first(target, address, source)
         if earlier is source:
             for box, part in placement.parts(local) if placement else [(None, local)]:
-                self._read(self.reading, source, box, part)
+                self._read(source, box, part)
             if id(target) in self.masters:
                 self.fill(self.catalog.master(source), self.masters[id(target)], path)
             self.targets.append(target)
@@ -95,7 +95,7 @@ class Placer:
         return True
 
     def fill_box(self, source: Source, box: Box, target: torch.Tensor) -> None:
-        self._read(self.reading, source, box, target)
+        self._read(source, box, target)
         self.devices.add(target.device)
 
     def new(
@@ -121,7 +121,7 @@ class Placer:
         self._new[key] = tensor
         if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_meta:
             local = tensor
-            self._read(self.reading, source, None, tensor)
+            self._read(source, None, tensor)
             self.devices.add(device)
         else:
             local = _torch.local_tensor(tensor)
@@ -180,8 +180,8 @@ class Placer:
         placement = self._placements.of(target, path) if _torch.is_spread(target) else None
         return _torch.unmarked(_torch.local_tensor(target)), placement
 
-    def _read(self, reading: Reading, source: Source, box: Box | None, local: torch.Tensor) -> None:
-        reading.add(source, box, *self.uploads.destination(local, TORCH_DTYPES[source.tensor.dtype]))
+    def _read(self, source: Source, box: Box | None, local: torch.Tensor) -> None:
+        self.reading.add(source, box, *self.uploads.destination(local, TORCH_DTYPES[source.tensor.dtype]))
 
 
 def _has_strides(tensor: torch.Tensor, strides: tuple[int, ...] | None) -> bool:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from ckptd.reading.reader import Lender, Reading
-from ckptd.reading.targets import Elements, Put
+from ckptd.reading.targets import Elements, Put, Send
 from ckptd.system.memory import address_of, aligned_buffer, prefer_node
 from ckptd_client.runtime import devices
-from ckptd_client.runtime.devices.base import Copy, Device, Wait
-from ckptd_client.runtime.tensors import as_bits, host_address
+from ckptd_client.runtime.devices.base import Copy, Device, Transfer, Wait
+from ckptd_client.runtime.tensors import as_bits, flat_address, host_address
 
 _IN_FLIGHT = 2
 """How many buffers may be on their way to a GPU before a reader takes the oldest back, and waits for it."""
@@ -23,15 +23,16 @@ class Uploads:
     def __init__(self) -> None:
         self._gpus: set[torch.device] = set()
         self._lent = threading.local()
-        """`copies`, while this thread has a pinned buffer, are those to queue from it."""
+        """`queued`, while this thread has a pinned buffer, is what to copy from it."""
 
-    def destination(self, local: torch.Tensor, dtype: torch.dtype) -> tuple[Put, int]:
+    def destination(self, local: torch.Tensor, dtype: torch.dtype) -> tuple[Put, int, Send | None]:
         """How to fill a tensor with stored elements of `dtype`, and its address if they can go straight there."""
-        put = functools.partial(_put, self._lent, local, dtype)
-        if devices.of(device := local.device).queues:
-            self._gpus.add(device)
-            return put, 0
-        return put, host_address(local) if dtype is local.dtype else 0
+        put, device = functools.partial(_put, self._lent, local, dtype), devices.of(place := local.device)
+        if not device.queues:
+            return put, host_address(local) if dtype is local.dtype else 0, None
+        self._gpus.add(place)
+        address = flat_address(local) if device.transfers and dtype is local.dtype else 0
+        return put, address, functools.partial(_send, self._lent, device)
 
     def run(self, reading: Reading, read: Callable[[Lender | None], None]) -> None:
         """`read` does the reads, through the buffers given. On return, and on an error, every copy has ended."""
@@ -57,14 +58,14 @@ class _PinnedBuffers:
             buffer, waits = self._idle.popleft() if len(self._idle) >= _IN_FLIGHT else (self._new(), [])
         for wait in waits:
             wait()
-        copies = self._lent.copies = defaultdict[Device, list[Copy]](list)
+        queued = self._lent.queued = defaultdict[Device, tuple[list[Copy], list[Transfer]]](lambda: ([], []))
         try:
             yield buffer
         finally:
-            del self._lent.copies
+            del self._lent.queued
         with self._lock:
             if not self._closed:  # Ctrl-C does not wait for the readers
-                self._idle.append((buffer, [gpu.copy(each) for gpu, each in copies.items()]))
+                self._idle.append((buffer, [gpu.copy(*each) for gpu, each in queued.items()]))
 
     def close(self) -> None:
         with self._lock, self._unpin:
@@ -88,10 +89,14 @@ def _put(
     if dtype == local.dtype and not (target.is_conj() or target.is_neg()):
         stored, target = as_bits(stored), as_bits(target)
     copy = _without_repeats(target, target), _without_repeats(stored, target)
-    if hasattr(lent, "copies") and (device := devices.of(local.device)).queues:
-        lent.copies[device].append(copy)
+    if hasattr(lent, "queued") and (device := devices.of(local.device)).queues:
+        lent.queued[device][0].append(copy)
     else:
         devices.AT_ONCE.copy([copy])
+
+
+def _send(lent: threading.local, device: Device, target: int, source: int, nbytes: int) -> None:
+    lent.queued[device][1].append((target, source, nbytes))
 
 
 def _without_repeats(tensor: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

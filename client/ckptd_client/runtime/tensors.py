@@ -39,10 +39,13 @@ class Footprint(NamedTuple):
     devices: set[torch.device]
 
 
+def flat_address(tensor: torch.Tensor) -> int:
+    """Where a tensor's elements lie on its device in row-major order, or 0 if they do not."""
+    return tensor.data_ptr() if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg() else 0
+
+
 def host_address(tensor: torch.Tensor) -> int:
-    """Where a tensor's elements lie in host memory in row-major order, or 0 if they do not."""
-    plain = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-    return tensor.data_ptr() if plain else 0
+    return flat_address(tensor) if tensor.is_cpu else 0
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:

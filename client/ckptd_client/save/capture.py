@@ -128,7 +128,9 @@ class Capture:
 
     def _copy_now(self, jobs: list[Job]) -> None:
         try:
-            run_each(self._start, jobs, min(sum(job.heavy for job in jobs), copy_threads()), brief=True)
+            # A GPU's copies are only queued, which more threads would slow down.
+            heavy = sum(job.heavy and self._walked.tensors[job.moves[0].leaf].is_cpu for job in jobs)
+            run_each(self._start, jobs, min(heavy, copy_threads()), brief=True)
         finally:
             self._copier.finish()
 

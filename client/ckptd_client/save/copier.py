@@ -12,8 +12,8 @@ from ckptd.format.boxes import Box
 from ckptd.ipc.slots import Mapping
 from ckptd.system.memory import move, view_of
 from ckptd_client.runtime import devices
-from ckptd_client.runtime.devices.base import Copy, Device, Wait
-from ckptd_client.runtime.tensors import as_bits, host_address
+from ckptd_client.runtime.devices.base import Copy, Device, Transfer, Wait
+from ckptd_client.runtime.tensors import as_bits, flat_address, host_address
 from ckptd_client.save.plan import Move
 
 _STRIDED_BYTES = 4 << 20
@@ -31,10 +31,14 @@ class Copier:
 
     def copy(self, moves: Sequence[Move], slot: Mapping) -> list[Wait]:
         tensors, gpus, base = self._tensors, self._gpus, slot.address
-        copies = defaultdict[Device, list[Copy]](list)
+        copies, transfers = defaultdict[Device, list[Copy]](list), defaultdict[Device, list[Transfer]](list)
         for leaf, source, nbytes, target in moves:
             tensor = tensors[leaf]
-            if not (gpus and tensor.device in gpus) and (address := host_address(tensor)):
+            if gpu := gpus and gpus.get(tensor.device):
+                if gpu.transfers and (address := flat_address(tensor)):
+                    transfers[gpu].append((base + target, address + source, nbytes))
+                    continue
+            elif tensor.is_cpu and (address := flat_address(tensor)):
                 move(base + target, address + source, nbytes)
                 continue
             bits, done = as_bits(tensor), 0
@@ -42,7 +46,7 @@ class Copier:
             for piece in _pieces(bits, source // bits.element_size(), len(flat)):
                 place = flat[done : (done := done + piece.numel())]
                 copies[devices.of(tensor.device)].append((place.view(piece.shape), piece))
-        waits = {device: device.copy(each) for device, each in copies.items()}
+        waits = {device: device.copy(copies[device], transfers[device]) for device in {*copies, *transfers}}
         return [wait for device, wait in waits.items() if device.queues]
 
     def fingerprint(self, leaves: Iterable[int]) -> list[Wait]:

@@ -5,12 +5,12 @@ import ctypes
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
-from ckptd_client.runtime.devices.base import Device, Wait
+from ckptd_client.runtime.devices.base import Device, Transfer, Wait
 
 log = logging.getLogger("ckptd")
 
@@ -20,10 +20,13 @@ _PIN_PATIENCE = 10.0
 
 class Cuda(Device):
     queues = True
+    transfers = not torch.version.hip
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = _own_stream(device)
+        self._context = ctypes.c_void_p()
+        _driver("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), _handle(device))
+        self._stream = _own_stream(device, self._context)
         self.numa_node = _numa_node(device)
 
     def follow(self) -> None:
@@ -41,7 +44,8 @@ class Cuda(Device):
 
         def wait() -> None:
             with self._entered():
-                event.synchronize()
+                if not event.query():  # which keeps the GIL
+                    event.synchronize()
 
         return wait
 
@@ -74,6 +78,17 @@ class Cuda(Device):
             _warn_unpinned()
         return unregister
 
+    def _transfer(self, transfers: Sequence[Transfer]) -> None:
+        copy, stream = _library().cuMemcpyAsync, self._stream.cuda_stream
+        _driver("cuCtxPushCurrent_v2", self._context)
+        try:
+            for target, source, nbytes in transfers:
+                if code := copy(target, source, nbytes, stream):
+                    _driver("cuGetErrorString", code, ctypes.byref(text := ctypes.c_char_p()))
+                    raise RuntimeError(f"CUDA error: {(text.value or b'%d' % code).decode()}")
+        finally:
+            _driver("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
         """Every call is made in here. A new thread would otherwise create a context on GPU 0, and while the trainer
@@ -87,14 +102,12 @@ class Cuda(Device):
                 _driver("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
 
 
-def _own_stream(device: torch.device) -> torch.cuda.Stream:
+def _own_stream(device: torch.device, context: ctypes.c_void_p) -> torch.cuda.Stream:
     """`torch.cuda.Stream()` hands out the same 32 streams in turn, so one of them may be the trainer's or NCCL's."""
-    context, stream = ctypes.c_void_p(), ctypes.c_void_p()
-    if _driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), _handle(device)) and _driver(
-        "cuCtxPushCurrent_v2", context
-    ):
+    stream = ctypes.c_void_p()
+    if _driver("cuCtxPushCurrent_v2", context):
         _driver("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)
-        _driver("cuCtxPopCurrent_v2", ctypes.byref(context))
+        _driver("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
     return torch.cuda.ExternalStream(stream.value, device) if stream.value else torch.cuda.Stream(device)
 
 
@@ -119,8 +132,11 @@ def _driver(function: str, *arguments: object) -> bool:
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _library() -> ctypes.PyDLL:
+    """Its calls keep the GIL. They take microseconds, and getting it back from another thread takes far longer."""
+    library = ctypes.PyDLL("libcuda.so.1")
+    library.cuMemcpyAsync.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
+    return library
 
 
 @functools.cache
