@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,6 +12,7 @@ from datetime import UTC, datetime
 from ckptd.daemon.activity import Activity
 from ckptd.daemon.memory.pool import Pool
 from ckptd.errors import CkptdError
+from ckptd.format.metadata import Commit
 from ckptd.repository import Repository
 from ckptd.stores import Store
 
@@ -60,14 +62,26 @@ def log_event(event: str, level: int = logging.INFO, **fields: object) -> None:
     log.log(level, event, extra={"fields": fields})
 
 
+def log_outcome(
+    run: str, id: str, step: int | None, began: float, result: Commit | str, *, held: bool = False
+) -> None:
+    """`result` is a save's commit or failure."""
+    seconds = round(time.monotonic() - began, 3)
+    if isinstance(result, str):
+        log_event("failed", logging.ERROR, run=run, id=id, step=step, seconds=seconds, reason=result)
+    else:
+        event, level = "held" if held else "committed", logging.WARNING if result.nan else logging.INFO
+        log_event(event, level, run=run, id=id, step=step, bytes=result.bytes, seconds=seconds, healthy=not result.nan)
+
+
 class _JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         if hasattr(record, "fields"):
             entry = {"event": record.msg, **record.fields}
         else:
             entry = {"event": "message", "logger": record.name, "text": super().format(record)}
-        return json.dumps({"time": time, "level": record.levelname.lower(), **entry})
+        return json.dumps({"time": when, "level": record.levelname.lower(), **entry})
 
 
 def structure_log() -> None:

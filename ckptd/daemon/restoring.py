@@ -57,7 +57,7 @@ class Restoring:
             asker = launch.holds.tender(launch.terms(session)) if request.launches else None
         if not request.world_size:
             return pb.SurveyResponse(offers=self._keeper.survey(session.run, asker, request.launches))
-        if len(launch.members) < request.world_size:
+        if len(launch.members.sessions) < request.world_size:
             self._keeper.open_to_others(session.run)
         return pb.SurveyResponse()
 

@@ -58,13 +58,13 @@ class Service:
             if self.refusing:
                 self.keeper.end_all()
             launches = self._launches.values()
-            return self.keeper.at_work or any(each.saves or each.holds.saves or each.tidying for each in launches)
+            return self.keeper.at_work or any(each.saves or each.commits.tidying for each in launches)
 
     @property
     def progress(self) -> int:
         """Changes whenever any save moves on."""
         with self._lock:
-            launches = sum(launch.progress for launch in self._launches.values())
+            launches = sum(launch.commits.progress for launch in self._launches.values())
             return self._resources.jobs_finished + self.keeper.progress() + launches
 
     def add_to(self, server: grpc.Server) -> None:
@@ -165,10 +165,10 @@ class Service:
             return pb.PollResponse(
                 outcomes=[o for count, o in launch.outcomes.items() if request.unknown_from <= count <= session.saves],
                 notices=session.notices[request.notices_seen :],
-                progress=sum(each.progress for each in (launch, *earlier)) + self.keeper.progress(launch.run),
-                tidying=launch.tidying,
+                progress=sum(each.commits.progress for each in (launch, *earlier)) + self.keeper.progress(launch.run),
+                tidying=launch.commits.tidying,
                 settling=bool(earlier),
-                parts_here=launch.parts_here,
+                parts_here=launch.members.parts_here,
                 live=session.arena.slots,
                 top=session.arena.top,
             )
@@ -252,13 +252,13 @@ class Service:
         with self._lock:
             session = self._session(request.session)
             for other in self._launches.values():
-                other.replaced |= other.run == session.run and keys.order(other.id) < keys.order(id)
+                other.members.replaced |= other.run == session.run and keys.order(other.id) < keys.order(id)
             if (session.run, id) not in self._launches:
                 moved_on = functools.partial(self._moved_on, session.run)
                 launch = Launch(self._resources, self.keeper, session.run, id, request.parts, request.timeout, moved_on)
                 self._launches[session.run, id] = launch
             launch = self._launches[session.run, id]
-            if session.rank in launch.members:
+            if session.rank in launch.members.sessions:
                 raise UsageError(f"rank {session.rank} of this launch is already open")
             session.saves, session.policy = request.saves, policy
             launch.join(session, min(request.parts_here, request.parts))
@@ -267,7 +267,7 @@ class Service:
                 launch.chores.policy = policy
 
     def _moved_on(self, run: str) -> None:
-        self._launches = {key: launch for key, launch in self._launches.items() if not launch.finished}
+        self._launches = {key: launch for key, launch in self._launches.items() if not launch.commits.finished}
         for session in self.sessions.values():
             if session.run == run:
                 session.wake()

@@ -13,7 +13,7 @@ from support.memory import MemoryStore, commit, new_launch
 def test_a_long_prune_counts_as_progress_for_the_saves_behind_it():
     class Watched(MemoryStore):
         def delete(self, doomed):
-            seen.extend(launch.progress for key in doomed if key in commits)
+            seen.extend(launch.commits.progress for key in doomed if key in commits)
             super().delete(doomed)
 
     resources, seen = Resources(Watched(), 1 << 20), []
@@ -24,5 +24,5 @@ def test_a_long_prune_counts_as_progress_for_the_saves_behind_it():
         launch = Launch(resources, Keeper(resources, Options(), print), "run", ledger.launch, 1, 60, lambda: None)
         launch.chores.policy, launch.chores.lineage = Policy(keep_last=1), "line"
         launch.chores.tidy_soon()
-    eventually(lambda: launch.finished)
+    eventually(lambda: launch.commits.finished)
     assert len(set(seen)) == 4

@@ -1,6 +1,5 @@
 """A launch's holds on their way, and the thread that takes them in order. No healthy commit waits for it."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -9,8 +8,9 @@ from ckptd.daemon.holds.holding import Record, Terms
 from ckptd.daemon.holds.keeper import Keeper
 from ckptd.daemon.holds.sealing import Here
 from ckptd.daemon.holds.tending import Tender
-from ckptd.daemon.resources import Resources, explain, log_event
+from ckptd.daemon.resources import Resources, explain, log_outcome
 from ckptd.daemon.saving.committer import NodeSave
+from ckptd.format import keys
 from ckptd.repository.parts import Parts
 
 Concluded = Callable[[int, Record | str, Parts | None], None]
@@ -45,11 +45,12 @@ class HoldQueue:
             self._working = True
             threading.Thread(target=self._work, args=[self.tender(terms)], name="ckptd-holds", daemon=True).start()
 
-    def update(self, *, open: bool, ending: bool, closed: bool) -> None:
+    def members_changed(self) -> None:
         """Tell what the launch keeps here how its clients stand."""
         if holding := self._keeper.find(self._run, self._launch):
-            holding.in_flight, holding.open, holding.ending, holding.closed = self.in_flight, open, ending, closed
-            holding.spent = None if open else holding.spent
+            members, holding.in_flight = self._here.members, self.in_flight
+            holding.open, holding.ending = bool(members.sessions), bool(members.departed)
+            holding.closed, holding.spent = not members.crashed, None if holding.open else holding.spent
             holding.moved()
 
     def commit_before(self, count: int) -> None:
@@ -94,10 +95,9 @@ class HoldQueue:
                 self._concluded(save.count, result, tender.sealer.stored.before)
 
     def _log(self, save: NodeSave, result: Record | str) -> None:
-        about = {"run": self._run, "id": f"{self._launch}-{save.count:06d}", "step": save.step}
-        seconds = round((now := time.monotonic()) - save.began, 3)
+        id = keys.snapshot_id(self._launch, save.count)
         if isinstance(result, str):
-            log_event("failed", logging.ERROR, **about, seconds=seconds, reason=result)
-        elif result.commit.nan or now >= self._logged + _LOG_EVERY:
-            self._logged, level = now, logging.WARNING if result.commit.nan else logging.INFO
-            log_event("held", level, **about, bytes=result.commit.bytes, seconds=seconds, healthy=not result.commit.nan)
+            log_outcome(self._run, id, save.step, save.began, result)
+        elif result.commit.nan or time.monotonic() >= self._logged + _LOG_EVERY:
+            self._logged = time.monotonic()
+            log_outcome(self._run, id, save.step, save.began, result.commit, held=True)

@@ -14,6 +14,7 @@ import msgspec
 
 from ckptd.daemon.holds.holding import Bundle, Hold, Holding, Record, decode
 from ckptd.daemon.holds.nodes import Node, Nodes, partners
+from ckptd.daemon.members import Members
 from ckptd.daemon.peers.peer import Peer
 from ckptd.daemon.resources import explain
 from ckptd.daemon.saving.committer import NodeSave
@@ -34,13 +35,10 @@ _LOOK = 0.25
 
 
 class Here(NamedTuple):
-    """What the launch knows of its ranks on this node. The first three are as for a `Committer`."""
+    """What the launch knows of this node."""
 
     changed: threading.Condition
-    expected: Callable[[int], set[int]]
-    patience: Callable[[bool], float]
-    parts: Callable[[], int]
-    """How many are made here. After a daemon's restart, some of their ranks may have yet to reconnect."""
+    members: Members
     policy: Callable[[], Policy]
 
 
@@ -58,7 +56,8 @@ class Sealer:
 
     def resolve(self, save: NodeSave, here: Here) -> Record:
         """Wait for a hold's record, and make it if rank 0's part is here."""
-        holding, changed, patience, policy = self._holding, here.changed, here.patience, here.policy()
+        holding, changed, members, policy = self._holding, here.changed, here.members, here.policy()
+        patience = members.hold_patience
         seen, moved = -1, time.monotonic()
 
         def wait(on: threading.Condition, *, only_other_nodes: bool) -> bool:
@@ -70,7 +69,10 @@ class Sealer:
 
         try:
             with changed:
-                while (awaited := save.unfinished() | here.expected(save.count)) or len(save.writers) < here.parts():
+                # After a daemon's restart, some of its ranks may have yet to reconnect.
+                while (awaited := save.unfinished() | members.expected(save.count, save.writers)) or (
+                    len(save.writers) < members.parts_here
+                ):
                     holding.hold(save.count)
                     if not wait(changed, only_other_nodes=False):
                         who = name_ranks(awaited) if awaited else "a rank of this node"
@@ -229,7 +231,7 @@ class Sealer:
     def _give_up(self, save: NodeSave, reason: str, here: Here) -> None:
         holding, job = self._holding, self._job
         with holding.changed:
-            spans_nodes = here.parts() < holding.terms.parts
+            spans_nodes = here.members.parts_here < holding.terms.parts
             holding.fail(save.count, reason)
         self._offered = {}
 

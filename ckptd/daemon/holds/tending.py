@@ -12,7 +12,7 @@ from ckptd.daemon.holds.holding import Holding
 from ckptd.daemon.holds.nodes import Node, Nodes
 from ckptd.daemon.holds.sealing import MIXED, Sealer
 from ckptd.daemon.peers.peer import Peer
-from ckptd.daemon.resources import explain, log_event
+from ckptd.daemon.resources import explain, log_event, log_outcome
 from ckptd.errors import CkptdError, DamageError, SaveError
 from ckptd.repository import removal
 from ckptd.repository.commit import check_not_superseded
@@ -160,7 +160,6 @@ class Tender:
 
     def _commit(self, count: int) -> None:
         holding, resources, began = self.holding, self.holding.resources, time.monotonic()
-        about = {"run": holding.run, "id": holding.id(count)}
         ending, commit, reason = Ending(holding, self.nodes, count, self.sealer.neighbours), None, ""
         try:
             commit = ending.commit()
@@ -170,25 +169,20 @@ class Tender:
                 self._check_launch()
                 if holding.fenced:  # the later launch may have swept before these parts were written
                     removal.sweep(resources.repository, holding.run)
-        seconds = round(time.monotonic() - began, 3)
         if commit:
             with holding.changed:
                 holding.note_commit(commit)
                 if hold := holding.holds.get(count):
                     holding.forget_file(hold)  # or the next daemon would commit it again, even if it has been deleted
                 resources.totals.commits += 1
-                resources.activity.committed(holding.run, commit, seconds)
-            about |= {"id": commit.id}
-            size, healthy = commit.bytes, not commit.nan
-            log_event(
-                "committed", logging.INFO, **about, step=commit.step, bytes=size, seconds=seconds, healthy=healthy
-            )
+                resources.activity.committed(holding.run, commit, time.monotonic() - began)
+            log_outcome(holding.run, commit.id, commit.step, began, commit)
             try:
                 ending.tidy(commit)
             except Exception as error:
                 log_event("tidy_failed", logging.WARNING, run=holding.run, reason=explain(error))
         elif reason:
-            log_event("failed", logging.ERROR, **about, step=None, seconds=seconds, reason=reason)
+            log_outcome(holding.run, holding.id(count), None, began, reason)
         with holding.changed:
             resources.totals.failures += bool(reason)
             self._working, self.failure = False, (count, reason, time.monotonic()) if reason else None

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from ckptd.daemon.saving.writer import PartWriter
@@ -58,10 +58,12 @@ class Committer:
     stored: StoredSaves
     parts: int
     changed: threading.Condition
-    expected_here: Callable[[int], set[int]]
+    expected_here: Callable[[int, Container[int]], set[int]]
     """The ranks that have yet to begin a save on this node. It raises `SaveError` if one of them never will."""
     patience: Callable[[bool], float]
     """Seconds without progress after which to give up, given whether only other nodes are awaited."""
+    least_patience: Callable[[], float]
+    """What that may fall to at any time. The others' progress must be known by then, or the wait would begin anew."""
 
     def resolve(self, save: NodeSave) -> Commit:
         """Wait for a save's commit, and make it if rank 0's part is here."""
@@ -95,7 +97,7 @@ class Committer:
             if elsewhere and look_closely and (reason := self.stored.failure(save.count)):
                 save.failed_elsewhere = True
                 raise SaveError(reason)
-            if elsewhere and now > max(moved, counted) + patience / 2:
+            if elsewhere and now > max(moved, counted) + self.least_patience() / 2:
                 counted, save.remote_objects = now, self.stored.count_objects(save.count)
             if now > moved + patience and save.progress == seen:
                 raise SaveError(self._stalled(save, awaited_here, patience))
@@ -117,7 +119,7 @@ class Committer:
                 stored.record_failure(save.count, min(save.writers), reason)
 
     def _awaited_here(self, save: NodeSave) -> set[int]:
-        return save.unfinished() | self.expected_here(save.count)
+        return save.unfinished() | self.expected_here(save.count, save.writers)
 
     def _elsewhere(self, save: NodeSave, here: set[int]) -> list[int]:
         """Not for every wake-up, of which there is one for each shard, and with the daemon's lock held."""
