@@ -127,7 +127,7 @@ class Sources:
                 return len(buffer)
         for attempt in self._attempts(key):
             with attempt as peer:
-                peer.get_into(f"chunks/{self.id}/{offset - HEADER}/{len(buffer)}/{key.split('/', 2)[2]}", 0, buffer)
+                peer.get_into(f"chunks/{self.id}/{offset - HEADER}/{len(buffer)}/{key.split('/', 2)[2]}", buffer)
                 with self._resources.lock:
                     self._resources.totals.received_bytes += len(buffer)
                 return len(buffer)

@@ -32,29 +32,26 @@ class Peer:
         self._silence: DaemonError | None = None
         """The latest timeout. Calls that were waiting for their turn fail with it, and do not each wait anew."""
 
-    def put(self, name: str, *pieces: Buffer) -> bool:
-        """Give it the pieces, joined, under that name. False if it had them already, so that none were sent."""
+    def put(self, name: str, data: Buffer) -> bool:
+        """Give it the bytes under that name. False if it had them already, so that none were sent."""
 
         def finish(connection: ssl.SSLSocket, status: int, length: int) -> bool:
             if status == Status.SEND:
-                for piece in pieces:
-                    wire.send(connection, piece)
+                wire.send(connection, data)
                 self._reply(connection)
             return status == Status.SEND
 
-        return self._call(Operation.PUT, name, 0, sum(memoryview(piece).nbytes for piece in pieces), finish)
+        return self._call(Operation.PUT, name, finish, len(data))
 
-    def get_into(self, name: str, start: int, *pieces: bytearray | memoryview) -> None:
-        """Fill the pieces in turn, with the bytes from `start` on."""
-        nbytes = sum(memoryview(piece).nbytes for piece in pieces)
+    def get_into(self, name: str, buffer: bytearray | memoryview) -> None:
+        """The bytes of that name, which must fill the buffer exactly."""
 
         def finish(connection: ssl.SSLSocket, status: int, length: int) -> None:
-            if length != nbytes:
-                raise ConnectionError(f"it offered {length} bytes in place of {nbytes}")
-            for piece in pieces:
-                wire.receive_into(connection, piece)
+            if length != len(buffer):
+                raise ConnectionError(f"it offered {length} bytes in place of {len(buffer)}")
+            wire.receive_into(connection, buffer)
 
-        self._call(Operation.GET, name, start, nbytes, finish)
+        self._call(Operation.GET, name, finish)
 
     def get(self, name: str, most: int) -> bytearray:
         """All the bytes of that name, which must be no more than `most`."""
@@ -64,7 +61,7 @@ class Peer:
                 raise ConnectionError(f"it offered {length} bytes, and the limit is {most}")
             return wire.receive(connection, length)
 
-        return self._call(Operation.GET, name, 0, wire.WHOLE, finish)
+        return self._call(Operation.GET, name, finish)
 
     def close(self) -> None:
         """Calls that are under way fail at once."""
@@ -76,11 +73,11 @@ class Peer:
                 wire.interrupt(connection)
 
     def _call(
-        self, operation: Operation, name: str, start: int, nbytes: int, finish: Callable[[ssl.SSLSocket, int, int], T]
+        self, operation: Operation, name: str, finish: Callable[[ssl.SSLSocket, int, int], T], nbytes: int = 0
     ) -> T:
         if len(encoded := name.encode()) > wire.LONGEST_NAME:
             raise UsageError(f"a name for a peer has {len(encoded)} bytes, and the limit is {wire.LONGEST_NAME}")
-        request, earlier = wire.REQUEST.pack(operation, len(encoded), start, nbytes) + encoded, self._silence
+        request, earlier = wire.REQUEST.pack(operation, len(encoded), nbytes) + encoded, self._silence
         with self._turns:
             if self._silence is not earlier:
                 raise DaemonError(str(self._silence))

@@ -170,7 +170,7 @@ class Server:
             connection.close()
 
 
-def _answer(connection: ssl.SSLSocket, shelf: Shelf, operation: int, name_length: int, start: int, nbytes: int) -> bool:
+def _answer(connection: ssl.SSLSocket, shelf: Shelf, operation: int, name_length: int, nbytes: int) -> bool:
     """Carry out one request. False if the connection can take no more."""
     if operation not in list(Operation) or name_length > wire.LONGEST_NAME:
         return False
@@ -182,13 +182,9 @@ def _answer(connection: ssl.SSLSocket, shelf: Shelf, operation: int, name_length
     try:
         if operation == Operation.GET:
             with shelf.get(name) as data:
-                end = len(data) if nbytes == wire.WHOLE else start + nbytes
-                if not start <= end <= len(data):
-                    raise UsageError(f"{name!r} has {len(data)} bytes, so none from {start} to {end}")
                 under_way = True
-                wire.send(connection, wire.REPLY.pack(Status.DONE, end - start))
-                with data[start:end] as wanted:
-                    wire.send(connection, wanted)
+                wire.send(connection, wire.REPLY.pack(Status.DONE, len(data)))
+                wire.send(connection, data)
             return True
         with shelf.put(name, nbytes) as room:
             if room is not None:

@@ -16,14 +16,12 @@ from ckptd.daemon.peers.identity import fingerprint
 
 Buffer = bytes | bytearray | memoryview
 
-REQUEST = struct.Struct("<BHQQ")
-"""The operation, the length of the name, and the start and length of the bytes."""
+REQUEST = struct.Struct("<BHQ")
+"""The operation, the length of the name, and that of the bytes to put."""
 REPLY = struct.Struct("<BQ")
 """The status, and the length of what follows."""
 LONGEST_NAME = 1024
 LONGEST_ERROR = 4096
-WHOLE = 2**64 - 1
-"""As the length of a get: all that there is."""
 STREAMS = 8
 """Transfers at once, from one daemon to another, for one run."""
 

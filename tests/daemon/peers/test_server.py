@@ -80,8 +80,8 @@ def card_of(identity, port=1):
     return Card("node-1", "127.0.0.1", port, identity.certificate)
 
 
-def request(operation, name, start=0, nbytes=0):
-    return wire.REQUEST.pack(operation, len(name), start, nbytes) + name
+def request(operation, name, nbytes=0):
+    return wire.REQUEST.pack(operation, len(name), nbytes) + name
 
 
 def answer(connection, message):
@@ -106,20 +106,20 @@ def site(stack):
 
 def test_put_and_get(site):
     peer, data = site.peer(), os.urandom(1_000_003)
-    assert peer.put("a/é", data[:5], b"", memoryview(data)[5:])
+    assert peer.put("a/é", memoryview(data))
     assert not peer.put("a/é", data)
-    assert peer.put("empty")
+    assert peer.put("empty", b"")
     assert (peer.get("a/é", len(data)), peer.get("empty", 0)) == (data, b"")
-    peer.get_into("a/é", 7, first := bytearray(3), second := bytearray(600_000))
-    assert first + second == data[7:600_010]
-    with pytest.raises(UsageError, match="has 1000003 bytes"):
-        peer.get_into("a/é", len(data), bytearray(1))
+    peer.get_into("a/é", into := bytearray(len(data)))
+    assert into == data
     del site.shelf["a/é"]
     with pytest.raises(NotFoundError, match=r"127.0.0.1:\d+\) says: no a/é"):
         peer.get("a/é", 10)
     assert len(site.server._callers) == len(site.reads) == 1
     with pytest.raises(DaemonError, match="offered 6 bytes, and the limit is 5"):
         peer.get("kept", 5)
+    with pytest.raises(DaemonError, match="offered 6 bytes in place of 7"):
+        peer.get_into("kept", bytearray(7))
 
 
 def test_many_transfers_at_once(site):
@@ -134,8 +134,8 @@ def test_a_put_is_refused_before_its_bytes_and_a_cut_one_leaves_nothing(site):
     with pytest.raises(SaveError, match="no room"):
         site.peer().put("big", bytes(BUDGET + 1))
     connection = site.raw()
-    assert b"no room" in answer(connection, request(wire.Operation.PUT, b"huge", 0, 2**63))
-    assert answer(connection, request(wire.Operation.PUT, b"cut", 0, 100)) == wire.REPLY.pack(wire.Status.SEND, 0)
+    assert b"no room" in answer(connection, request(wire.Operation.PUT, b"huge", 2**63))
+    assert answer(connection, request(wire.Operation.PUT, b"cut", 100)) == wire.REPLY.pack(wire.Status.SEND, 0)
     connection.sendall(bytes(99))
     connection.close()
     eventually(lambda: not site.shelf.taken)
@@ -151,7 +151,7 @@ def test_whoever_lacks_the_key_of_a_trusted_card_gets_nothing_and_changes_nothin
     context = identity.context(site.server.card.certificate, server=False) if identity else bare
     connection = site.plain() if who == "no TLS" else site.raw(context, claim=site.ours)
     name = b"new" if operation == wire.Operation.PUT else b"kept"
-    assert answer(connection, request(operation, name, 0, 6) + b"forged")[:1] in (b"", b"\x15")  # or TLS's alert
+    assert answer(connection, request(operation, name, 6) + b"forged")[:1] in (b"", b"\x15")  # or TLS's alert
     assert site.shelf == {"kept": b"secret"}
 
 
@@ -203,7 +203,7 @@ def test_strangers_cause_few_reads_and_threads_and_keep_no_one_out(site):
 
 def test_a_trusted_daemon_has_a_bounded_number_of_connections(site):
     for _ in range(2 * serving._CONNECTIONS):
-        assert answer(site.raw(), request(wire.Operation.GET, b"kept"))
+        assert answer(site.raw(), request(wire.Operation.GET, b"x"))
     eventually(lambda: len(site.server._callers) == serving._CONNECTIONS)
 
 
@@ -211,7 +211,6 @@ def test_malformed_messages_end_only_their_connection(site):
     long = request(wire.Operation.GET, bytes(wire.LONGEST_NAME + 1))
     for message in request(9, b"kept"), long, request(wire.Operation.PUT, b"\xff"):
         assert answer(site.raw(), message) == b""
-    assert b"UsageError" in answer(site.raw(), request(wire.Operation.GET, b"kept", 2**64 - 1, 2**64 - 2))
     for seed in range(20):
         with site.raw() as connection:
             connection.sendall(random.Random(seed).randbytes(200))
