@@ -1,6 +1,7 @@
-"""A launch on this node. It gives each save of its ranks to the queue of commits or of holds, and keeps the outcomes."""
+"""A launch on this node. It gives each save to the queue of commits or that of holds, and keeps the outcomes."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -67,6 +68,14 @@ class Launch:
             for save in self.saves.values()
         )
 
+    def hold_ahead(self) -> str:
+        """The id of a hold that is newer than all that the launch may yet commit, if it has one here."""
+        holding = self._keeper.find(self.run, self.id)
+        hold = holding.newest if holding else None
+        if holding and hold and hold.count > max([holding.committed, *self.saves]):
+            return holding.id(hold.count)
+        return ""
+
     def check_stall(self) -> None:
         """While the store holds up the commits, give them an outcome before a client blames the daemon."""
         for count, failure in self.commits.stalled().items():
@@ -90,6 +99,9 @@ class Launch:
         return Terms(self.parts, self.members.timeout, session.user)
 
     def join(self, session: Session, parts_here: int = 0) -> None:
+        if self.parts > 1 and keys.order(self.id)[0] > 1 and not (self.members.parts_here or session.saves):
+            self.chores.put_first(functools.partial(self.holds.expect_restore, self.terms(session)))
+            self._changed.notify_all()
         session.launch = self.id
         self.members.join(session, parts_here)
         self.holds.members_changed()

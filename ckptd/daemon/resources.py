@@ -62,9 +62,7 @@ def log_event(event: str, level: int = logging.INFO, **fields: object) -> None:
     log.log(level, event, extra={"fields": fields})
 
 
-def log_outcome(
-    run: str, id: str, step: int | None, began: float, result: Commit | str, *, held: bool = False
-) -> None:
+def log_outcome(run: str, id: str, step: int | None, began: float, result: Commit | str, *, held: bool = False) -> None:
     """`result` is a save's commit or failure."""
     seconds = round(time.monotonic() - began, 3)
     if isinstance(result, str):

@@ -162,12 +162,14 @@ class Service:
                 for other in self._launches.values()
                 if other.run == launch.run and other is not launch and other.may_commit_soon(session.attached)
             ]
+            ahead = [other.hold_ahead() for other in earlier]
             return pb.PollResponse(
                 outcomes=[o for count, o in launch.outcomes.items() if request.unknown_from <= count <= session.saves],
                 notices=session.notices[request.notices_seen :],
                 progress=sum(each.commits.progress for each in (launch, *earlier)) + self.keeper.progress(launch.run),
                 tidying=launch.commits.tidying,
                 settling=bool(earlier),
+                hold_ahead=max(ahead, key=keys.order) if ahead and all(ahead) else "",
                 parts_here=launch.members.parts_here,
                 live=session.arena.slots,
                 top=session.arena.top,

@@ -21,7 +21,8 @@ ID = re.compile(LAUNCH.pattern + r"-([0-9]{6,12})")
 REPORT = re.compile(rf"(?P<id>{ID.pattern})\.(?P<number>[0-9]{{1,9}})-[0-9a-f]{{8}}\.json")
 SHORTLIST = re.compile(rf"(?P<through>{ID.pattern})\.[0-9a-f]{{8}}\.json(\.[0-9a-f]{{8}}\.tmp)?")
 FAILURE = re.compile(r"(?P<scope>save|from)-(?P<count>[0-9]{1,12})\.rank-[0-9]{1,5}\.json")
-CARD = re.compile(r"node-(?P<number>[0-9]{1,9})-[0-9a-f]{32}\.json")
+CARD = re.compile(r"node-(?P<number>[0-9]{1,9})-(?P<daemon>[0-9a-f]{32})\.json")
+CARDS = "cards.json"
 END = re.compile(r"end-(?P<count>[0-9]{1,12})")
 _OWN_OBJECT = re.compile(
     r"((rank-[0-9]{5}/|shared-[0-9a-f]{32}/)?zarr\.json|\.deleting)(\.[0-9a-f]{8}\.tmp)?"
@@ -204,4 +205,5 @@ def end_key(run: str, launch: str, count: int) -> str:
 
 def is_launch_record(key: str) -> bool:
     """Whether ckptd may have written `key`, which lies in a launch's folder under `FAILURES` or `HOLDS`."""
-    return any(kind.match(key.rpartition("/")[2]) for kind in (FAILURE, CARD, END))
+    name = key.rpartition("/")[2]
+    return name == CARDS or any(kind.match(name) for kind in (FAILURE, CARD, END))

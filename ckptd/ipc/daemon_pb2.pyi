@@ -182,12 +182,13 @@ class PollRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ..., unknown_from: _Optional[int] = ..., notices_seen: _Optional[int] = ...) -> None: ...
 
 class PollResponse(_message.Message):
-    __slots__ = ("outcomes", "notices", "progress", "tidying", "settling", "live", "top", "parts_here")
+    __slots__ = ("outcomes", "notices", "progress", "tidying", "settling", "hold_ahead", "live", "top", "parts_here")
     OUTCOMES_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     TIDYING_FIELD_NUMBER: _ClassVar[int]
     SETTLING_FIELD_NUMBER: _ClassVar[int]
+    HOLD_AHEAD_FIELD_NUMBER: _ClassVar[int]
     LIVE_FIELD_NUMBER: _ClassVar[int]
     TOP_FIELD_NUMBER: _ClassVar[int]
     PARTS_HERE_FIELD_NUMBER: _ClassVar[int]
@@ -196,10 +197,11 @@ class PollResponse(_message.Message):
     progress: int
     tidying: bool
     settling: bool
+    hold_ahead: str
     live: _containers.RepeatedScalarFieldContainer[int]
     top: int
     parts_here: int
-    def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., progress: _Optional[int] = ..., tidying: bool = ..., settling: bool = ..., live: _Optional[_Iterable[int]] = ..., top: _Optional[int] = ..., parts_here: _Optional[int] = ...) -> None: ...
+    def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., progress: _Optional[int] = ..., tidying: bool = ..., settling: bool = ..., hold_ahead: _Optional[str] = ..., live: _Optional[_Iterable[int]] = ..., top: _Optional[int] = ..., parts_here: _Optional[int] = ...) -> None: ...
 
 class Outcome(_message.Message):
     __slots__ = ("save", "commit", "failure", "held")

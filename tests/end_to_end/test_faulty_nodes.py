@@ -173,7 +173,8 @@ def test_a_daemon_listens_only_for_a_job_that_holds_and_answers_only_its_daemons
         assert not listening(nodes[0])
         job.do("save", 2)
         (where,), (held,) = listening(nodes[0]), nodes[0].status().holds
-        cards = [unseal(path.read_bytes(), _Entry, "").card for path in Path(store, "run", keys.HOLDS).glob("*/*")]
+        paths = Path(store, "run", keys.HOLDS).glob("*/node-*")
+        cards = [unseal(path.read_bytes(), _Entry, "").card for path in paths]
         (card,) = (card for card in cards if (card.address, card.port) == where)
 
         def caller(trusted_by):

@@ -1,9 +1,11 @@
 """Jobs that hold at every step, and lose whole nodes. Every restore checks every byte."""
 
+import contextlib
 import itertools
 import os
 import socket
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from ckptd.stores.local import LocalStore
 from ckptd_client import Client, load
 from support.daemons import frozen
 from support.jobs import PATIENCE, SHORT, eventually
@@ -157,6 +160,76 @@ def test_a_restart_does_not_wait_out_a_node_that_has_fallen_silent(cluster, coun
         job.kill()
         assert Training(cluster, [*job.nodes[:-1], *cluster.add()], timeout=10 * PATIENCE).do("restore").step == 3
     eventually(lambda: commits(cluster.store) == [1, 3])
+
+
+def stage_a_commit(job, step):
+    job.do("begin", step, commit=True)
+    job.do("stage", step)
+
+
+@pytest.mark.nodes
+@pytest.mark.parametrize(("count", "victim", "silently"), [(2, 0, False), (2, 1, True), (4, 3, False)])
+def test_a_restart_does_not_wait_for_a_commit_that_a_lost_node_has_left_short(cluster, count, victim, silently):
+    job = held_at_three(cluster, cluster.add(count, prepare=instrument), timeout=10 * PATIENCE)
+    with stalled_commits(cluster):
+        stage_a_commit(job, 4)
+        cluster.lose(job.nodes[victim], silently=silently)
+        job.kill()
+        assert Training(cluster, cluster.nodes, timeout=10 * PATIENCE).do("restore").step == 3
+    eventually(lambda: commits(cluster.store) == [1, 3])
+    assert all("was lost" in node.events("failed")[0]["reason"] for node in cluster.nodes)
+
+
+def test_a_restart_does_not_wait_for_a_commit_that_is_older_than_a_hold(cluster):
+    job = held_at_three(cluster, cluster.add(2, prepare=instrument), timeout=10 * PATIENCE)
+    with stalled_commits(cluster):
+        stage_a_commit(job, 4)
+        job.do("save", 5)
+        job.kill()
+        assert Training(cluster, job.nodes, timeout=10 * PATIENCE).do("restore").step == 5
+    eventually(lambda: commits(cluster.store) == [1, 4, 5])
+
+
+@pytest.mark.nodes
+@pytest.mark.parametrize("held_since", [False, True], ids=["it is the newest", "the hold is out of reach"])
+def test_a_restart_waits_for_a_slow_commit_if_that_is_the_best_that_it_can_have(cluster, held_since):
+    job = held_at_three(cluster, cluster.add(4 if held_since else 2, prepare=instrument), timeout=10 * PATIENCE)
+    away = [job.nodes[1], partner_of(job.nodes[1], job.nodes)] if held_since else []
+    with stalled_commits(cluster), contextlib.ExitStack() as stack:
+        stage_a_commit(job, 4)
+        if held_since:
+            job.do("save", 5)
+        for node in away:
+            stack.enter_context(frozen(node.pid))
+        job.kill()
+        job = Training(cluster, [node for node in job.nodes if node not in away], timeout=4 * SHORT)
+        job.tell("restore")
+        time.sleep(SHORT + 4)  # longer than a node may be silent
+        assert not job.has_answered()
+    assert job.answers()[0].step >= 4
+
+
+def note_reads(folder):
+    read = LocalStore.read
+
+    def noted(store, key, limit):
+        with open(folder / "reads", "a") as file:
+            print(key, file=file)
+        return read(store, key, limit)
+
+    LocalStore.read = noted
+
+
+@pytest.mark.nodes
+def test_cards_are_read_in_proportion_to_the_nodes(cluster):
+    def cards_read():
+        return sorted((node.folder / "reads").read_text().count("/node-") for node in cluster.nodes)
+
+    job = held_at_three(cluster, cluster.add(6, prepare=note_reads))
+    assert cards_read()[-2:] == [0, 6]
+    job.kill()
+    assert Training(cluster, job.nodes[::-1]).do("restore").step == 3
+    assert sum(cards_read()) <= 6 + 2 * 6
 
 
 @pytest.mark.nodes

@@ -29,8 +29,6 @@ _WRITERS = 4
 """Each has two copies of a shard, outside the budget."""
 _ANSWER = 5.0
 """Seconds after which a node counts as gone. A mistake costs only a second write."""
-_LULL = 0.5
-"""Seconds without a request for chunks after which a restore counts as over."""
 _ASK_EVERY, _COUNT_EVERY = 1.0, 15.0
 
 
@@ -203,5 +201,5 @@ class Ending:
 def give_way(holding: Holding) -> None:
     """A job that waits for a hold has the link first, but not for so long that the commit would seem to be stuck."""
     deadline = time.monotonic() + min(holding.terms.timeout / 4, _COUNT_EVERY)
-    while (left := min(holding.fetched + _LULL, deadline) - time.monotonic()) > 0:
+    while (left := min(holding.yields_until, deadline) - time.monotonic()) > 0:
         time.sleep(left)

@@ -134,8 +134,8 @@ class Holding:
         """Why the store no longer knows of the launch."""
         self.spent: float | None = None
         """Since when the store needs nothing more from here. The newest hold then stays only to speed up a restart."""
-        self.fetched = -math.inf
-        """When another node last took chunks for a restore."""
+        self.yields_until = -math.inf
+        """Until when a restore has the link, and the commit waits."""
 
     def id(self, count: int) -> str:
         return keys.snapshot_id(self.launch, count)
@@ -283,6 +283,9 @@ class Holding:
         if hold.file:
             self.room.delete(hold.file)
             hold.file = ""
+
+    def yield_for(self, seconds: float) -> None:
+        self.yields_until = time.monotonic() + seconds
 
     def moved(self) -> None:
         self.changed.notify_all()

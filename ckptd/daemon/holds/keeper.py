@@ -13,7 +13,7 @@ from ckptd.daemon.holds.budget import Budget
 from ckptd.daemon.holds.holding import Holding, Inventory, Stored, Terms
 from ckptd.daemon.holds.nodes import Listener, Nodes
 from ckptd.daemon.holds.room import Room
-from ckptd.daemon.holds.shelf import Shelf
+from ckptd.daemon.holds.shelf import LEAD, Shelf
 from ckptd.daemon.holds.tending import Tender
 from ckptd.daemon.resources import Resources, log_event
 from ckptd.errors import CkptdError, UsageError
@@ -82,6 +82,12 @@ class Keeper:
             holding.note_commit(commit)
         if not commit.nan:
             self._outdo(run, keys.launch_of(commit.id))
+
+    def make_way(self, run: str) -> None:
+        """A job of several nodes has opened the run, and may be about to fetch a hold from here."""
+        for (of, _), tender in self._tenders.items():
+            if of == run and not tender.holding.open:
+                tender.holding.yield_for(LEAD)
 
     def report(self, run: str, id: str, metrics: Metrics) -> bool:
         """Keep late metrics with a hold, for if it is committed. False if there is no such hold."""

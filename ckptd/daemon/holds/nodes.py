@@ -1,23 +1,23 @@
-"""The daemons of a run's jobs. Each leaves its card in the store, by which the others find it and trust it."""
+"""The daemons of a run's jobs. Each leaves its card in the store, by which the others find it and trust it.
+
+Only rank 0's daemon reads them one by one. It leaves them in one object, so that N nodes do not make N² requests.
+"""
 
 import contextlib
 import threading
 from collections import Counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from ckptd.daemon.peers.identity import Card, Identity
 from ckptd.daemon.peers.network import own_address
 from ckptd.daemon.peers.peer import Peer
-from ckptd.daemon.peers.server import Server
+from ckptd.daemon.peers.server import Server, Shelf
 from ckptd.errors import CkptdError, DamageError
 from ckptd.format import keys, limits
 from ckptd.format.metadata import seal, unseal
 from ckptd.repository import Repository
-
-if TYPE_CHECKING:
-    from ckptd.daemon.peers.server import Shelf
 
 
 class _Entry(msgspec.Struct):
@@ -41,7 +41,7 @@ class Listener:
         self._runs: set[Nodes] = set()
         self._server: Server | None = None
 
-    def open(self, nodes: "Nodes", shelf: "Shelf") -> tuple[Identity, Server]:
+    def open(self, nodes: "Nodes", shelf: Shelf) -> tuple[Identity, Server]:
         with self._lock:
             if not self._server:
                 self._identity = Identity()
@@ -65,7 +65,7 @@ class Listener:
 class Nodes:
     """Those of one run. The methods go to the store, and so are called without the daemon's lock."""
 
-    def __init__(self, repository: Repository, run: str, listener: Listener, shelf: "Shelf") -> None:
+    def __init__(self, repository: Repository, run: str, listener: Listener, shelf: Shelf) -> None:
         self._repository, self.run, self._listener, self._shelf = repository, run, listener, shelf
         self._known: dict[str, dict[str, Node]] = {}
         """By launch and key."""
@@ -90,12 +90,14 @@ class Nodes:
             return self.own[launch]
 
     def retire(self, launch: str) -> None:
-        self._known.pop(launch, None)
+        self._known = {
+            each: known for each, known in self._known.copy().items() if keys.order(each) > keys.order(launch)
+        }
         for key in [key for key in list(self._peers) if key[0] == launch]:
             self._peers.pop(key).close()
         if node := self.own.pop(launch, None):
             with contextlib.suppress(CkptdError):  # a sweep will take it
-                self._repository.store.delete([node.key])
+                self._repository.store.delete([node.key, *[self._all_key(launch)] * (0 in node.ranks)])
                 self._repository.store.drop_empty(keys.under(self.run, keys.HOLDS, launch))
 
     def close(self) -> None:
@@ -105,10 +107,29 @@ class Nodes:
         if self.own:
             self._server.refresh(self.run)
 
-    def cards(self) -> list[Card]:
-        launches = self._repository.holding_launches(self.run)
-        self._known = {launch: known for launch, known in self._known.copy().items() if launch in launches}
-        return [node.card for launch in launches for node in self._read(launch)]
+    def cards(self, wanted: set[str]) -> list[Card]:
+        """Of those that are in the store: the cards of the `wanted` daemons, and any that have been read before."""
+        read = {node.card.id: node.card for known in self._known.copy().values() for node in known.copy().values()}
+        listed = {
+            match["daemon"]: (launch, keys.under(self.run, keys.HOLDS, launch, match[0]))
+            for launch in self._repository.holding_launches(self.run)
+            for match in self._repository.cards(self.run, launch)
+        }
+        unread = [listed[id] for id in listed.keys() & wanted - read.keys()]
+        new = filter(None, self._repository.each(lambda where: self.node(*where), unread))
+        return [*(read[id] for id in listed.keys() & read.keys()), *(node.card for node in new)]
+
+    def publish_all(self, launch: str, job: list[Node]) -> None:
+        entries = {node.key: _Entry(node.card, node.ranks) for node in job}
+        self._repository.store.publish(self._all_key(launch), seal(entries))
+
+    def read_all(self, launch: str) -> bool:
+        """Take note of the cards that rank 0's daemon has gathered. False if it has not."""
+        if data := self._repository.store.read(key := self._all_key(launch), limits.DOCUMENT_BYTES):
+            with contextlib.suppress(DamageError):
+                for each, entry in unseal(data, dict[str, _Entry], key).items():
+                    self._note(launch, each, entry)
+        return bool(data)
 
     def of(self, launch: str) -> list[Node]:
         """The nodes that make a launch's parts now, by their lowest rank."""
@@ -120,12 +141,12 @@ class Nodes:
         return sorted(found, key=lambda node: min(node.ranks))
 
     def node(self, launch: str, key: str) -> Node | None:
-        known = self._known.get(launch, {})
-        if key not in known and (data := self._repository.store.read(key, limits.COMMIT_BYTES)):
+        if node := self._known.get(launch, {}).get(key):
+            return node
+        if data := self._repository.store.read(key, limits.COMMIT_BYTES):
             with contextlib.suppress(DamageError):
-                entry = unseal(data, _Entry, key)
-                return Node(key, entry.card, entry.ranks)
-        return known.get(key)
+                return self._note(launch, key, unseal(data, _Entry, key))
+        return None
 
     def peer(self, launch: str, node: Node, timeout: float) -> Peer:
         """For as long as this daemon's own card of `launch` lasts."""
@@ -137,9 +158,16 @@ class Nodes:
         """Oldest first."""
         listed = sorted(self._repository.cards(self.run, launch), key=lambda match: (int(match["number"]), match[0]))
         wanted = [keys.under(self.run, keys.HOLDS, launch, match[0]) for match in listed]
-        found = list(filter(None, self._repository.each(lambda key: self.node(launch, key), wanted)))
-        self._known[launch] = {node.key: node for node in found}
-        return found
+        if len(set(wanted).difference(self._known.get(launch, ()))) > 2:
+            self.read_all(launch)
+        return list(filter(None, self._repository.each(lambda key: self.node(launch, key), wanted)))
+
+    def _note(self, launch: str, key: str, entry: _Entry) -> Node:
+        """A card never changes under its key."""
+        return self._known.setdefault(launch, {}).setdefault(key, Node(key, entry.card, entry.ranks))
+
+    def _all_key(self, launch: str) -> str:
+        return keys.under(self.run, keys.HOLDS, launch, keys.CARDS)
 
 
 def partners(hosts: list[str]) -> list[int]:

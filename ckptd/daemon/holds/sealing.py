@@ -32,6 +32,8 @@ MIXED = "the ranks disagree on whether to commit it. Every rank must call save w
 _STREAMS = 4
 _LOOK = 0.25
 """Seconds between looks at the clock."""
+_GATHERING = 30.0
+"""Seconds for which a node waits for rank 0's daemon to gather the cards, before it looks who is missing."""
 
 
 class Here(NamedTuple):
@@ -110,10 +112,14 @@ class Sealer:
         """While a hold waits: nobody else may notice that this node's partner has died since it took its copies."""
         if hold.bundle.copies and self._awaiting != "copy":
             try:
-                self._peer(self._partner()).get(f"inventory/{self._holding.id(hold.count)}", limits.DOCUMENT_BYTES)
+                self._peer(self.partner()).get(f"inventory/{self._holding.id(hold.count)}", limits.DOCUMENT_BYTES)
             except DaemonError as error:
                 with self._holding.changed:
                     self._holding.fail(hold.count, str(error))
+
+    @property
+    def has_met(self) -> bool:
+        return bool(self._job)
 
     def neighbours(self, rank: int) -> set[int]:
         """The ranks of the two nodes that have a part, or all if this daemon has not met the job."""
@@ -155,17 +161,23 @@ class Sealer:
     def _meet(self, hold: Hold) -> list[Node]:
         holding, began = self._holding, time.monotonic()
         own = self._nodes.announce(holding.launch, sorted(hold.own))
+        leads, patience = 0 in own.ranks, min(holding.terms.timeout / 4, _GATHERING)
+        if not (leads or self._job):
+            self._awaiting = "rank 0's daemon has not gathered the cards of the job's nodes"
         while not hold.failure:
-            job = self._nodes.of(holding.launch)
-            lacking = set(range(holding.terms.parts)).difference(*(node.ranks for node in job))
-            if own in job and not lacking:
-                return job
-            self._awaiting = f"the daemon of {name_ranks(lacking or own.ranks)} has left no card in the store"
+            if leads or time.monotonic() > began + patience or self._nodes.read_all(holding.launch):
+                job = self._nodes.of(holding.launch)
+                lacking = set(range(holding.terms.parts)).difference(*(node.ranks for node in job))
+                if own in job and not lacking:
+                    if leads:
+                        self._nodes.publish_all(holding.launch, job)
+                    return job
+                self._awaiting = f"the daemon of {name_ranks(lacking or own.ranks)} has left no card in the store"
             time.sleep(min(max((time.monotonic() - began) / 10, holding.terms.parts * 0.002), 1))
         raise SaveError(hold.failure)
 
     def _copy(self, hold: Hold) -> None:
-        holding, peer, id = self._holding, self._peer(self._partner()), self._holding.id(hold.count)
+        holding, peer, id = self._holding, self._peer(self.partner()), self._holding.id(hold.count)
         self._awaiting = "copy"
         with holding.changed:
             bundle = _own(hold)
@@ -212,7 +224,7 @@ class Sealer:
             holding.hold(hold.count).offered = True
         self._awaiting = "copy"
         with contextlib.suppress(CkptdError):  # it may have the record all the same, and have dropped the hold before
-            self._peer(self._partner()).put(f"record/{holding.id(hold.count)}", msgspec.msgpack.encode(record))
+            self._peer(self.partner()).put(f"record/{holding.id(hold.count)}", msgspec.msgpack.encode(record))
         holding.accept(record)
 
     def _seal(self, hold: Hold, save: NodeSave, policy: Policy) -> Record:
@@ -250,7 +262,7 @@ class Sealer:
 
     def _stalled(self, hold: Hold) -> str:
         if self._awaiting == "copy":
-            return f"the partner, the daemon on {self._partner().card}, did not take its copy"
+            return f"the partner, the daemon on {self.partner().card}, did not take its copy"
         if self._awaiting or not self._job:
             return f"{self._awaiting or 'the store did not take the card of this daemon'}. {_ALIKE}"
         if not self.leads:
@@ -259,7 +271,7 @@ class Sealer:
         ranks = name_ranks(rank for node in late for rank in node.ranks)
         return f"no part came from {ranks}, on {some(node.card for node in late)}. {_ALIKE}"
 
-    def _partner(self) -> Node:
+    def partner(self) -> Node:
         job = self._job
         return job[partners([node.card.host for node in job])[job.index(self._nodes.own[self._holding.launch])]]
 

@@ -33,6 +33,10 @@ DOCUMENT = re.compile(r"(rank-[0-9]{5}|shared-[0-9a-f]{32})/zarr\.json")
 _CHUNKS = re.compile(r"([0-9]{1,12})/([0-9]{1,12})/(.+)")
 _LEAST_METADATA = 16 << 20
 _VERDICT_WAIT = 1.0
+_LULL = 0.5
+"""Seconds without a request for chunks after which a restore counts as over."""
+LEAD = 1.5
+"""Seconds from the first sign of a restart to its first request for chunks. The writes under way end meanwhile."""
 
 
 class Shelf:
@@ -78,11 +82,13 @@ class Shelf:
         with holding.changed:
             if kind == "chunks" and (match := _CHUNKS.fullmatch(rest)):
                 answer = holding.lend(count, f"{folder}/{match[3]}", int(match[1]), int(match[2]))
-                holding.fetched = time.monotonic()
+                holding.yield_for(_LULL)
             elif kind == "object" and DOCUMENT.fullmatch(rest):
                 answer = memoryview(holding.document(count, f"{folder}/{rest}"))
             elif kind == "inventory":
                 answer = memoryview(msgspec.msgpack.encode(holding.inventory()))
+                if not count:  # only a restore asks about no hold in particular
+                    holding.yield_for(LEAD)
             elif kind == "verdict":
                 answer = memoryview(self._verdict(holding, count))
             elif kind == "lacking" and count in holding.holds:

@@ -11,6 +11,7 @@ from ckptd.daemon.holds.ending import Ending, Lost, heed_ends
 from ckptd.daemon.holds.holding import Holding
 from ckptd.daemon.holds.nodes import Node, Nodes
 from ckptd.daemon.holds.sealing import MIXED, Sealer
+from ckptd.daemon.holds.stranded import Stranded
 from ckptd.daemon.peers.peer import Peer
 from ckptd.daemon.resources import explain, log_event, log_outcome
 from ckptd.errors import CkptdError, DamageError, SaveError
@@ -29,6 +30,9 @@ class Tender:
         """`moved_on` and `over` are called with the lock held."""
         self.holding, self.nodes, self._moved_on, self._over = holding, nodes, moved_on, over
         self.sealer = Sealer(holding, nodes)
+        self._stranded = Stranded(holding, nodes, self.sealer)
+        self._earlier = ""
+        """The launch that this one is about to restore from, until this daemon is ready for that."""
         self.failure: tuple[int, str, float] | None = None
         """The hold that could not be committed, why, and when."""
         self._working = self._lost = False
@@ -60,6 +64,11 @@ class Tender:
         holding.moved()
         return False, holding.fenced
 
+    def get_ready(self, earlier: str) -> None:
+        """For a restore from an earlier launch's nodes, while the job is still opening. With the lock held."""
+        self._earlier = earlier
+        self.holding.moved()
+
     def dial(self, node: Node, most: float) -> Peer:
         """For a restore by this launch. The node may be silent for `most` seconds, or less if the client is to hear."""
         self.nodes.announce(self.holding.launch, [])
@@ -83,13 +92,18 @@ class Tender:
                 if not (holding.holds or holding.open or holding.in_flight or self._due()):
                     self._over()
                     break
+                earlier, self._earlier = self._earlier, ""
                 if count := self._due():
                     holding.wanted, self._working = count, True
-                elif (left := looked + self._pause - time.monotonic()) > 0:
+                elif not earlier and (left := looked + self._pause - time.monotonic()) > 0:
                     holding.changed.wait(left)
                     continue
             if count:
                 self._commit(count)
+            elif earlier:
+                with contextlib.suppress(CkptdError):  # the restore will meet it again
+                    self.nodes.announce(holding.launch, [])
+                    self.nodes.read_all(earlier)
             elif holding.holds or holding.fenced:
                 with contextlib.suppress(CkptdError):  # holds go on without the store
                     self._look()
@@ -114,6 +128,8 @@ class Tender:
         self._check_launch()
         if holding.launch in self.nodes.own:
             heed_ends(holding)
+        if self._stranded.suspects():
+            self._ask_aside(self._stranded.check)
         with holding.changed:
             unsealed = [hold for hold in holding.holds.values() if not hold.record]
         for hold in unsealed:

@@ -6,14 +6,14 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
 from ckptd.daemon.peers import wire
 from ckptd.daemon.peers.identity import Card, Identity
-from ckptd.daemon.peers.trust import Trust
+from ckptd.daemon.peers.trust import Cards, Trust
 from ckptd.daemon.peers.wire import Operation, Status
 from ckptd.daemon.resources import explain
 from ckptd.errors import CkptdError, DaemonError, UsageError
@@ -78,7 +78,7 @@ class Server:
         self._acceptor = threading.Thread(target=self._accept, name="ckptd-peers", daemon=True)
         self._acceptor.start()
 
-    def serve(self, run: str, cards: Callable[[], Iterable[Card]], shelf: Shelf) -> None:
+    def serve(self, run: str, cards: Cards, shelf: Shelf) -> None:
         """Open `shelf` to the daemons that `cards` gives. It is asked again when an unknown one calls."""
         self.withdraw(run)
         self._runs[wire.run_label(run)] = _Run(Trust(cards), shelf)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -84,7 +85,12 @@ def fall_back(link: Link, ranks: Ranks, search: Search, use: Callable[[Snapshot,
 
     It is also given a note on each that was passed over. The result is None if the run has none that would do.
     """
-    ranks.together(lambda: _settle(link, ranks.size if search.holds else 1), "call restore", slow=True)
+
+    def settle(*, hurry: bool) -> list[str]:
+        work = functools.partial(_settle, link, ranks.size if search.holds else 1, hurry=hurry)
+        return list(filter(None, ranks.together(work, "call restore", slow=True).distinct))
+
+    expected = settle(hurry=search.holds and not search.named)
     passed: dict[str, str] = {}
     holds = _Holds(link, search)
     races, candidates = 0, _candidates(search, passed)
@@ -106,6 +112,9 @@ def fall_back(link: Link, ranks: Ranks, search: Search, use: Callable[[Snapshot,
         if choice[2]:
             held = snapshot_in(search.run, offer := pb.Offer.FromString(choice[2]))
             snapshot, link.chosen = held, (offer, snapshot if snapshot and snapshot.id == held.id else None)
+        if not all(snapshot and keys.order(snapshot.id) >= keys.order(id) for id in expected):
+            expected, candidates = settle(hurry=False), _candidates(search, passed)
+            continue
         passed.update(choice[1])
         newer = {id: why for id, why in passed.items() if not choice[2] or keys.order(id) > keys.order(held.id)}
         notes = [f"passed over {search.run}@{id}: {reason}" for id, reason in (choice[3] | newer).items()]
@@ -210,13 +219,25 @@ def reading() -> Iterator[None]:
         raise _Unreadable(error) from error
 
 
-def _settle(link: Link, world_size: int) -> None:
-    """Wait for this client's saves, and for any that the job's last launch had staged before it died."""
+def _settle(link: Link, world_size: int, *, hurry: bool) -> str:
+    """Wait for this client's saves, and for any that the job's last launch had staged before it died.
+
+    In a `hurry`, those do not count that are older than a hold. Its id is returned, and nothing older may be chosen.
+    """
+    ahead = ""
+
+    def settled() -> bool:
+        nonlocal ahead
+        news = link.poll()
+        ahead = news.hold_ahead if hurry else ""
+        return bool(ahead) or not news.settling
+
     link.connected()
     link.wait_all()
-    link.wait_until(lambda: not link.poll().settling, "the last launch's saves")
+    link.wait_until(settled, "the last launch's saves")
     if world_size > 1:  # other nodes may have to read a hold of this one
         link.attachment.call("Survey", world_size=world_size)
+    return ahead
 
 
 def _candidates(search: Search, passed: dict[str, str]) -> Iterator[Snapshot]:

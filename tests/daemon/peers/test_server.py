@@ -55,13 +55,13 @@ class Site:
         self.ours, self.theirs = Identity(), Identity()
         self.cards, self.shelf, self.other_shelf = [card_of(self.ours)], Shelf(kept=b"secret"), Shelf()
         self.server.serve("run", self.read_cards, self.shelf)
-        self.server.serve("other", lambda: [card_of(self.theirs)], self.other_shelf)
+        self.server.serve("other", lambda _: [card_of(self.theirs)], self.other_shelf)
 
-    def read_cards(self):
+    def read_cards(self, wanted):
         self.reads.append(time.monotonic())
         if self.cards is None:
             raise StoreError("the store is down")
-        return self.cards
+        return [card for card in self.cards if card.id in wanted]
 
     def peer(self, identity=None, run="run", card=None, timeout=PATIENCE):
         peer = Peer(identity or self.ours, card or self.server.card, run, timeout)
@@ -151,7 +151,8 @@ def test_whoever_lacks_the_key_of_a_trusted_card_gets_nothing_and_changes_nothin
     context = identity.context(site.server.card.certificate, server=False) if identity else bare
     connection = site.plain() if who == "no TLS" else site.raw(context, claim=site.ours)
     name = b"new" if operation == wire.Operation.PUT else b"kept"
-    assert answer(connection, request(operation, name, 6) + b"forged")[:1] in (b"", b"\x15")  # or TLS's alert
+    forged = request(operation, name, 6) + b"forged" * 400  # enough for the record that TLS would take it to begin
+    assert answer(connection, forged)[:1] in (b"", b"\x15")  # or TLS's alert
     assert site.shelf == {"kept": b"secret"}
 
 
