@@ -96,9 +96,12 @@ class Nodes:
         for key in [key for key in list(self._peers) if key[0] == launch]:
             self._peers.pop(key).close()
         if node := self.own.pop(launch, None):
-            with contextlib.suppress(CkptdError):  # a sweep will take it
-                self._repository.store.delete([node.key, *[self._all_key(launch)] * (0 in node.ranks)])
-                self._repository.store.drop_empty(keys.under(self.run, keys.HOLDS, launch))
+            self.take_back(launch, node)
+
+    def take_back(self, launch: str, node: Node) -> None:
+        with contextlib.suppress(CkptdError):  # a sweep will take it
+            self._repository.store.delete([node.key, self._all_key(launch)] if 0 in node.ranks else [node.key])
+            self._repository.store.drop_empty(keys.under(self.run, keys.HOLDS, launch))
 
     def close(self) -> None:
         self._listener.close(self)

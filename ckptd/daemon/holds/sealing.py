@@ -119,7 +119,8 @@ class Sealer:
 
     @property
     def has_met(self) -> bool:
-        return bool(self._job)
+        """Whether this daemon has a partner."""
+        return self._nodes.own.get(self._holding.launch) in self._job
 
     def neighbours(self, rank: int) -> set[int]:
         """The ranks of the two nodes that have a part, or all if this daemon has not met the job."""

@@ -108,6 +108,9 @@ class Tender:
                 with contextlib.suppress(CkptdError):  # holds go on without the store
                     self._look()
             looked = time.monotonic()
+        if self.sealer.has_met and holding.last and holding.last.count < holding.committed and not holding.fenced:
+            # A commit has replaced every hold. If the partner is lost, a restart would wait to hear that from it.
+            self.nodes.take_back(holding.launch, self.sealer.partner())
         self.nodes.retire(holding.launch)
 
     def _let_go(self) -> None:
