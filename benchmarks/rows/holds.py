@@ -20,10 +20,11 @@ import xxhash
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from benchmarks import models, peers
+from benchmarks import models, peers, tls
 from benchmarks.cluster import LINK, LINKS, Cluster, open_cluster
 from benchmarks.contender import Contender, Finish, barrier
 from benchmarks.jobs import Job, local
+from benchmarks.limits import Memory
 from benchmarks.measure import Settings, daemon_cpu, describe, finishing, now, record, settle, slowest, timed
 from benchmarks.ours import RUN, Daemon
 from benchmarks.rows import s3
@@ -42,6 +43,7 @@ _COPY, _FREE, _CPU = "copy, of the link (%)", "copy, no cap (MB/s)", "daemon CPU
 _RESTART, _FETCH, _READ = "restart (ms)", "restore, of the link (%)", "sent by the store, of the state (%)"
 _FLOW = "the same, from its first chunk (%)"
 _INTERVAL, _IN_ALL = "best interval (s)", "lost in all (%)"
+_TLS, _WEIGHTS = "TLS alone", "a copy of the weights alone"
 
 
 class Holds(Contender):
@@ -189,6 +191,10 @@ def _hold(cluster: Cluster, settings: Settings) -> tuple[Table, int]:
         job.change()
         contender.save(step)()
     _train(table, contender, steps[2:], every_step=True)
+    weights = Memory(sum(local(each).nbytes for each in job.trainable.values()))
+    for _ in range(settings.rounds):
+        barrier()
+        record(table, _WEIGHTS, _LOST, slowest(timed(weights.copy)))
     step, share = steps[-1], job.bytes / len(cluster.nodes)
     for cap in None, LINK:
         node.limit(cap)
@@ -196,6 +202,7 @@ def _hold(cluster: Cluster, settings: Settings) -> tuple[Table, int]:
             cpu, copy = daemon_cpu(contender), slowest(_time_copy(contender, node, step := step + 1))
             if cap:
                 record(table, Holds.name, _COPY, 100 * _link_time(job) / copy)
+                record(table, _TLS, _COPY, 100 * _link_time(job) / slowest(tls.time_exchange(cluster, int(share))))
             else:
                 record(table, Holds.name, _FREE, share / 1000 / copy)
                 record(table, Holds.name, _CPU, slowest(daemon_cpu(contender) - cpu) / share * 1e6)
