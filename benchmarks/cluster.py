@@ -13,6 +13,7 @@ from benchmarks.measure import Settings
 from benchmarks.processes import launch
 from benchmarks.rows import s3
 from ckptd.connection import control
+from ckptd.errors import DaemonError
 from ckptd.ipc.addresses import Address
 from tests.support.network import Host, Network
 
@@ -38,7 +39,7 @@ class Cluster:
 
     def kill_daemons(self) -> None:
         for address in map(Address, map(str, self.sockets.glob("*/*.sock"))):
-            if control.is_running(address):
+            with contextlib.suppress(DaemonError):  # it has gone, or is dying
                 os.kill(control.status(address).pid, signal.SIGKILL)
 
 
