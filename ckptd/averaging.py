@@ -66,6 +66,8 @@ def average(
             holder = stack.enter_context(Holder(repository.store, source))
             holder.cover("at", [snapshot.id for snapshot in found if snapshot.run == source])
         catalogs = [Catalog(repository, snapshot) for snapshot, _ in inputs]
+        for catalog in catalogs:  # or memory would grow with the number of inputs
+            catalog.buffers = catalogs[0].buffers
         names = [*dict.fromkeys([items] if isinstance(items, str) else items)] or weight_items(catalogs[-1])
         if not names or SOURCES in names:
             raise UsageError(f"choose the weights of {newest} with --item, among {some(catalogs[-1].items)}")

@@ -4,6 +4,7 @@ import functools
 import subprocess
 import sys
 from collections import OrderedDict
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from ckptd.reading.catalog import Catalog
 from ckptd.repository import Repository, removal
 from ckptd.repository.retention import Policy
 from ckptd.stores import open_store
+from ckptd.system import memory
 from ckptd.tools.average.matching import weight_items
 from ckptd_client import Client, PerRank, load, load_into
 from ckptd_client.save.plan import Plan
@@ -133,6 +135,13 @@ def test_it_takes_a_few_slots_however_large_the_budget_and_leases_its_inputs(sto
     result = ckptd.average("run", last=2, store=store, progress=prune)
     assert len(seen) > 6 and max(seen) <= 6 * ((8 << 20) + 4096)
     assert (load(result, store=store)["model"]["w"] == 0.5).all()
+
+
+def test_more_inputs_take_no_more_memory(runs, monkeypatch):
+    save(runs, "many", *({"model": {"w": torch.full((9,), float(step))}} for step in range(8)))
+    monkeypatch.setattr(memory, "aligned_buffer", made := mock.Mock(wraps=memory.aligned_buffer))
+    ckptd.average("many", last=8, store=runs.store)
+    assert made.call_count == 2  # for the sums, and for a chunk
 
 
 def test_last_means_those_that_led_up_to_it(runs):
