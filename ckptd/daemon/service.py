@@ -164,7 +164,11 @@ class Service:
             ]
             ahead = [other.hold_ahead() for other in earlier]
             return pb.PollResponse(
-                outcomes=[o for count, o in launch.outcomes.items() if request.unknown_from <= count <= session.saves],
+                outcomes=[
+                    session.writers[count].with_bytes(outcome) if count in session.writers else outcome
+                    for count, outcome in launch.outcomes.items()
+                    if request.unknown_from <= count <= session.saves
+                ],
                 notices=session.notices[request.notices_seen :],
                 progress=sum(each.commits.progress for each in (launch, *earlier)) + self.keeper.progress(launch.run),
                 tidying=launch.commits.tidying,

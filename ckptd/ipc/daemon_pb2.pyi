@@ -204,16 +204,20 @@ class PollResponse(_message.Message):
     def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., progress: _Optional[int] = ..., tidying: bool = ..., settling: bool = ..., hold_ahead: _Optional[str] = ..., live: _Optional[_Iterable[int]] = ..., top: _Optional[int] = ..., parts_here: _Optional[int] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("save", "commit", "failure", "held")
+    __slots__ = ("save", "commit", "failure", "held", "written_bytes", "reused_bytes")
     SAVE_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REUSED_BYTES_FIELD_NUMBER: _ClassVar[int]
     save: int
     commit: bytes
     failure: str
     held: bool
-    def __init__(self, save: _Optional[int] = ..., commit: _Optional[bytes] = ..., failure: _Optional[str] = ..., held: bool = ...) -> None: ...
+    written_bytes: int
+    reused_bytes: int
+    def __init__(self, save: _Optional[int] = ..., commit: _Optional[bytes] = ..., failure: _Optional[str] = ..., held: bool = ..., written_bytes: _Optional[int] = ..., reused_bytes: _Optional[int] = ...) -> None: ...
 
 class Notice(_message.Message):
     __slots__ = ("text", "error")

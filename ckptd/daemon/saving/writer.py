@@ -41,7 +41,7 @@ class PartWriter:
         self.document: bytes | None = None
         """The part's metadata, once all of the part is durable."""
         self.failure: str | None = None
-        self.durable_bytes = 0
+        self.durable_bytes = self._written_bytes = self._reused_bytes = 0
         self.written: dict[tuple[str, int], Written] = {}
         self.reusable: dict[tuple[str, int], Written] = {}
         """What an earlier save wrote."""
@@ -65,6 +65,12 @@ class PartWriter:
     @property
     def holds_slots(self) -> bool:
         return bool(self._unfilled)
+
+    def with_bytes(self, outcome: pb.Outcome) -> pb.Outcome:
+        """The save's outcome as this rank is told of it."""
+        own = pb.Outcome(written_bytes=self._written_bytes, reused_bytes=self._reused_bytes)
+        own.MergeFrom(outcome)
+        return own
 
     def reserve(self, arena: Arena, first: int, sizes: Sequence[int]) -> list[Slot]:
         if first > len(self._slots) or not all(
@@ -182,8 +188,12 @@ class PartWriter:
         with self._resources.lock:
             self.written[shard.dtype, shard.index] = Written(key, stamp, array)
             self.durable_bytes += (size := array.object_bytes(shard.index))
-            self._resources.totals.reused_bytes += size if reused else 0
-            self._resources.totals.written_bytes += 0 if reused else size
+            if reused:
+                self._reused_bytes += size
+                self._resources.totals.reused_bytes += size
+            else:
+                self._written_bytes += size
+                self._resources.totals.written_bytes += size
 
     def _reuse(self, shard: pb.Shard, array: Array, key: str) -> str | None:
         """Share an earlier save's object, if it has room for as many chunks, and the same ones."""
