@@ -27,7 +27,8 @@ os.environ.update(
 )
 
 pytest_plugins = [
-    f"support.{name}" for name in ("clouds", "daemons", "files", "gpu", "nodes", "runs", "s3", "s3_store", "steps")
+    f"support.{name}"
+    for name in ("clouds", "copies", "daemons", "files", "gpu", "nodes", "runs", "s3", "s3_store", "steps")
 ]
 
 

@@ -77,7 +77,7 @@ def _plan(job: Job, rank: int, *, traced: bool) -> tuple[bytes, int, Counter[str
         walked = walker.walk(state)
         health = health_of(walked.leaves, walked.tensors, walked.state_dicts)
         plan = Plan(walked.leaves, health, rank, SHARD, (), compress=False)
-        Schedule(plan, walked.deferrable)
+        Schedule(plan, walked.deferrable.leaves)
         part = msgspec.json.encode(
             Part(rank, 5, plan.arrays, Raw(plan.table), walked.items, Raw(walked.rng), plan.groups)
         )

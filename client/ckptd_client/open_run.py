@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import os
+import time
 from collections.abc import Mapping, MutableMapping
 from typing import Any, SupportsIndex
 
@@ -25,7 +26,7 @@ from ckptd_client.job.scores import Scores
 from ckptd_client.restore.choose import resume
 from ckptd_client.restore.match.findings import Options
 from ckptd_client.restore.restoration import Restoration, Restored
-from ckptd_client.runtime import signals
+from ckptd_client.runtime import loans, signals
 from ckptd_client.save.saver import Amend, Saver
 from ckptd_client.save.solo import SoloNames
 
@@ -88,7 +89,7 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
         commit: bool = True,
     ) -> PendingSave:
         self.lifetime.check()
-        link = self.link
+        link, began = self.link, time.perf_counter()
         if self._solo:
             self._solo.saving(state)
         if not self._saves_here:
@@ -108,6 +109,7 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
                     link.abort(save, error, raised=True)
                 raise
             self._scores.saved(save.id, save.step, header.metrics, hold=save.hold)
+            save.blocked_seconds += time.perf_counter() - began
         link.saves.raise_failures()
         return PendingSave(save, link.wait_for)
 
@@ -147,6 +149,7 @@ class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
     def wait(self) -> None:
         self.lifetime.check()
         self.link.wait_all()
+        loans.settle_own()
         self.link.saves.raise_failures()
         if self._solo:
             self._solo.check("save")

@@ -217,6 +217,8 @@ class Link:
             self._unwritten.pop(number, None)
         for outcome in response.outcomes:
             result = outcome.failure or parse(outcome.commit, Commit, "the daemon's answer")
+            if outcome.HasField("written_bytes") and (save := self.saves.pending.get(outcome.save)):
+                save.written_bytes, save.reused_bytes = outcome.written_bytes, outcome.reused_bytes
             self.saves.settle(outcome.save, result, held=outcome.held)
         with self.saves.changed:
             for notice in response.notices[self._notices - seen :]:

@@ -30,6 +30,10 @@ class Save:
     staged: bool = False
     outcome: Snapshot | str | None = None
     raised: bool = False
+    blocked_seconds: float = 0.0
+    deferred_bytes: int = 0
+    written_bytes: int | None = None
+    reused_bytes: int | None = None
 
     def done(self) -> bool:
         return self.outcome is not None

@@ -22,6 +22,13 @@ def flatten(tensor: Any) -> tuple[dict[str, Any], Any]:
     return {name: getattr(tensor, name) for name in names}, context
 
 
+def inner_names(tensor: Any) -> list[str]:
+    """The attributes that hold the tensors which a DTensor or such a subclass consists of."""
+    if _torch.is_dtensor(tensor):
+        return ["_local_tensor"] if hasattr(tensor, "_local_tensor") else []
+    return list(tensor.__tensor_flatten__()[0]) if is_flattened(tensor) else []
+
+
 def name_of(thing: Any) -> str:
     return f"{thing.__module__}:{thing.__qualname__}"
 

@@ -13,7 +13,7 @@ from ckptd.ipc.slots import Mapping
 from ckptd.system.threads import copy_threads, run_each
 from ckptd_client.job.link import Link
 from ckptd_client.job.saves import Save
-from ckptd_client.runtime import _torch, devices, signals
+from ckptd_client.runtime import _torch, devices, loans, signals
 from ckptd_client.runtime.devices.base import Wait
 from ckptd_client.save.copier import Copier
 from ckptd_client.save.gate import Gate
@@ -44,7 +44,7 @@ class Capture:
         self._attachment = link.attachment
         self._contents: pb.Contents | None = contents
         # Deferred parameters are held by an alias, which outlives an assignment to their `.data`.
-        watched = {leaf: walked.tensors[leaf] for leaf in schedule.deferred - walked.deferrable}
+        watched = {leaf: walked.tensors[leaf] for leaf in schedule.deferred - walked.deferrable.leaves}
         self._watched = [(plan.leaves[leaf].name, each, _torch.version(each)) for leaf, each in watched.items()]
         for leaf, tensor in watched.items():
             walked.tensors[leaf] = tensor.detach()
@@ -52,6 +52,7 @@ class Capture:
         self._gpu = devices.first_gpu(walked.devices)
         self._slots: list[Mapping] = []
         self._gates: list[Gate] = []
+        self._loan: loans.Loan | None = None
         self._jobs: deque[Job] = deque()
         self._jobs_left: dict[int, int] = {}
         self._counting = threading.Lock()
@@ -60,6 +61,8 @@ class Capture:
         self._error: BaseException | None = None
         self.streamed = False
         """Whether there were too few slots to hold the whole part at once."""
+        self.undeferred_bytes = 0
+        """What was copied in the call only for that reason."""
 
     def run(self) -> None:
         """Return once nothing that training does can change the snapshot."""
@@ -78,8 +81,10 @@ class Capture:
             del self._jobs_left[shard]
             self._filled.put(shard)
         self._jobs += later
+        self.undeferred_bytes = sum(schedule.later_bytes[:first])
+        self._save.deferred_bytes = sum(schedule.later_bytes[first:])
         if later:
-            self._gates = [Gate(optimizer, self.finish_copy) for optimizer in self._walked.gated]
+            self._guard()
         else:
             self._end_copy()
 
@@ -96,6 +101,24 @@ class Capture:
             with signals.held():
                 self._drain()
                 self._copied.wait()
+
+    def hold_up(self) -> None:
+        """The same for training, whose wait counts against the save."""
+        if not self._copied.is_set():
+            began = time.perf_counter()
+            self.finish_copy()
+            self._save.blocked_seconds += time.perf_counter() - began
+
+    def _guard(self) -> None:
+        deferrable, tensors = self._walked.deferrable, self._walked.tensors
+        self._gates = [Gate(optimizer, self.hold_up) for optimizer in deferrable.gated]
+        if not deferrable.borrowed:
+            return
+        wholes = {id(each): each for each in (_torch.viewed(tensors[leaf]) for leaf in deferrable.borrowed)}
+        for leaf in deferrable.borrowed:
+            tensors[leaf] = loans.unowned(tensors[leaf])
+        self._loan = loans.Loan(self.hold_up)
+        self._loan.take(wholes.values())
 
     def _reserve(self, *, wait: bool) -> int:
         """Take more slots, and return how many there have been in all."""
@@ -188,7 +211,10 @@ class Capture:
             self._walked.tensors.clear()
             while self._gates:
                 self._gates.pop().lift()
-            self._walked.gated.clear()
+            if self._loan:
+                self._loan.end()
+            self._loan = None
+            self._walked.deferrable.gated.clear()
             self._walked.optimizers.clear()
             self._copied.set()
             self._filled.put(None)

@@ -1,40 +1,69 @@
-"""Copying optimizer state after `save` has returned, without letting anything change it first.
-
-A tensor is deferred only if reference counts show that `optimizer.state` is the one way to reach it. While the copy
-runs, a `Gate` stands in for that mapping, and makes its first user wait.
-"""
+"""What makes training wait for a deferred copy: a stand-in for `optimizer.state`, and a hook before the step."""
 
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from ckptd_client.runtime import _torch, owners
-from ckptd_client.state.optimizers import is_replayable
+from ckptd_client.runtime import _torch, loans
 
-_SMALLEST = 256 << 10
-"""Bytes below which copying a tensor costs less than checking it."""
+_in_full_graphs: set[type] = set()
+"""The classes of the optimizers whose step has been compiled with `fullgraph=True`, and so cannot wait."""
 
 
-def sole_owned(optimizer: Optimizer) -> set[int]:
-    """The ids of the state tensors that nothing else refers to, through any view, alias or container."""
-    len(optimizer.state)  # waits for an earlier save's copy, if its gate still stands
-    if (
-        not (_torch.is_stock(optimizer) and _torch.saves_plainly(optimizer))
-        or is_replayable(optimizer)
-        or any(group.get("differentiable") for group in optimizer.param_groups)
-        or not owners.is_unshared(vars(optimizer), "state")
-    ):
-        return set()
-    owned, state = set[int](), optimizer.state
-    for parameter in state:
-        if not isinstance(parameter, torch.Tensor) or parameter.numel() * parameter.element_size() < _SMALLEST:
-            continue
-        if owners.is_unshared(state, parameter) and type(entry := state[parameter]) is dict:
-            owned.update(id(_torch.local_tensor(entry[key])) for key in entry if owners.is_alone(entry, key))
-    return owned
+def is_in_full_graph(optimizer: Optimizer) -> bool:
+    return type(optimizer) in _in_full_graphs
+
+
+class StepHooks:
+    """They hold up a step, however it gets at what it writes to."""
+
+    def __init__(self, finish_copy: Callable[[], None], *, before_closure: bool) -> None:
+        """A step's closure is the forward and backward pass, which the copy should overlap if it may."""
+        self._finish_copy, self._before_closure = finish_copy, before_closure
+        self._process = os.getpid()
+        self._handles: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+        _hooks.add(self)
+
+    def add(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._handles:
+            self._handles[optimizer] = optimizer.register_step_pre_hook(self._before_step)
+
+    def remove(self) -> None:
+        for handle in self._handles.values():
+            handle.remove()
+
+    @_torch.uncompiled  # or a compiled step would trace the copy
+    def wait(self) -> None:
+        if os.getpid() == self._process:  # a forked child has its own memory, and no thread to wait for
+            self._finish_copy()
+        loans.settle()
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling() and _torch.in_full_graph():
+            return _wait_for_the_last_time(type(optimizer))
+        if self._before_closure or not callable(closure := kwargs.get("closure")):
+            return self.wait()
+
+        def then_wait(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            self.wait()
+            return loss
+
+        return args, kwargs | {"closure": then_wait}
+
+
+_hooks = weakref.WeakSet[StepHooks]()
+
+
+@_torch.run_while_tracing
+def _wait_for_the_last_time(kind: type) -> None:
+    _in_full_graphs.add(kind)
+    for hooks in list(_hooks):
+        hooks.wait()
 
 
 class Gate:
@@ -54,6 +83,7 @@ class Gate:
     def unwrap(self) -> Any:
         if os.getpid() == self._process:  # a forked child has its own memory, and no thread to wait for
             self._finish_copy()
+        loans.settle()
         self.lift()
         if type(later := self._attributes.get("state")) is Gate:  # a signal handler has saved meanwhile
             later.unwrap()

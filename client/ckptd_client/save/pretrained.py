@@ -86,7 +86,7 @@ class Publishing:
             walked.items[item] = msgspec.structs.replace(walked.items[item], pretrained=tuple(names))
         for name, (_, data) in self._documents.items():
             if self._defer and len(data) > _DEFERRED_BYTES:
-                walked.deferrable.add(len(walked.leaves))
+                walked.deferrable.leaves.add(len(walked.leaves))
             walked.leaves.append(Leaf(name, data.dtype, data.shape, VALUE, data.device, None))
             walked.tensors.append(data)
             walked.devices.add(data.device)

@@ -3,13 +3,11 @@
 import contextlib
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 import torch
-from torch.optim import Optimizer
 
 from ckptd.errors import CkptdError, UnsupportedError
 from ckptd.format import limits
@@ -20,17 +18,18 @@ from ckptd.repository.commit import Header
 from ckptd.system.units import format_size
 from ckptd_client.job.link import Link
 from ckptd_client.job.saves import Save
-from ckptd_client.runtime import _torch, devices
+from ckptd_client.runtime import _torch, devices, loans
 from ckptd_client.runtime.gc_pause import collection_paused
 from ckptd_client.runtime.tensors import Footprint
 from ckptd_client.save.capture import AlreadyFailed, Capture, DaemonStopping
+from ckptd_client.save.deferral import Notes, Obstacle, cannot_wait
+from ckptd_client.save.gate import StepHooks
 from ckptd_client.save.health import health_of
 from ckptd_client.save.plan import Plan
 from ckptd_client.save.pretrained import Publishing
 from ckptd_client.save.schedule import Schedule
 from ckptd_client.save.walk.leaves import FROZEN, OPTIMIZER, TRAINABLE, VALUE, Leaf
 from ckptd_client.save.walk.walker import Walked, Walker
-from ckptd_client.state.optimizers import is_replayable
 
 Amend = Callable[[Walked], None]
 """Gives an import what this process cannot: the training's RNG streams, and its model's files."""
@@ -47,7 +46,8 @@ class Saver:
         self._warming = threading.Event()
         self._holds = False
         self._restore_bytes = 0
-        self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+        self._hooks = StepHooks(self._hold_up, before_closure=overlap == "all")
+        self._notes = Notes()
 
     @collection_paused()
     def save(self, state: Mapping[str, Any], save: Save, header: Header, amend: Amend | None) -> None:
@@ -82,6 +82,9 @@ class Saver:
                 self._warm(plan.sizes * 2, walked.devices)
             elif capture.streamed:  # so that the next save finds a slot for every shard
                 self._warm(plan.sizes, walked.devices)
+            if self._link.rank == 0:
+                walked.deferrable.kept["the state", Obstacle.NO_ROOM] = capture.undeferred_bytes
+                self._notes.tell(walked.deferrable.kept)
             return
 
     def finish_copy(self) -> None:
@@ -89,6 +92,7 @@ class Saver:
             capture.finish_copy()
             if self._capture is capture:  # a signal handler may have saved meanwhile
                 self._capture = None
+        loans.settle_own()
 
     def warm(self, state: Mapping[str, Any], footprint: Footprint | None) -> None:
         """Have slots ready for the first save: fresh pages cost many times more to copy into than warm ones."""
@@ -121,8 +125,7 @@ class Saver:
     def close(self) -> None:
         self._warming.clear()
         self.finish_copy()
-        for hook in self._hooks.values():
-            hook.remove()
+        self._hooks.remove()
 
     def _walk(self, state: Mapping[str, Any]) -> Walked:
         return self._walker.walk(state, None if self._link.rank else functools.partial(self._publishing.add, state))
@@ -161,18 +164,22 @@ class Saver:
         return part
 
     def _defer(self, walked: Walked) -> set[int]:
-        deferred = walked.deferrable
-        if self._overlap == "all" and walked.optimizers and not any(map(is_replayable, walked.optimizers)):
+        deferred = walked.deferrable.leaves
+        for optimizer in walked.deferrable.gated:
+            # Another library's step may write to addresses that it has kept, and a compiled one must not meet a loan.
+            if not _torch.is_stock(optimizer) or walked.deferrable.borrowed:
+                self._hooks.add(optimizer)
+        if self._overlap == "all" and walked.optimizers and not any(map(cannot_wait, walked.optimizers)):
             frozen = {index for index, leaf in enumerate(walked.leaves) if leaf.purpose == FROZEN}
             still = (index for index in frozen | walked.stepped if not walked.leaves[index].drifts)
             deferred = deferred | {i for i in still if _torch.version(walked.tensors[i]) is not None}
             for optimizer in walked.optimizers:
-                if optimizer not in self._hooks:
-                    self._hooks[optimizer] = optimizer.register_step_pre_hook(self._before_step)
+                self._hooks.add(optimizer)
         return deferred
 
-    @_torch.uncompiled  # or a compiled step would trace it
-    def _before_step(self, *_: object) -> None:
+    def _hold_up(self) -> None:
+        if capture := self._capture:
+            capture.hold_up()
         self.finish_copy()
 
 

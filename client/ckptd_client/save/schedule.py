@@ -33,6 +33,7 @@ class Schedule:
 
         self.now, self.later = ([jobs(*each, late) for each in enumerate(plan.moves)] for late in (False, True))
         """The jobs of each shard."""
+        self.later_bytes = [sum(move.nbytes for job in each for move in job.moves) for each in self.later]
         wholes = [Move(i, 0, local_size(plan.leaves[i]) * plan.leaves[i].dtype.itemsize, 0) for i in plan.sampled]
         self.fingerprints_now, self.fingerprints_later = (jobs(NO_SHARD, wholes, late) for late in (False, True))
 

@@ -6,7 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from ckptd.errors import UnsupportedError
-from ckptd_client.runtime import _torch
+from ckptd_client.runtime import _torch, graphs
 from ckptd_client.state.flat import FlatOptimizer
 
 EXECUTION_FLAGS = ("foreach", "fused", "capturable", "differentiable")
@@ -37,11 +37,13 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def is_replayable(optimizer: Optimizer) -> bool:
-    """Whether a CUDA graph may hold its step, which then runs no Python. Those with no `capturable` never refuse."""
-    return any(
-        group["capturable"] if "capturable" in group else any(parameter.is_cuda for parameter in group["params"])
-        for group in groups_of(optimizer)
-    )
+    """Whether a graph may hold its step, which then runs no Python. Only torch's own refuse to be captured."""
+    groups = groups_of(optimizer)
+    if _torch.is_stock(optimizer) and all(group.get("capturable") is False for group in groups):
+        return False
+    if any(parameter.is_cuda for parameter in parameters_of(optimizer)):
+        return graphs.may_exist()
+    return any(group.get("capturable") for group in groups)  # other devices' graphs cannot be found
 
 
 class Contents(NamedTuple):

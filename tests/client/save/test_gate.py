@@ -3,7 +3,6 @@
 import copy
 import ctypes
 import pickle
-import threading
 import weakref
 
 import numpy as np
@@ -13,28 +12,13 @@ from torch import nn
 
 from ckptd import SaveError
 from ckptd_client import Client, load
-from ckptd_client.runtime import owners, trials
 from ckptd_client.runtime.gc_pause import collection_paused
 from ckptd_client.save.capture import Capture
 from ckptd_client.save.copier import Copier
 from ckptd_client.save.gate import Gate
 from ckptd_client.save.saver import Saver
-from support.states import assert_same, frozen_copy, make_model, train, trained
-
-
-@pytest.fixture
-def release(monkeypatch):
-    """Holds the background copy back until the event is set, which is the worst timing for the gate."""
-    event, drain = threading.Event(), Capture._drain
-
-    def late(capture):
-        if threading.current_thread() is not threading.main_thread():
-            event.wait(60)
-        drain(capture)
-
-    monkeypatch.setattr(Capture, "_drain", late)
-    yield event
-    event.set()
+from support.copies import needs_the_gate, unused_graph
+from support.states import assert_same, frozen_copy, train, trained
 
 
 def big(optimizer):
@@ -69,9 +53,6 @@ LATER = {
     "dict": lambda state: dict(state["optimizer"].state)[big(state["optimizer"])]["exp_avg"].zero_(),
     "drop": lambda state: state.clear(),
 }
-needs_the_gate = pytest.mark.skipif(
-    owners.is_alone in trials.FALLBACKS.values(), reason="this torch cannot count a storage's owners"
-)
 
 
 @needs_the_gate
@@ -148,20 +129,11 @@ def test_a_restore_leaves_nothing_behind_that_keeps_a_save_from_deferring(store,
         release.set()
 
 
-def test_a_custom_optimizer_and_overlap_none_defer_nothing(store, release):
-    class Custom(torch.optim.AdamW):
-        pass
-
-    model = make_model(width=1024)
-    for overlap, optimizer in (
-        ("optimizer", Custom(model.parameters())),
-        ("none", torch.optim.AdamW(model.parameters())),
-    ):
-        train(model, optimizer)
-        with Client(overlap, store=store, overlap=overlap) as client:
-            pending = client.save({"model": model, "optimizer": optimizer}, step=1)
-            assert type(optimizer.state) is not Gate
-            assert pending.wait().step == 1
+def test_overlap_none_defers_nothing(store, release):
+    with Client("run", store=store, overlap="none") as client:
+        pending = client.save(state := trained(width=1024), step=1)
+        assert type(state["optimizer"].state) is not Gate
+        assert (pending.wait().step, pending.deferred_bytes) == (1, 0)
 
 
 @pytest.mark.parametrize("overlap", ["optimizer", "all"])
@@ -174,6 +146,7 @@ def test_a_step_that_a_graph_may_replay_cannot_reach_the_snapshot(store, release
         state["optimizer"] = torch.optim.SGD(state["model"].parameters(), momentum=0.9)
         train(state["model"], state["optimizer"])
         monkeypatch.setattr(torch.nn.Parameter, "is_cuda", True)
+        _graph = unused_graph()
     expected, weight = frozen_copy(state), big(state["optimizer"])
     addresses = [each.data_ptr() for each in (weight, *state["optimizer"].state[weight].values()) if each.ndim]
     with Client("run", store=store, overlap=overlap) as client:

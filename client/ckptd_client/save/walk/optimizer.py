@@ -15,7 +15,7 @@ from ckptd.format.values import Node
 from ckptd_client.runtime import _torch, fsdp, fsdp1
 from ckptd_client.runtime.subclasses import is_flattened
 from ckptd_client.runtime.tensors import PLAIN
-from ckptd_client.save import gate
+from ckptd_client.save import deferral
 from ckptd_client.save.walk.collector import Collector
 from ckptd_client.save.walk.leaves import FROZEN, GRADIENT, OPTIMIZER, TRAINABLE, VALUE
 from ckptd_client.save.walk.subclasses import encode_parts, first_leaf
@@ -48,8 +48,7 @@ class OptimizerWalk:
         self._optimizers = [item.value for item in items if item.kind == "optimizer"]
         self.ddp: dict[str, list[Any]] = {}
         """The DDP wrappers in each module that has any."""
-        self.deferrable: set[int] = set()
-        self.gated: list[Optimizer] = []
+        self.spans: list[deferral.Span] = []
         self.hooked = [each for each in map(_hook_holder, self._optimizers) if _torch.runs_hooks(each)]
         self.stepped: set[int] = set()
         self.unhooked: set[int] = set()
@@ -62,15 +61,14 @@ class OptimizerWalk:
     def encode(self, item: LiveItem) -> Node:
         collector, optimizer, declared = self._collector, item.value, self._collector.placement
         holder = state_holder(optimizer, item.name)
-        # Before this walk takes references of its own.
-        alone = gate.sole_owned(holder) if self._defer and _torch.is_stock(holder) else set()
+        flat = optimizer if isinstance(optimizer, FlatOptimizer) else None
+        verdicts = deferral.survey(holder, ours=0) if self._defer and flat and flat.divided and flat.buffers else None
         contents = read_optimizer(optimizer, item.name)
         keys, unnamed = self._parameter_keys(item)
         first, leaves = len(collector.leaves), collector.leaves
         owners = {key.partition("/")[0] for key, _ in keys.values()} if self.ddp else ()
         modules = {name for name in owners if name in self.ddp}
         apart = holder is optimizer and bool(modules) and not declared and self._is_apart(item, contents, keys, modules)
-        flat = optimizer if isinstance(optimizer, FlatOptimizer) else None
         if self._solo and (flat.is_sharded if flat else holder is not optimizer):
             collector.refuse(optimizer, item.name, "it is sharded, and with solo=True only rank 0 saves")
         alike = flat.divided if flat else holder is optimizer
@@ -78,14 +76,11 @@ class OptimizerWalk:
         if apart:
             shared = {key: like if like and like.boxes else None for key, like in shared.items()}
         tree = {} if contents.opaque else {"state": self._states(item, contents, keys, shared)}
-        tensors = map(_torch.viewed, collector.tensors[first:]) if flat else collector.tensors[first:]
-        deferrable = {index for index, each in enumerate(tensors, first) if id(each) in alone} if alone else set()
+        state = range(first, len(leaves))
         hooked = _torch.runs_hooks(_hook_holder(optimizer))
         (self.stepped if hooked else self.unhooked).update([index for _, index in keys.values()])
         tree |= self._engine(item.name, flat, keys) if flat else {}
         self._held.update(keys)
-        self.deferrable |= deferrable
-        self.gated += [holder] if deferrable else []
         collector.purpose, collector.placement = VALUE, None
         groups = [
             {
@@ -105,6 +100,8 @@ class OptimizerWalk:
         if contents.opaque:
             collector.purpose, collector.placement = OPTIMIZER, declared
             tree["opaque"] = collector.encode(contents.extra, item.name)
+            state = range(first, len(leaves))
+        self.spans.append(deferral.Span(item.name, holder, state, verdicts))
         if like := self._sharded_like(first, keys):
             tree["like"] = like
         if apart:
@@ -123,7 +120,7 @@ class OptimizerWalk:
         )
         others = (parameters_of(each) for each in gradients.known_optimizers() if id(each) not in ours)
         parameters = [each for each in itertools.chain.from_iterable(others) if id(each) not in self._held]
-        if not self._optimizers and not parameters and any(map(_is_ready_made, self._items)):  # before any step
+        if not self._optimizers and not parameters and any(map(is_ready_made, self._items)):  # before any step
             parameters = [each for item in self._items if item.kind == "module" for each in item.value.parameters()]
         if waiting := gradients.unused(parameters):
             addresses = {_torch.local_tensor(each).data_ptr() for each in waiting} - {0}
@@ -320,5 +317,5 @@ def _all_parameters(items: list[LiveItem]) -> Iterator[tuple[str, torch.Tensor]]
             yield from loose_parameters(item.value, item.name)
 
 
-def _is_ready_made(item: LiveItem) -> bool:
+def is_ready_made(item: LiveItem) -> bool:
     return isinstance(item.value, dict) and "param_groups" in item.value

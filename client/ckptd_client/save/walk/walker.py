@@ -15,12 +15,13 @@ from torch.optim import Optimizer
 from ckptd.errors import UnsupportedError, some
 from ckptd.format.metadata import Item
 from ckptd.format.values import Encoder, Node
-from ckptd_client.runtime import _torch
+from ckptd_client.runtime import _torch, loans
 from ckptd_client.runtime.subclasses import is_flattened
 from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN
+from ckptd_client.save.deferral import SMALLEST, Deferrable, Obstacle, Span
 from ckptd_client.save.walk.collector import Collector
 from ckptd_client.save.walk.leaves import BUFFER, FROZEN, TRAINABLE, VALUE, Leaf, Section
-from ckptd_client.save.walk.optimizer import OptimizerWalk, raw
+from ckptd_client.save.walk.optimizer import OptimizerWalk, is_ready_made, raw
 from ckptd_client.save.walk.subclasses import encode_parts, first_leaf
 from ckptd_client.state import rng
 from ckptd_client.state.adapters import deepspeed
@@ -46,9 +47,7 @@ class Walked:
     devices: set[torch.device] = field(default_factory=set)
     optimizers: list[Optimizer] = field(default_factory=list)
     """Those that run step hooks."""
-    deferrable: set[int] = field(default_factory=set)
-    """The leaves that only a gate on one of `gated` leads to."""
-    gated: list[Optimizer] = field(default_factory=list)
+    deferrable: Deferrable = field(default_factory=Deferrable)
     stepped: set[int] = field(default_factory=set)
     """The leaves of the parameters that only `optimizers` step."""
 
@@ -77,14 +76,17 @@ class Walker:
 
     def walk(self, state: Mapping[str, Any], then: Callable[[list[LiveItem], Walked], None] | None = None) -> Walked:
         """`then` is called while the items are still shown without their engines."""
+        loans.settle()  # another client's
         shown = self._engines.show(state, with_inner)
         with shown.in_place() as items:
-            walked = self._walk(items, [*state, *(item.name for item in items if item.within)], shown)
+            walked, spans = self._walk(items, [*state, *(item.name for item in items if item.within)], shown)
             if then:
                 then(items, walked)
+            for span in spans if self._defer else ():
+                walked.deferrable.add(span, walked.tensors)
         return walked
 
-    def _walk(self, items: list[LiveItem], order: list[str], shown: Shown) -> Walked:
+    def _walk(self, items: list[LiveItem], order: list[str], shown: Shown) -> tuple[Walked, list[Span]]:
         collector = Collector(self._placements, solo=self._solo, sections=self._sections)
         walked = Walked(collector.leaves, collector.tensors, collector.state_dicts)
         optimizers = OptimizerWalk(items, collector, shown.masters, solo=self._solo, defer=self._defer)
@@ -92,9 +94,12 @@ class Walker:
         with rng.undisturbed() if any(item.may_draw for item in items) else contextlib.nullcontext():
             for item in items:
                 collector.purpose, collector.placement = VALUE, self._everyone if item.replicated else None
-                collector.references = item.references
+                collector.references, first = item.references, len(walked.leaves)
                 trees[item.name] = raw(self._item(item, collector, optimizers, {} if self._solo else shown.shares))
                 needs[item.name], collector.needs = sorted(collector.needs), set()
+                if self._defer and is_ready_made(item):
+                    large = (each.nbytes for each in walked.tensors[first:] if each.nbytes >= SMALLEST)
+                    walked.deferrable.kept[item.name, Obstacle.READY_MADE] = sum(large)
         if deepspeed.in_use():
             pairs = zip(walked.leaves, walked.tensors, strict=True)
             self._engines.deepspeed.refuse_hollow({leaf.name: tensor for leaf, tensor in pairs if leaf.shape == (0,)})
@@ -105,13 +110,12 @@ class Walker:
         }
         walked.items = {name: encoded[name] for name in order if name in encoded}
         walked.optimizers, walked.stepped = optimizers.hooked, optimizers.stepped - optimizers.unhooked
-        walked.deferrable, walked.gated = optimizers.deferrable, optimizers.gated
         if any(_torch.averages_now_and_then(item.value) for item in items):
             walked.leaves[:] = [msgspec.structs.replace(leaf, drifts=True) for leaf in walked.leaves]
         walked.devices = {leaf.device for leaf in walked.leaves}
         streams = rng.get_streams(rng.rank_gpus(walked.devices, alone=not self._everyone))
         walked.rng = msgspec.json.encode(Encoder().encode(streams, "the RNG state"))
-        return walked
+        return walked, optimizers.spans
 
     def _item(self, item: LiveItem, collector: Collector, optimizers: OptimizerWalk, shares: Mapping[int, Any]) -> Node:
         first = len(collector.leaves)

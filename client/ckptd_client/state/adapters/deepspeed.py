@@ -17,8 +17,9 @@ from torch.optim import Optimizer
 
 from ckptd.errors import UnsupportedError, printable
 from ckptd_client.runtime import _torch
+from ckptd_client.runtime.owners import census
 from ckptd_client.runtime.slices import Slice
-from ckptd_client.state.adapters.shown import Shown, census, stand_in
+from ckptd_client.state.adapters.shown import Shown, stand_in
 from ckptd_client.state.flat import Buffer, FlatOptimizer, Member
 from ckptd_client.state.items import LiveItem, in_order
 from ckptd_client.state.placement import Grid

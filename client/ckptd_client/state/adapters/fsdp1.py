@@ -11,9 +11,10 @@ from ckptd.errors import UnsupportedError, printable
 from ckptd.format.boxes import Box
 from ckptd.format.meshes import Mesh, as_runs
 from ckptd_client.runtime import fsdp1
+from ckptd_client.runtime.owners import census
 from ckptd_client.runtime.slices import Slice
 from ckptd_client.runtime.tensors import PLAIN
-from ckptd_client.state.adapters.shown import Shown, census, stand_in
+from ckptd_client.state.adapters.shown import Shown, stand_in
 from ckptd_client.state.flat import Buffer, FlatOptimizer, Member
 from ckptd_client.state.optimizers import groups_of, parameters_of
 from ckptd_client.state.placement import Grid, Placement

@@ -1,8 +1,7 @@
 """A state as the walk and the match see it: bare modules, whose parameters have their names and full shapes."""
 
 import contextlib
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -66,11 +65,6 @@ def stand_in(local: torch.Tensor, shape: tuple[int, ...], placement: Placement, 
     if type(real) not in PLAIN:
         vars(shown).update(attributes_of(real) | vars(shown))
     return shown
-
-
-def census(kinds: Sequence[type]) -> int:
-    """A number that changes when an instance of these classes is made, since each refers to its class."""
-    return sum(sys.getrefcount(kind) + census(kind.__subclasses__()) for kind in kinds)
 
 
 def _inside(module: Any, kinds: tuple[type, ...]) -> nn.Module:

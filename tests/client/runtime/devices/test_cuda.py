@@ -1,5 +1,7 @@
 """What only a real GPU can show of streams, graphs and pinning. They are skipped where there is none."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -12,6 +14,7 @@ from ckptd_client import Client, Loader, load
 from ckptd_client.runtime import _torch, devices
 from ckptd_client.runtime.devices.cuda import Cuda
 from ckptd_client.save.gate import Gate
+from ckptd_client.state.optimizers import is_replayable
 from support.jobs import run_alone, run_ranks
 from support.states import assert_same, frozen_copy, make_model, seed_all, train
 
@@ -56,7 +59,7 @@ def test_the_copy_comes_after_the_queued_step_and_before_the_next(store, slow_co
             gated.append(type(state["optimizer"].state) is Gate)
             state["optimizer"].step()
     torch.cuda.synchronize()
-    assert any(gated) == (overlap != "none" and "capturable" not in options)
+    assert any(gated) == (overlap != "none" and not is_replayable(state["optimizer"]))
     for step in range(4):
         twin["optimizer"].step()
         assert_same(load(f"run@{step}", store=store), frozen_copy(twin))
@@ -79,6 +82,19 @@ def test_a_step_replayed_from_a_graph_leaves_the_snapshot_intact(store, slow_cop
             graph.replay()
             assert_same(load(str(pending.wait()), store=store), expected)
             assert not torch.equal(model[3].weight, expected["model"]["3.weight"])
+
+
+@pytest.mark.parametrize("bypass", [False, True])
+def test_a_kept_state_dict_is_deferred_and_cannot_reach_the_snapshot(store, slow_copies, bypass):
+    state = state_on("cuda")
+    expected, kept = frozen_copy(state), state["optimizer"].state_dict()
+    with Client("run", store=store) as client:
+        pending = client.save(state, step=1)
+        with torch._C.DisableTorchFunction() if bypass else contextlib.nullcontext():
+            kept["state"][2]["exp_avg"].zero_()
+    assert pending.deferred_bytes
+    assert_same(load("run", store=store), expected)
+    assert not state["optimizer"].state_dict()["state"][2]["exp_avg"].any()
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
