@@ -24,6 +24,7 @@ from benchmarks.rows import (
     engines,
     gpu,
     holds,
+    libraries,
     long_runs,
     nodes,
     ranks,
@@ -38,6 +39,7 @@ HEADLINE = [shapes.gpt2, shapes.overlap, shapes.many, shapes.small, training.lor
 OTHERS = [
     *(training.first, training.loop, ranks.ddp, ranks.fsdp),
     *(engines.fsdp1, engines.zero1, engines.zero2, engines.zero3),
+    *(libraries.muon, libraries.torchao, libraries.cpu_adam, libraries.lightning, libraries.trainer),
     *(shapes.resnet, shapes.bfloat16, shapes.experts, shapes.embedding, shapes.huge, shapes.tiny),
     *(shapes.budget, shapes.dcp),
     *(resources.memory, resources.daemon, resources.growth, s3.s3, s3.s3_slow, s3.s3_ddp, nodes.nodes_ddp),
