@@ -27,6 +27,8 @@ log = logging.getLogger("ckptd")
 SMALLEST = 256 << 10
 """Bytes below which copying a tensor costs less than checking it."""
 _NOTEWORTHY = 64 << 20
+_WARMING_SAVES = 2
+"""These may lack room only because their slots are still being allocated."""
 _DEEPEST = 8
 
 
@@ -156,9 +158,13 @@ class Notes:
 
     def __init__(self) -> None:
         self._said: set[Obstacle] = set()
+        self._short_of_room = 0
 
-    def tell(self, kept: Counter[tuple[str, Obstacle]]) -> None:
-        """`kept` has the bytes, by item and obstacle."""
+    def tell(self, kept: Counter[tuple[str, Obstacle]], without_room: int) -> None:
+        """After each save. `kept` has the bytes, by item and obstacle."""
+        self._short_of_room = self._short_of_room + 1 if without_room else 0
+        if self._short_of_room > _WARMING_SAVES:
+            kept = kept + Counter({("the state", Obstacle.NO_ROOM): without_room})
         for (item, obstacle), nbytes in kept.items():
             if nbytes >= _NOTEWORTHY and obstacle not in self._said:
                 self._said.add(obstacle)

@@ -22,7 +22,7 @@ from ckptd_client.runtime import _torch, devices, loans
 from ckptd_client.runtime.gc_pause import collection_paused
 from ckptd_client.runtime.tensors import Footprint
 from ckptd_client.save.capture import AlreadyFailed, Capture, DaemonStopping
-from ckptd_client.save.deferral import Notes, Obstacle, cannot_wait
+from ckptd_client.save.deferral import Notes, cannot_wait
 from ckptd_client.save.gate import StepHooks
 from ckptd_client.save.health import health_of
 from ckptd_client.save.plan import Plan
@@ -83,8 +83,7 @@ class Saver:
             elif capture.streamed:  # so that the next save finds a slot for every shard
                 self._warm(plan.sizes, walked.devices)
             if self._link.rank == 0:
-                walked.deferrable.kept["the state", Obstacle.NO_ROOM] = capture.undeferred_bytes
-                self._notes.tell(walked.deferrable.kept)
+                self._notes.tell(walked.deferrable.kept, capture.undeferred_bytes)
             return
 
     def finish_copy(self) -> None:

@@ -299,7 +299,9 @@ def test_a_budget_that_keeps_it_in_the_call_is_named(store, caplog, monkeypatch)
     monkeypatch.setattr(deferral, "_NOTEWORTHY", MOMENT)
     monkeypatch.setenv("CKPTD_BUDGET", "4MiB")
     with Client("run", store=store) as client:
-        assert client.save(trained(width=1024), step=1).deferred_bytes <= 4 << 20
+        for step in range(3):
+            assert not caplog.messages, "the first saves lack warm slots under any budget"
+            assert client.save(trained(width=1024), step=step).deferred_bytes <= 4 << 20
     [message] = caplog.messages
     assert "CKPTD_BUDGET" in message
 
