@@ -11,6 +11,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import functools
 import math
 import pathlib
 import random
@@ -181,7 +182,7 @@ class Encoder:
     def other(self, value: Any, path: str, depth: int) -> Node:
         """The tree of anything but JSON's own types. Subclasses try theirs first."""
         kind = type(value)
-        if kind is np.ndarray and value.dtype.name in DTYPES and value.dtype.isbuiltin == 1:
+        if kind is np.ndarray and value.dtype.isbuiltin == 1 and _is_stored(value.dtype):
             return self.array(value, path)
         try:
             reduced = self._reduce(value)
@@ -291,3 +292,9 @@ def is_record(kind: type) -> bool:
 def _attributes(value: Any) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+
+
+@functools.cache
+def _is_stored(dtype: np.dtype[Any]) -> bool:
+    """NumPy works out a dtype's name in Python, which costs more than all else that is done for a small array."""
+    return dtype.name in DTYPES

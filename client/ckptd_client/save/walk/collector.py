@@ -77,8 +77,8 @@ class Collector(Gatherer):
     def array(self, value: np.ndarray[Any, Any], path: str) -> Node:
         if value.nbytes <= _INLINE_BYTES:
             return super().array(value, path)
-        # By name, since NumPy has two types for some sizes of integer, and torch takes only one.
-        elements = np.require(value, requirements=("C", "A", "W")).view(value.dtype.name)
+        # By size, since NumPy has two types for some sizes of integer, and torch takes only one.
+        elements = (value if value.flags.carray else np.array(value, order="C")).view(value.dtype.str)
         index = self.add(torch.from_numpy(elements), path, self.purpose, self.placement)
         return ["ndarray", self.leaves[index].name]
 
