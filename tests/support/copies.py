@@ -30,4 +30,8 @@ def release(monkeypatch):
 
 def unused_graph():
     """A build without CUDA has the class, but refuses to call it."""
-    return torch.cuda.CUDAGraph() if torch.backends.cuda.is_built() else object.__new__(torch.cuda.CUDAGraph)
+    if not torch.backends.cuda.is_built():
+        return object.__new__(torch.cuda.CUDAGraph)
+    if not torch.cuda.is_available():
+        pytest.skip("this build makes no graph without a GPU")
+    return torch.cuda.CUDAGraph()

@@ -5,7 +5,9 @@ way to that object, a gate guards it. Otherwise it is borrowed, by `runtime/loan
 """
 
 import enum
+import gc
 import logging
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -86,7 +88,7 @@ class Deferrable:
 
     def add(self, span: Span, tensors: list[torch.Tensor]) -> None:
         """After the walk, since any `state_dict` may have kept references. Only `tensors` may be left of its own."""
-        verdicts = survey(span.optimizer, ours=1) if span.verdicts is None else span.verdicts
+        verdicts = _survey_without_garbage(span, tensors) if span.verdicts is None else span.verdicts
         if not verdicts and _torch.saves_plainly(span.optimizer):  # they are all small
             return
         before = len(self.leaves)
@@ -127,6 +129,22 @@ def survey(optimizer: Optimizer, ours: int) -> Verdicts | Obstacle:
         if isinstance(parameter, torch.Tensor) and 2 * parameter.numel() * parameter.element_size() >= SMALLEST:
             _visit(state, parameter, private, ours, verdicts)
     return verdicts
+
+
+_collected_in_vain = weakref.WeakSet[Optimizer]()
+
+
+def _survey_without_garbage(span: Span, tensors: list[torch.Tensor]) -> Verdicts | Obstacle:
+    """Compiling a step leaves cycles that refer to its storages, and Python may take hours to collect those."""
+    verdicts = survey(span.optimizer, ours=1)
+    if isinstance(verdicts, Obstacle) or Obstacle.ALIASED not in verdicts.values():
+        return verdicts
+    if span.optimizer in _collected_in_vain or sum(tensors[index].nbytes for index in span.leaves) < _NOTEWORTHY:
+        return verdicts
+    gc.collect()
+    if (again := survey(span.optimizer, ours=1)) == verdicts:
+        _collected_in_vain.add(span.optimizer)
+    return again
 
 
 def _visit(container: Any, key: Any, private: bool, ours: int, verdicts: Verdicts, depth: int = 0) -> None:

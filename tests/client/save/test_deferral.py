@@ -214,7 +214,8 @@ class Plain(torch.optim.Optimizer):
 
 
 @pytest.mark.parametrize("whole", [False, True])
-def test_a_compiled_step_of_another_library_cannot_reach_the_snapshot(runs, release, whole):
+def test_a_compiled_step_of_another_library_cannot_reach_the_snapshot(runs, release, monkeypatch, whole):
+    monkeypatch.setattr(deferral, "_NOTEWORTHY", MOMENT)  # from which on the compiler's garbage is collected
     torch.compiler.reset()
     state = with_optimizer(type("Own", (Plain,), {}))
     step, deferred = torch.compile(lambda: state["optimizer"].step(), backend="eager", fullgraph=whole), []
