@@ -18,8 +18,9 @@ _MBIND = {"x86_64": 237, "aarch64": 235, "ppc64le": 259}
 _MPOL_PREFERRED = 1
 
 
-def move(target: int, source: int, nbytes: int) -> None:
-    if nbytes > 256 << 10:
+def move(target: int, source: int, nbytes: int, small: int = 256 << 10) -> None:
+    """A copy of up to `small` bytes keeps the GIL."""
+    if nbytes > small:
         ctypes.memmove(target, source, nbytes)
     else:  # getting the GIL back from another thread would cost more than this copy
         target, source = target - _START, source - _START

@@ -7,6 +7,8 @@ from ckptd_client.save.plan import Move, Plan, local_size
 
 _JOB_BYTES = 16 << 20
 
+SMALL_MOVE = 64 << 10
+"""Bytes up to which a copy keeps the GIL."""
 NO_SHARD = -1
 
 
@@ -19,7 +21,7 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, shard: int, moves: Sequence[Move]) -> "Job":
-        return cls(shard, moves, sum(move.nbytes for move in moves) >= max(_JOB_BYTES // 2, len(moves) << 17))
+        return cls(shard, moves, sum(move.nbytes for move in moves) >= max(_JOB_BYTES // 2, len(moves) * SMALL_MOVE))
 
 
 class Schedule:
