@@ -90,7 +90,7 @@ def main() -> int:
         "cores": CORES,
         "memory_gib": round(psutil.virtual_memory().total / 2**30),
         "torch": importlib.metadata.version("torch"),
-        "ckptd": importlib.metadata.version("ckptd"),
+        "ckptd": ckptd.__version__,
         "rounds": rounds,
         "quick": options.quick,
     }
