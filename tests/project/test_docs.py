@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from ckptd.ipc.daemon_pb2 import StatusResponse
 from support.jobs import run_alone
 
 ROOT = Path(__file__).parents[2]
@@ -47,3 +48,15 @@ def test_links_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert not broken
+
+
+def field_names(message):
+    for field in message.fields:
+        yield field.name
+        if field.message_type:
+            yield from field_names(field.message_type)
+
+
+def test_the_manual_names_every_field_of_status():
+    manual = (ROOT / "docs/cli.md").read_text().partition("A **daemon** has")[2]
+    assert [name for name in field_names(StatusResponse.DESCRIPTOR) if f"`{name}`" not in manual] == []
