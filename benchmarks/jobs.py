@@ -57,7 +57,11 @@ class Job:
         found = {}
         for name, tensor in self.tensors().items():
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            found[name] = xxhash.xxh3_64_intdigest(whole.cpu().reshape(-1).view(torch.uint8).numpy().data)
+            # A copy, since torch marks for good the memory that NumPy has seen, and ckptd would not defer that.
+            pieces, hashed = whole.reshape(-1).view(torch.uint8).split(4 << 20), xxhash.xxh3_64()
+            for piece in pieces:
+                hashed.update(piece.to("cpu", copy=True).numpy().data)
+            found[name] = hashed.intdigest()
         return found
 
     def change(self) -> None:
