@@ -35,13 +35,13 @@ from benchmarks.rows import (
     training,
 )
 
-HEADLINE = [shapes.gpt2, shapes.overlap, shapes.many, shapes.small, training.lora]
+HEADLINE = [shapes.best, shapes.overlap, shapes.many, shapes.small, training.lora]
 OTHERS = [
     *(training.first, training.loop, ranks.ddp, ranks.fsdp),
     *(engines.fsdp1, engines.zero1, engines.zero2, engines.zero3),
     *(libraries.muon, libraries.torchao, libraries.cpu_adam, libraries.lightning, libraries.trainer),
     *(shapes.resnet, shapes.bfloat16, shapes.experts, shapes.embedding, shapes.huge, shapes.tiny),
-    *(shapes.budget, shapes.dcp),
+    *(shapes.budget, shapes.gpt2),
     *(resources.memory, resources.daemon, resources.growth, s3.s3, s3.s3_slow, s3.s3_ddp, nodes.nodes_ddp),
     *(holds.holds, holds.failures),
     *(commands.commands, commands.torch_files, commands.arithmetic),

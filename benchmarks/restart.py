@@ -55,6 +55,8 @@ def restart(kind: type[Contender], root: Path, shape: Shape, step: int) -> tuple
     if "ckptd" in sys.modules:
         raise RuntimeError("ckptd was imported before its time was taken")
     gc.collect()  # or the collection that building has made due would fall to whoever comes next
+    if kind is Floor:  # It gets pages that have just been freed, as ckptd's daemon arranges. NumPy asks for huge ones.
+        np.ones(3 * job.bytes * bool(job.with_state), "u1")
     barrier()
     start = time.perf_counter()
     contender = kind(root, job)

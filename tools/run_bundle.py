@@ -129,7 +129,7 @@ def check(options, scratch, say):
     counts = count_tests(results / "tests.xml")
     say(f"The tests {outcome(tested)}: " + ", ".join(f"{count} {kind}" for kind, count in counts.items()))
 
-    rows = ["gpu", "dcp", "--quick"] if options.rehearse else ["gpu", "--rounds", 3]
+    rows = ["gpu", "best", "--quick"] if options.rehearse else ["gpu", "--rounds", 3]
     benchmark = ["-m", "benchmarks", *rows, "--dir", scratch, "--json", results / "benchmark.json"]
     measured = run(benchmark, environment, results / "benchmark.log", end)
     say(f"The benchmark {outcome(measured)}. In all, {time.monotonic() - start:.0f} s.")

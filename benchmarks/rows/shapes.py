@@ -31,10 +31,11 @@ def gpt2(settings: Settings) -> Table:
     return table
 
 
-def dcp(settings: Settings) -> Table:
-    """ckptd beside DCP alone; it needs no other package"""
-    kinds: Kinds = [Ckptd, peers.Dcp, peers.DcpStager]
-    return compare("GPT-2 beside DCP", settings, kinds, Shape(models.GPT2, (settings.quick,)))
+def best(settings: Settings) -> Table:
+    """GPT-2 small with AdamW, beside the best peers"""
+    kinds: Kinds = [Ckptd, peers.Safetensors, peers.DcpStager, *peers.OPTIONAL]
+    shape = Shape(models.GPT2, (settings.quick,))
+    return _like_gpt2("GPT-2 small with AdamW", settings, kinds, shape, ["warm", "cold"])
 
 
 def overlap(settings: Settings) -> Table:
