@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ckptd.errors import DamageError, UnsupportedError, UsageError, name_ranks, some
+from ckptd.errors import DamageError, UnsupportedError, name_ranks, some
 from ckptd.format import pretrained
 from ckptd.format.decoder import blaming
 from ckptd.format.pretrained import Pretrained, Weight
@@ -34,8 +34,8 @@ Names = dict[str, dict[str, str]]
 
 
 def read_trainer(inputs: Inputs, folder: Path, keep_names: bool) -> tuple[dict[str, Any], Extras]:
-    if (folder / "ckptd.json").exists():
-        raise UsageError(f"{shown(folder)} only points to a snapshot of ckptd's; copy that with ckptd cp")
+    if (folder / detect.POINTER).exists():
+        raise detect.only_points(folder)
     if pieces := [path.name for path in folder.iterdir() if _BY_RANK.fullmatch(path.name)]:
         raise UnsupportedError(
             f"{shown(folder)} has each rank's own state_dict, as in {some(sorted(pieces), 1)}; only FSDP's "

@@ -15,6 +15,8 @@ from ckptd_client.convert.files.torch_file import ZIP, read_torch
 
 DCP_FILES = (dcp.METADATA, ".distcp")
 """Each stands for its folder."""
+POINTER = "ckptd.json"
+"""What the integrations leave in a framework's folder, in place of the weights."""
 
 _LARGEST_INDEX = 256 << 20
 _WEIGHTS = ("model.safetensors", "*.safetensors.index.json", "*.safetensors", "pytorch_model.bin", "*.bin.index.json")
@@ -60,7 +62,13 @@ def weights_in(folder: Path) -> tuple[Path, list[str]]:
         raise UsageError(f"{shown(folder)} is a folder of checkpoints; import one at a time: {some(choices, 4)}")
     if saves := sorted(path.name for path in folder.glob("checkpoint-*") if path.is_dir()):
         raise UsageError(f"{shown(folder)} is a folder of checkpoints; import one at a time: {some(saves, 4)}")
+    if (folder / POINTER).exists():
+        raise only_points(folder)
     raise UsageError(f"{shown(folder)} is a folder with no DCP checkpoint and no safetensors in it")
+
+
+def only_points(path: Path) -> UsageError:
+    return UsageError(f"{shown(path)} only points to a snapshot of ckptd's; copy that with ckptd cp")
 
 
 def read_file(inputs: Inputs, path: Path, *, index: bool = True, within: str = "") -> Any:
@@ -75,7 +83,10 @@ def read_file(inputs: Inputs, path: Path, *, index: bool = True, within: str = "
         if re.match(start, head, re.DOTALL):
             raise UsageError(f"{shown(path)} is not a PyTorch checkpoint: it {verdict}")
     if index and len(data) <= _LARGEST_INDEX and (path.suffix.lower() == ".json" or head.lstrip().startswith(b"{")):
-        return _read_sharded(inputs, path, json_object(path, data).get("weight_map"))
+        document = json_object(path, data)
+        if "ckptd" in document:
+            raise only_points(path)
+        return _read_sharded(inputs, path, document.get("weight_map"))
     raise UsageError(f"{shown(path)} is not a torch.save or safetensors file; it begins with {head[:16]!r}")
 
 

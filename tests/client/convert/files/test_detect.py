@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 
+import msgspec
 import numpy as np
 import pytest
 import safetensors.torch
@@ -15,6 +16,8 @@ from torch import nn
 from ckptd import CkptdError, NotFoundError, UsageError
 from ckptd.export import export
 from ckptd_client.importing import import_checkpoint
+from ckptd_client.integrations.common.folders import POINTER
+from ckptd_client.integrations.common.pointers import Pointer
 from support.files import read
 from support.states import assert_same, make_model
 
@@ -123,3 +126,14 @@ def test_other_files_are_told_apart(file, tmp_path):
         read(tmp_path / "pipe.pt")
     with pytest.raises(UsageError, match="not a path"):
         import_checkpoint("model\0.pt", "run", store=tmp_path / "store")
+
+
+def test_a_frameworks_pointer_is_named_as_one(tmp_path):
+    pointer = Pointer(store="store", run="run", id="0001-5a8f8545-000002", step=2, lineage="0001-5a8f8545", items=[])
+    for name in "last.ckpt", f"accelerate/{POINTER}", f"trainer/{POINTER}":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(msgspec.json.encode(pointer))
+    (tmp_path / "trainer/trainer_state.json").write_text("{}")
+    for name in "last.ckpt", "accelerate", "trainer":
+        with pytest.raises(UsageError, match=f"{name} only points to a snapshot"):
+            import_checkpoint(tmp_path / name, "run", store=tmp_path / "store")
