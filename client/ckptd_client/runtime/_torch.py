@@ -4,7 +4,7 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -91,6 +91,16 @@ def in_full_graph() -> bool:
         return bool(tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
     except (AttributeError, KeyError):
         return False
+
+
+def is_being_compiled() -> bool:
+    """Whether the compiler is tracing the caller, or has called it itself to look at a value."""
+    return torch.compiler.is_dynamo_compiling() or torch._guards.CompileContext.try_get() is not None
+
+
+def trace_again() -> NoReturn:
+    """Have the compiler start over with the function that it is tracing."""
+    raise sys.modules["torch._dynamo.exc"].RestartAnalysis
 
 
 def replicated_beside(example: Any, shape: tuple[int, ...]) -> torch.Tensor:

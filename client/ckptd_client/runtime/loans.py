@@ -25,6 +25,9 @@ class Lent(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _torch.is_being_compiled():  # a graph cannot wait, so it is left to the copy-on-write, as C++ is
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs or {})
         _before_use(args, kwargs)
         return function(*args, **kwargs or {})
 

@@ -83,10 +83,14 @@ class Capture:
         self._jobs += later
         self.undeferred_bytes = sum(schedule.later_bytes[:first])
         self._save.deferred_bytes = sum(schedule.later_bytes[first:])
-        if later:
-            self._guard()
-        else:
-            self._end_copy()
+        if not later:
+            return self._end_copy()
+        try:
+            self._lend()
+            self._gates = [Gate(optimizer, self.hold_up) for optimizer in self._walked.deferrable.gated]
+        except BaseException:  # or a gate would later copy into slots that have gone to another save
+            self.finish_copy()
+            raise
 
     def start(self) -> None:
         """Go on in the background. The copy has its own thread, so that a slow daemon cannot hold up a gate."""
@@ -109,9 +113,9 @@ class Capture:
             self.finish_copy()
             self._save.blocked_seconds += time.perf_counter() - began
 
-    def _guard(self) -> None:
+    def _lend(self) -> None:
+        """Before the gates, at which another thread could end the copy while this still needs its tensors."""
         deferrable, tensors = self._walked.deferrable, self._walked.tensors
-        self._gates = [Gate(optimizer, self.hold_up) for optimizer in deferrable.gated]
         if not deferrable.borrowed:
             return
         wholes = {id(each): each for each in (_torch.viewed(tensors[leaf]) for leaf in deferrable.borrowed)}

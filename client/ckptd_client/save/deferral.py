@@ -21,7 +21,7 @@ from ckptd.system.units import format_size
 from ckptd_client.runtime import _torch, loans, owners
 from ckptd_client.runtime.subclasses import inner_names
 from ckptd_client.runtime.trials import sample_tensor
-from ckptd_client.save.gate import is_in_full_graph
+from ckptd_client.save.gate import is_in_full_graph, pass_gates
 from ckptd_client.state.optimizers import groups_of, is_replayable
 
 log = logging.getLogger("ckptd")
@@ -43,8 +43,8 @@ class Obstacle(enum.Enum):
     """Each with its cause and its remedy."""
 
     ALIASED = (
-        "its memory can be reached in another way, such as a view, a detach(), a NumPy array or another process. "
-        "Drop those before saving, or clone() the tensors"
+        "its memory can be reached in another way, such as a view, a detach(), a NumPy array, a compiled graph or "
+        "another process. Drop those before saving, or clone() the tensors"
     )
     SHARED = "something else refers to its tensors, such as a state_dict() that has been kept. Drop that before saving"
     COPIED = (
@@ -57,7 +57,7 @@ class Obstacle(enum.Enum):
         "a CUDA graph may replay its step, which cannot be made to wait. "
         "If none does, use one of torch's optimizers with capturable=False"
     )
-    FULL_GRAPH = "its step is compiled with fullgraph=True, and cannot be made to wait. Compile it without that"
+    FULL_GRAPH = "it is used by code that is compiled with fullgraph=True, which cannot wait. Compile it without that"
     DIFFERENTIABLE = "its step is differentiable, so autograd holds its state. Turn that off if you can"
     UNCOUNTED = "this build of torch cannot count a tensor's owners. Use torch 2.8 or later"
     NO_ROOM = "the daemon's memory had no room for it yet. Raise CKPTD_BUDGET, or save less often"
@@ -116,7 +116,7 @@ def survey(optimizer: Optimizer, ours: int) -> Verdicts | Obstacle:
     """For its large state tensors, to each of which the caller holds `ours` references."""
     if not (_torch.runs_hooks(optimizer) and "state" in vars(optimizer)) or hasattr(type(optimizer), "state"):
         return Obstacle.WRAPPER
-    len(optimizer.state)  # waits for an earlier save's copy, if its gate still stands
+    pass_gates(optimizer)
     if not isinstance(optimizer.state, dict):
         return Obstacle.WRAPPER
     if any(group.get("differentiable") for group in groups_of(optimizer)):

@@ -1,5 +1,6 @@
 """What makes training wait for a deferred copy: a stand-in for `optimizer.state`, and a hook before the step."""
 
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 from ckptd_client.runtime import _torch, loans
 
 _in_full_graphs: set[type] = set()
-"""The classes of the optimizers whose step has been compiled with `fullgraph=True`, and so cannot wait."""
+"""The classes of the optimizers whose step or state has been compiled with `fullgraph=True`, which cannot wait."""
 
 
 def is_in_full_graph(optimizer: Optimizer) -> bool:
@@ -35,6 +36,10 @@ class StepHooks:
     def remove(self) -> None:
         for handle in self._handles.values():
             handle.remove()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An optimizer may take its hooks along into a copy or a pickle, which has nothing to wait for."""
+        return functools.partial(StepHooks, before_closure=True), (tuple,)
 
     @_torch.uncompiled  # or a compiled step would trace the copy
     def wait(self) -> None:
@@ -66,17 +71,25 @@ def _wait_for_the_last_time(kind: type) -> None:
         hooks.wait()
 
 
+def pass_gates(optimizer: Optimizer) -> None:
+    """Wait for an earlier save's copy. The gate may be another optimizer's, whose state this one has been given."""
+    while type(gate := vars(optimizer).get("state")) is Gate:
+        state = gate.unwrap()
+        if vars(optimizer)["state"] is gate:
+            vars(optimizer)["state"] = state
+
+
 class Gate:
     """Passes for `optimizer.state`. Any use of it waits for the copy, and puts the real mapping back."""
 
     def __init__(self, optimizer: Optimizer, finish_copy: Callable[[], None]) -> None:
         self._attributes, self._state = vars(optimizer), optimizer.state
-        self._finish_copy, self._process = finish_copy, os.getpid()
+        self._finish_copy, self._process, self._kind = finish_copy, os.getpid(), type(optimizer)
         self._attributes["state"] = self
 
     def lift(self) -> None:
-        """The copy is over."""
-        if self._attributes.get("state") is self:
+        """The copy is over. With no call here, no other thread can assign a state between the test and the store."""
+        if "state" in self._attributes and self._attributes["state"] is self:
             self._attributes["state"] = self._state
 
     @_torch.uncompiled  # or a compiled step would trace the copy
@@ -91,6 +104,11 @@ class Gate:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
+        if _torch.in_full_graph() and self._attributes.get("state") is self:
+            # The compiler is asking what it has met, and could neither trace a gate nor break the graph at it.
+            _in_full_graphs.add(self._kind)
+            self.unwrap()
+            _torch.trace_again()
         return type(self._state)
 
     def __getattr__(self, name: str) -> Any:

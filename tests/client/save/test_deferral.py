@@ -6,6 +6,7 @@ import gc
 import importlib.util
 import io
 import os
+import pickle
 import time
 
 import pytest
@@ -16,6 +17,7 @@ from ckptd_client import Client
 from ckptd_client.runtime import graphs
 from ckptd_client.save import deferral
 from ckptd_client.save.capture import Capture
+from ckptd_client.save.gate import Gate
 from support.copies import needs_the_gate, unused_graph
 from support.states import assert_same, frozen_copy, make_model, train, trained
 from support.subclasses import taken_apart
@@ -228,6 +230,69 @@ def test_a_compiled_step_of_another_library_cannot_reach_the_snapshot(runs, rele
             assert_same(runs.load(pending.wait()), expected)
         release.set()
     assert deferred[-1] == (0 if whole else MOMENT)
+
+
+@pytest.mark.parametrize("meets", ["a gate", "a loan"])
+def test_a_full_graph_outside_the_step_runs_and_cannot_reach_the_snapshot(runs, release, meets):
+    def halve(tensor):
+        return tensor.mul_(0.5)
+
+    def halve_in_state(parameter):
+        return halve(optimizer.state[parameter]["sum"])
+
+    torch.compiler.reset()
+    state = with_optimizer(type("Own", (Plain,), {}))
+    optimizer, weight, expected = state["optimizer"], state["model"][3].weight, frozen_copy(state)
+    function, argument = (halve_in_state, weight) if meets == "a gate" else (halve, optimizer.state[weight]["sum"])
+    with runs.client() as client:
+        assert client.save(state, step=1).deferred_bytes == MOMENT
+        torch.compile(function, backend="eager", fullgraph=True)(argument)
+        release.set()
+    assert_same(runs.load(client.run), expected)
+    assert_same(optimizer.state[weight]["sum"], expected["optimizer"]["state"][2]["sum"] / 2)
+
+
+class Whole(Plain):
+    def __getstate__(self):
+        return vars(self)
+
+
+def test_an_optimizer_that_pickles_its_hooks_still_can(runs):
+    state = with_optimizer(Whole)
+    with runs.client() as client:
+        assert client.save(state, step=1).deferred_bytes
+        twins = copy.deepcopy(state["optimizer"]), pickle.loads(pickle.dumps(state["optimizer"]))
+        for each in (state["optimizer"], *twins):
+            each.step()
+            assert_same(each.state_dict(), state["optimizer"].state_dict())
+
+
+def test_state_that_was_handed_on_through_a_gate_is_known_to_be_shared(runs, release):
+    state = trained(width=WIDTH)
+    old, new = state["optimizer"], torch.optim.AdamW(state["model"].parameters())
+    with runs.client() as client:
+        client.save(state, step=1)
+        new.state, state["optimizer"] = old.state, new
+        expected = frozen_copy(state)
+        assert client.save(state, step=2).deferred_bytes
+        old.state[state["model"][3].weight]["exp_avg"].zero_()
+        release.set()
+    assert_same(runs.load(client.run), expected)
+    assert new.state is old.state
+
+
+def test_a_save_that_is_interrupted_among_its_gates_leaves_no_copy_to_do(runs, monkeypatch):
+    def interrupted(gate, *arguments, make=Gate.__init__):
+        make(gate, *arguments)
+        raise KeyboardInterrupt
+
+    state = trained(width=WIDTH)
+    with runs.client() as client, monkeypatch.context() as patch:
+        patch.setattr(Gate, "__init__", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            client.save(state, step=1)
+        patch.setattr(Capture, "_start", lambda *_: pytest.fail("it copies into slots that it has given up"))
+        train(state["model"], state["optimizer"])
 
 
 def test_a_forked_child_steps_without_waiting_for_the_copy(runs, release):
