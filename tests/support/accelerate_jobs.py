@@ -59,7 +59,7 @@ def train(store, engine=None, *, seed=0, saves=(), holds=(), kill=None, end=18, 
     accelerator = make_accelerator(engine, **options, **{"cpu": False, "mixed_precision": "fp16"} if on_gpu else {})
     if fp16:  # accelerate makes one only for a GPU
         accelerator.scaler = type(accelerator.scaler or torch.amp.GradScaler("cpu"))(
-            accelerator.device.type, growth_interval=2
+            accelerator.device.type, init_scale=2.0, growth_interval=2
         )
     saving = use_ckptd(accelerator, "run", store=store) if store else None
     inputs = torch.randn(36, 5, generator=torch.Generator().manual_seed(0))

@@ -59,7 +59,7 @@ def test_the_loss_scale_comes_back(store):
     straight, _ = train(None, None, fp16=True)
     train(None, store, fp16=True, saves=[6], kill=7)
     assert_continues(train(None, store, fp16=True, seed=99)[0], straight, (6, 0))
-    assert straight[0][0]["scaler"]["scale"] != 2.0**16
+    assert straight[0][0]["scaler"]["scale"] > 2
 
 
 def test_a_loader_with_no_position_goes_on_with_its_next_shuffle(store):
