@@ -189,7 +189,7 @@ def _trainer(timer: _Timer) -> Table:
     class Timed(base):
         def _save_checkpoint(self, *arguments: Any) -> None:
             save = functools.partial(super()._save_checkpoint, *arguments)
-            timer.time(save, [self.optimizer], lambda: self._checkpoints.wait())
+            timer.time(save, [self.optimizer], lambda: self._ckptd.checkpoints.wait())
 
     model = GPT2LMHeadModel(GPT2Config(n_embd=48, n_layer=2) if timer.settings.quick else GPT2Config())
     data = [{"input_ids": each, "labels": each} for each in torch.randint(100, (len(timer.settings.steps), 4))]
