@@ -150,5 +150,5 @@ def _commit(job: Job, stored: StoredSaves, node: int, *, traced: bool) -> tuple[
         save.writers[rank] = SimpleNamespace(document=document, header=header, failure=None, progress=0, part=None)
     store.cost.clear()
     with mock.patch.object(committer, "time", store), metered(store.cost, traced=traced):
-        committer.Committer(stored, job.ranks, store, lambda _: set(), lambda _: 600.0).resolve(save)
+        committer.Committer(stored, job.ranks, store, lambda *_: set(), lambda _: 600.0, lambda: 600.0).resolve(save)
     return store.cost, dict(list(store.objects.items())[before:]), store.now

@@ -132,7 +132,7 @@ def save_on_all_nodes(monkeypatch, ranks, *, dead_node=None, timeout=2 * SPREAD)
         for rank in range(number * RANKS_PER_NODE, (number + 1) * RANKS_PER_NODE):
             document = write_part(ledger, 1, 5, rank, ranks)
             save.writers[rank] = SimpleNamespace(document=document, header=header, failure=None, progress=0, part=None)
-        return Committer(ledger, ranks, clock, lambda count: set(), lambda remote: timeout).resolve(save)
+        return Committer(ledger, ranks, clock, lambda *_: set(), lambda _: timeout, lambda: timeout).resolve(save)
 
     return repository, clock.run([lambda n=n: node(n) for n in range(nodes) if n != dead_node])
 

@@ -111,7 +111,12 @@ def test_a_later_launch_takes_only_a_commit_that_no_node_has_told_of(swept_first
     def watch():
         save = NodeSave(1, writers={1: SimpleNamespace(document=b"part", failure=None, progress=0, part=None)})
         node = Committer(
-            StoredSaves(repository, "run", old.launch), 2, threading.Condition(), lambda _: set(), lambda _: 9
+            StoredSaves(repository, "run", old.launch),
+            2,
+            threading.Condition(),
+            lambda *_: set(),
+            lambda _: 9,
+            lambda: 9,
         )
         try:
             told.append(node.resolve(save).step)
