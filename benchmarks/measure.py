@@ -101,9 +101,10 @@ def time_save(contender: Contender, step: int, expected: Digests | None = None) 
         finish = contender.save(step)
         in_call = now() - start
         durable = finishing(pool, finish)
-        delay = 0.0
-        if futures.wait([durable], FORWARD_AND_BACKWARD_SECONDS).not_done and contender.asynchronous:
-            delay = max(0, timed(optimizer_step) - usual_step)
+        unfinished = futures.wait([durable], FORWARD_AND_BACKWARD_SECONDS).not_done
+        # Even if the save is over, since on another rank it may not be, and the ranks' steps must stay equal.
+        stepping = timed(optimizer_step) if contender.asynchronous else 0
+        delay = max(0, stepping - usual_step) if unfinished else 0
         end = durable.result()
     figures = {BLOCKED: slowest(in_call + delay), DURABLE: slowest(end - start)}
     if cpu is not None and (after := daemon_cpu(contender)) is not None:
