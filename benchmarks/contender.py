@@ -22,7 +22,7 @@ class Contender:
     safe_unaided: ClassVar[bool] = True
     """False if the training loop has to take a lock for it."""
     resumes: ClassVar[tuple[str, ...]] = ("warm", "cold")
-    """The cases of a restart. None if it is another way to save for a reader that is measured already."""
+    """The cases of a restart. Empty if it is another way to save for a reader that is measured already."""
     needs_group: ClassVar[bool] = False
     """A process group, even alone."""
     has_daemon: ClassVar[bool] = False

@@ -194,7 +194,7 @@ def time_restarts(
         record(table, kind.name, metric, taken)
         if kind.has_daemon and metric == WARM:
             record(table, kind.name, RESTORE, restoring)
-    if disk and case == "cold":
+    if disk:
         stop_all(settings.root)
         for _ in range(settings.rounds):
             record(table, DISK, metric, timed(disk.read))
@@ -221,7 +221,8 @@ def compare(
         table.merge(saves)
         for case in cases:
             if case in kind.resumes:
-                time_restarts(table, settings, kind, shape, saved, case, disk=Disk(settings.root) if beside else None)
+                disk = Disk(settings.root) if beside and case == "cold" else None
+                time_restarts(table, settings, kind, shape, saved, case, disk=disk)
         stop_all(settings.root)
         shutil.rmtree(kind.folder_in(settings.root))
     if limits and "warm" in cases and shape.device == "cpu":

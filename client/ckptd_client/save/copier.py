@@ -39,7 +39,7 @@ class Copier:
                 if gpu.transfers and (address := flat_address(tensor)):
                     transfers[gpu].append((base + target, address + source, nbytes))
                     continue
-            elif tensor.is_cpu and (address := flat_address(tensor)):
+            elif address := host_address(tensor):
                 move(base + target, address + source, nbytes, SMALL_MOVE)
                 continue
             bits, done = as_bits(tensor), 0
