@@ -10,10 +10,10 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any
 
-import typer
+import click
 
+from ckptd.cli.completion import completion_options
 from ckptd.cli.output import Code, complain, in_store
 from ckptd.errors import CkptdError, DaemonError, DamageError, NotFoundError, UsageError
 from ckptd.version import __version__
@@ -30,22 +30,36 @@ COMMANDS = {
 }
 """The module that holds each command's function."""
 
-# Older releases of typer raise click's errors, and newer ones their own copies.
-_ClickError: Any = next(kind for kind in typer.BadParameter.__mro__ if kind.__name__ == "ClickException")
 _CODES = {UsageError: Code.MISUSE, NotFoundError: Code.MISSING, DamageError: Code.DAMAGE, DaemonError: Code.NO_DAEMON}
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"ckptd {__version__}")
-        raise typer.Exit
+class _Commands(click.Group):
+    """Each is imported when it is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:  # the shell is completing
+                return None
+            import difflib
+
+            guesses = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(cmd_name, COMMANDS, 1))
+            ctx.fail(f"No such command {cmd_name!r}.{guesses}")
+        module = importlib.import_module(f"ckptd.cli.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name + "_" * keyword.iskeyword(cmd_name))
+        return command
 
 
-def _top(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
+@click.group(
+    cls=_Commands,
+    no_args_is_help=False,  # `main` prints it, since click 8.1 would call that a success
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
+)
+@click.version_option(__version__, message="ckptd %(version)s", help="Print the version.")
+@completion_options
+def _top() -> None:
     """Fast, safe, asynchronous checkpoints for PyTorch.
 
     A REF names a snapshot: RUN (its latest), RUN@STEP, RUN@best, RUN@TAG or RUN@ID.
@@ -81,31 +95,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _tune_for_one_command()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    app = typer.Typer(
-        callback=_top,
-        no_args_is_help=True,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
-    )
-    # Building every command would take as long as listing a thousand snapshots.
-    for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
-        module = importlib.import_module(f"ckptd.cli.{COMMANDS[name]}")
-        app.command(name)(getattr(module, name + "_" * keyword.iskeyword(name)))
     logging.lastResort = _Warnings(logging.WARNING)  # unused once a command such as `serve` sets up logging
     try:
-        return int(typer.main.get_command(app).main(words, "ckptd", standalone_mode=False) or 0)
-    except _ClickError as error:
+        return int(_top.main(words, "ckptd", standalone_mode=False) or 0)
+    except click.ClickException as error:
         context = getattr(error, "ctx", None)
-        if not words:
-            print(error.format_message(), file=sys.stderr)
+        if context and not words:
+            print(context.get_help(), file=sys.stderr)
         elif words[0].partition("=")[0] == "--store":
             complain("--store goes after the command, as in: ckptd ls --store STORE")
         else:
             command = context.command_path if context else "ckptd"
             complain(f"{error.format_message().rstrip('.')}; try: {command} --help".replace("?; try", "? Or try"))
         return Code.MISUSE
-    except typer.Abort:
+    except click.Abort:
         return Code.INTERRUPTED
     except CkptdError as error:
         complain(in_store(str(error), _only_store(words)))

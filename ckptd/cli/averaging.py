@@ -1,30 +1,39 @@
 """`average`."""
 
-from typing import Annotated
+import click
 
-import typer
-
-from ckptd.cli.options import Json, Quiet, Store, find_snapshot, open_repository, ref_argument
+from ckptd.cli.options import (
+    find_snapshot,
+    json_option,
+    open_repository,
+    quiet_option,
+    ref_argument,
+    store_option,
+    subcommand,
+)
 from ckptd.cli.output import print_json, progress_bar, say, snapshot_json
 from ckptd.errors import UsageError
 from ckptd.system.units import format_size
 
 
+@subcommand("average")
+@ref_argument("refs", "REF...", "Two or more snapshots, or one RUN with --last.")
+@store_option
+@click.option("--into", metavar="RUN", help="The run that gets the result. Default: RUN-average.")
+@click.option("--last", type=int, metavar="N", help="The N snapshots that lead up to REF, with it.")
+@click.option("--weights", metavar="W,W,...", help="One for each; with --last, oldest first. Default: equal.")
+@click.option("--item", "items", multiple=True, metavar="NAME", help="Only this item. Repeatable.")
+@json_option
+@quiet_option
 def average(
-    refs: Annotated[list[str], ref_argument("REF...", "Two or more snapshots, or one RUN with --last.")],
-    store: Store = None,
-    into: Annotated[
-        str | None, typer.Option(metavar="RUN", help="The run that gets the result. Default: RUN-average.")
-    ] = None,
-    last: Annotated[int | None, typer.Option(metavar="N", help="The N snapshots that lead up to REF, with it.")] = None,
-    weights: Annotated[
-        str | None, typer.Option(metavar="W,W,...", help="One for each; with --last, oldest first. Default: equal.")
-    ] = None,
-    items: Annotated[
-        list[str] | None, typer.Option("--item", metavar="NAME", help="Only this item. Repeatable.")
-    ] = None,
-    as_json: Json = False,
-    quiet: Quiet = False,
+    refs: tuple[str, ...],
+    store: str | None,
+    into: str | None,
+    last: int | None,
+    weights: str | None,
+    items: tuple[str, ...],
+    as_json: bool,
+    quiet: bool,
 ) -> None:
     """Save the mean of several snapshots' weights as a new snapshot.
 
@@ -44,7 +53,7 @@ def average(
     found = [find_snapshot(repository, ref) for ref in refs]
     with progress_bar("averaging", quiet) as advance:
         result = averaging.average(
-            found, into=into, last=last, weights=shares, items=items or (), store=store, progress=advance
+            found, into=into, last=last, weights=shares, items=items, store=store, progress=advance
         )
     if as_json:
         print_json(snapshot_json(result))

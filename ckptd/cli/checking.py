@@ -1,21 +1,23 @@
 """`verify` and `diff`."""
 
 import shlex
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from ckptd.cli.options import (
-    Json,
-    OneRef,
-    Paths,
-    Quiet,
-    Store,
+    complete_path,
     find_history,
     find_snapshot,
+    json_option,
+    one_ref,
     open_repository,
+    paths_option,
     pick_id,
+    quiet_option,
     ref_argument,
+    store_option,
+    subcommand,
 )
 from ckptd.cli.output import (
     Code,
@@ -36,18 +38,13 @@ if TYPE_CHECKING:
     from ckptd.tools.verify import Damage
 
 
-def verify(
-    refs: Annotated[
-        list[str] | None,
-        ref_argument("REF", "RUN for all its snapshots, or RUN@... for one. Default: the whole store."),
-    ] = None,
-    store: Store = None,
-    structure: Annotated[
-        bool, typer.Option("--structure", help="Check only metadata and object lengths, not the tensors' bytes.")
-    ] = False,
-    as_json: Json = False,
-    quiet: Quiet = False,
-) -> None:
+@subcommand("verify")
+@ref_argument("refs", "[REF...]", "RUN for all its snapshots, or RUN@... for one. Default: the whole store.")
+@store_option
+@click.option("--structure", is_flag=True, help="Check only metadata and object lengths, not the tensors' bytes.")
+@json_option
+@quiet_option
+def verify(refs: tuple[str, ...], store: str | None, structure: bool, as_json: bool, quiet: bool) -> None:
     """Check every byte of a snapshot, a run or the store.
 
     Exits with 4 if anything is damaged.
@@ -59,7 +56,7 @@ def verify(
     from ckptd.tools import verify as checks
 
     repository = open_repository(store)
-    snapshots, unreadable = _gather(repository, refs or repository.runs())
+    snapshots, unreadable = _gather(repository, list(refs) or repository.runs())
     if not snapshots and not unreadable:
         raise NotFoundError(f"there is no committed snapshot to verify in {repository.store.url}; try: ckptd ls")
     results, total = [], sum(snapshot.bytes for snapshot in snapshots)
@@ -119,17 +116,26 @@ def _gather(repository: "Repository", refs: list[str]) -> "tuple[list[Snapshot],
     return list(snapshots.values()), unreadable
 
 
+@subcommand("diff")
+@one_ref
+@ref_argument("other", "OTHER", "Another REF. For the same run, @STEP or @TAG will do.")
+@store_option
+@click.option(
+    "--other-store", metavar="STORE", shell_complete=complete_path, help="Where OTHER is. Default: the same store."
+)
+@paths_option
+@click.option("--exit-code", is_flag=True, help="Exit with 6 if the items differ.")
+@json_option
+@quiet_option
 def diff(
-    ref: OneRef,
-    other: Annotated[str, ref_argument("OTHER", "Another REF. For the same run, @STEP or @TAG will do.")],
-    store: Store = None,
-    other_store: Annotated[
-        str | None, typer.Option("--other-store", metavar="STORE", help="Where OTHER is. Default: the same store.")
-    ] = None,
-    paths: Paths = None,
-    exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 6 if the items differ.")] = False,
-    as_json: Json = False,
-    quiet: Quiet = False,
+    ref: str,
+    other: str,
+    store: str | None,
+    other_store: str | None,
+    paths: tuple[str, ...],
+    exit_code: bool,
+    as_json: bool,
+    quiet: bool,
 ) -> None:
     """Show what differs between two snapshots, and by how much.
 
@@ -148,7 +154,7 @@ def diff(
         raise NotFoundError(f"there is no run {other!r}; for that step of {old.run}, write @{other}")
     new = find_snapshot(there, old.run * other.startswith("@") + other)
     with progress_bar("comparing", quiet) as update:
-        result = compare(Catalog(here, old), Catalog(there, new), paths or (), update)
+        result = compare(Catalog(here, old), Catalog(there, new), paths, update)
     if as_json:
         same = {"same_tensors": result.same_tensors, "same_values": result.same_values}
         sides = {"old": snapshot_json(old), "new": snapshot_json(new)}
@@ -161,4 +167,4 @@ def diff(
         summary = counted(len(result.changes), "difference") if result.changes else "no differences"
         say(f"{summary}; {same_text}" + "; the RNG streams differ" * result.rng_differs)
     if exit_code and result.changes:
-        raise typer.Exit(Code.DIFFERENT)
+        raise click.exceptions.Exit(Code.DIFFERENT)

@@ -4,12 +4,12 @@ import logging
 import os
 import re
 import socket
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from ckptd.cli import status_report
-from ckptd.cli.options import Json, Quiet, Store
+from ckptd.cli.options import Decorator, complete_path, json_option, quiet_option, store_option, subcommand
 from ckptd.cli.output import complain, print_json, say
 from ckptd.errors import DaemonError, UsageError
 from ckptd.system.units import parse_duration
@@ -17,55 +17,46 @@ from ckptd.system.units import parse_duration
 if TYPE_CHECKING:
     from ckptd.ipc.addresses import Address
 
-Where = Annotated[
-    str | None,
-    typer.Option("--address", metavar="unix:PATH", help="One daemon. Default: CKPTD_ADDRESS, else the store's."),
-]
+_address_option = click.option(
+    "--address", metavar="unix:PATH", help="One daemon. Default: CKPTD_ADDRESS, else the store's."
+)
 
 
-def _setting(variable: str, metavar: str, help: str) -> Any:
+def _setting(variable: str, metavar: str, help: str, **settings: Any) -> Decorator:
     """An option that a variable of the same name can give."""
-    return typer.Option(f"--{variable.removeprefix('CKPTD_').lower()}", envvar=variable, metavar=metavar, help=help)
+    flag = f"--{variable.removeprefix('CKPTD_').lower()}"
+    return click.option(flag, envvar=variable, show_envvar=True, metavar=metavar, help=help, **settings)
 
 
+@subcommand("serve")
+@store_option
+@_setting(
+    "CKPTD_ADDRESS", "unix:PATH", "Where to listen. Default: where this user's clients look for the store's daemon."
+)
+@_setting("CKPTD_BUDGET", "SIZE", "The most memory for saves, like 8GiB. Default: a quarter of the memory limit.")
+@_setting(
+    "CKPTD_DRAIN", "TIME", "The longest time from SIGTERM to exit, like 2m. Default: until no save has moved for 60s."
+)
+@_setting("CKPTD_GROUP", "GROUP", "Let this Unix group connect too.")
+@_setting("CKPTD_METRICS", "[HOST:]PORT", "Serve Prometheus metrics, on 127.0.0.1 unless a host is given.")
+@_setting(
+    "CKPTD_SCRATCH",
+    "DIR",
+    "A folder on this node's disk, for holds that exceed the budget.",
+    shell_complete=complete_path,
+)
+@_setting("CKPTD_INTERFACE", "NAME", "The network for holds. Default: that of the host name.")
+@_setting("CKPTD_PORT", "PORT", "Where other nodes reach the holds. Default: any free port.")
 def serve(
-    store: Store = None,
-    address: Annotated[
-        str | None,
-        _setting(
-            "CKPTD_ADDRESS",
-            "unix:PATH",
-            "Where to listen. Default: where this user's clients look for the store's daemon.",
-        ),
-    ] = None,
-    budget: Annotated[
-        str | None,
-        _setting(
-            "CKPTD_BUDGET", "SIZE", "The most memory for saves, like 8GiB. Default: a quarter of the memory limit."
-        ),
-    ] = None,
-    drain: Annotated[
-        str | None,
-        _setting(
-            "CKPTD_DRAIN",
-            "TIME",
-            "The longest time from SIGTERM to exit, like 2m. Default: until no save has moved for 60s.",
-        ),
-    ] = None,
-    group: Annotated[str | None, _setting("CKPTD_GROUP", "GROUP", "Let this Unix group connect too.")] = None,
-    metrics: Annotated[
-        str | None,
-        _setting("CKPTD_METRICS", "[HOST:]PORT", "Serve Prometheus metrics, on 127.0.0.1 unless a host is given."),
-    ] = None,
-    scratch: Annotated[
-        str | None, _setting("CKPTD_SCRATCH", "DIR", "A folder on this node's disk, for holds that exceed the budget.")
-    ] = None,
-    interface: Annotated[
-        str | None, _setting("CKPTD_INTERFACE", "NAME", "The network for holds. Default: that of the host name.")
-    ] = None,
-    port: Annotated[
-        str | None, _setting("CKPTD_PORT", "PORT", "Where other nodes reach the holds. Default: any free port.")
-    ] = None,
+    store: str | None,
+    address: str | None,
+    budget: str | None,
+    drain: str | None,
+    group: str | None,
+    metrics: str | None,
+    scratch: str | None,
+    interface: str | None,
+    port: str | None,
 ) -> None:
     """Run a daemon for a store, in the foreground.
 
@@ -95,16 +86,16 @@ def serve(
     os._exit(0 if server.serve(settings, _notify_ready) else 1)
 
 
-def status(
-    store: Store = None,
-    address: Where = None,
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Go on, with throughput, until Ctrl-C.")] = False,
-    interval: Annotated[str, typer.Option("--interval", metavar="TIME", help="How often --watch looks.")] = "1s",
-    as_json: Json = False,
-) -> None:
-    """Show the daemons of a store: clients, each run's last commit, saves in flight and memory.
+@subcommand("status")
+@store_option
+@_address_option
+@click.option("--watch", "-w", is_flag=True, help="Go on, with throughput, until Ctrl-C.")
+@click.option("--interval", default="1s", show_default=True, metavar="TIME", help="How often --watch looks.")
+@json_option
+def status(store: str | None, address: str | None, watch: bool, interval: str, as_json: bool) -> None:
+    """Show the daemons of a store.
 
-    Exits with 5 if there is none.
+    That is their clients, each run's last commit, saves in flight and memory. Exits with 5 if there is none.
 
     \b
     Example:
@@ -121,12 +112,12 @@ def status(
         print(*status_report.lines(_describe(store, address)), sep="\n")
 
 
-def stop(
-    store: Store = None,
-    address: Where = None,
-    timeout: Annotated[str, typer.Option("--timeout", metavar="TIME", help="How long to wait for each.")] = "5m",
-    quiet: Quiet = False,
-) -> None:
+@subcommand("stop")
+@store_option
+@_address_option
+@click.option("--timeout", default="5m", show_default=True, metavar="TIME", help="How long to wait for each.")
+@quiet_option
+def stop(store: str | None, address: str | None, timeout: str, quiet: bool) -> None:
     """Stop the daemons of a store, once their saves are committed.
 
     \b

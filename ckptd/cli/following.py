@@ -5,11 +5,22 @@ import os
 import shutil
 import signal
 import subprocess
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from ckptd.cli.options import Json, OneRef, Quiet, Store, find_snapshot, open_repository, ref_argument
+from ckptd.cli.options import (
+    argument,
+    complete_path,
+    find_snapshot,
+    json_option,
+    one_ref,
+    open_repository,
+    quiet_option,
+    ref_argument,
+    store_option,
+    subcommand,
+)
 from ckptd.cli.output import Code, complain, number, print_json, say, snapshot_json
 from ckptd.errors import NotFoundError, UsageError
 from ckptd.system.units import parse_duration
@@ -18,21 +29,27 @@ if TYPE_CHECKING:
     from ckptd.repository.snapshot import Snapshot
 
 
+@subcommand("follow")
+@ref_argument("run", "RUN", "It need not have begun yet.")
+@argument(
+    "command",
+    "[-- COMMAND...]",
+    "Run for each, with the ref in place of {}, or else at the end.",
+    shell_complete=complete_path,
+)
+@store_option
+@click.option("--every", is_flag=True, help="Skip none after falling behind.")
+@click.option("--timeout", metavar="TIME", help="End after this long with nothing new, like 2h.")
+@click.option("--keep-going", "-k", is_flag=True, help="Go on after COMMAND has failed.")
+@json_option
 def follow(
-    run: Annotated[str, ref_argument("RUN", "It need not have begun yet.")],
-    command: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[-- COMMAND...]", help="Run for each, with the ref in place of {}, or else at the end."
-        ),
-    ] = None,
-    store: Store = None,
-    every: Annotated[bool, typer.Option("--every", help="Skip none after falling behind.")] = False,
-    timeout: Annotated[
-        str | None, typer.Option("--timeout", metavar="TIME", help="End after this long with nothing new, like 2h.")
-    ] = None,
-    keep_going: Annotated[bool, typer.Option("--keep-going", "-k", help="Go on after COMMAND has failed.")] = False,
-    as_json: Json = False,
+    run: str,
+    command: tuple[str, ...],
+    store: str | None,
+    every: bool,
+    timeout: str | None,
+    keep_going: bool,
+    as_json: bool,
 ) -> None:
     """Run a command for each new snapshot of a run, or print its ref.
 
@@ -64,7 +81,7 @@ def follow(
                         break
     finally:
         signal.signal(signal.SIGTERM, usual)
-    raise typer.Exit(Code.FAILURE if failed else 0)
+    raise click.exceptions.Exit(Code.FAILURE if failed else 0)
 
 
 def _terminated(number: int, _: object) -> None:
@@ -86,7 +103,7 @@ def _run(words: list[str], environment: dict[str, str]) -> int:
     return process.returncode
 
 
-def _succeeds(command: list[str], snapshot: "Snapshot", store: str) -> bool:
+def _succeeds(command: tuple[str, ...], snapshot: "Snapshot", store: str) -> bool:
     """A command is not to blame if its snapshot was deleted, as it may be where no lease can be written."""
     ref = str(snapshot)
     words = [word.replace("{}", ref) for word in command] + [ref] * all("{}" not in word for word in command)
@@ -100,13 +117,13 @@ def _succeeds(command: list[str], snapshot: "Snapshot", store: str) -> bool:
     return not code
 
 
-def report(
-    ref: OneRef,
-    scores: Annotated[list[str], typer.Argument(metavar="NAME=VALUE...", help="Metrics, like accuracy=0.93.")],
-    store: Store = None,
-    as_json: Json = False,
-    quiet: Quiet = False,
-) -> None:
+@subcommand("report")
+@one_ref
+@argument("scores", "NAME=VALUE...", "Metrics, like accuracy=0.93.")
+@store_option
+@json_option
+@quiet_option
+def report(ref: str, scores: tuple[str, ...], store: str | None, as_json: bool, quiet: bool) -> None:
     """Add metrics to a snapshot. They count for RUN@best and for retention.
 
     \b

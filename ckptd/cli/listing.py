@@ -2,11 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from ckptd.cli.options import Json, Store, find_history, find_snapshot, open_repository, ref_argument
+from ckptd.cli.options import (
+    find_history,
+    find_snapshot,
+    json_option,
+    open_repository,
+    ref_argument,
+    store_option,
+    subcommand,
+)
 from ckptd.cli.output import (
     Code,
     age,
@@ -31,15 +39,19 @@ _BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE = 48
 
 
-def ls(
-    run: Annotated[str | None, ref_argument("RUN", "Default: list the runs.")] = None,
-    store: Store = None,
-    metrics: Annotated[
-        list[str] | None,
-        typer.Option("--metric", "-m", metavar="NAME", help="Show this metric. Repeatable. Default: the first four."),
-    ] = None,
-    as_json: Json = False,
-) -> None:
+@subcommand("ls")
+@ref_argument("run", "[RUN]", "Default: list the runs.")
+@store_option
+@click.option(
+    "--metric",
+    "-m",
+    "metrics",
+    multiple=True,
+    metavar="NAME",
+    help="Show this metric. Repeatable. Default: the first four.",
+)
+@json_option
+def ls(run: str | None, store: str | None, metrics: tuple[str, ...], as_json: bool) -> None:
     """List the runs, or a run's snapshots, oldest first.
 
     \b
@@ -60,14 +72,14 @@ def ls(
         if as_json:
             print_json([snapshot_json(snapshot) for snapshot in history.snapshots])
         else:
-            _list_snapshots(history, metrics or [], whole="@" not in run)
+            _list_snapshots(history, metrics, whole="@" not in run)
         if history.uncommitted:
             complain(f"not committed, being in progress or interrupted: {some(history.uncommitted, 3)}")
     damage = [(name, fault) for name, history in histories.items() for fault in history.damaged.values()]
     for name, fault in damage:
         complain(in_store(f"{fault}; try: ckptd verify {name}", store))
     if damage:
-        raise typer.Exit(Code.DAMAGE)
+        raise click.exceptions.Exit(Code.DAMAGE)
 
 
 def _list_runs(histories: "dict[str, History]", as_json: bool) -> None:
@@ -83,7 +95,7 @@ def _list_runs(histories: "dict[str, History]", as_json: bool) -> None:
         print_table(rows, "<>>>>", ["RUN", "SNAPSHOTS", "SIZE", "STEP", "AGE"])
 
 
-def _list_snapshots(history: "History", wanted: list[str], whole: bool) -> None:
+def _list_snapshots(history: "History", wanted: Sequence[str], whole: bool) -> None:
     from ckptd.repository.retention import ranked, recorded_best
 
     snapshots = history.snapshots

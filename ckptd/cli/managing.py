@@ -2,21 +2,23 @@
 
 import sys
 import time
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from ckptd.cli.options import (
-    DryRun,
-    Json,
-    OneRef,
-    Quiet,
-    Store,
+    argument,
+    dry_run_option,
     find_history,
     find_snapshot,
+    json_option,
+    one_ref,
     open_repository,
     pick_id,
+    quiet_option,
     ref_argument,
+    store_option,
+    subcommand,
 )
 from ckptd.cli.output import complain, counted, print_json, say, table
 from ckptd.errors import CkptdError, NotFoundError, UsageError, printable, some
@@ -32,15 +34,15 @@ Doomed = dict[str, Any]
 """A snapshot to delete, as JSON. One that is damaged or uncommitted has no step or size."""
 
 
-def tag(
-    ref: OneRef,
-    name: Annotated[str, typer.Argument(metavar="TAG", help="A name for it, unique in its run.")],
-    store: Store = None,
-    force: Annotated[bool, typer.Option("--force", "-f", help="Move the tag from another snapshot.")] = False,
-    dry_run: DryRun = False,
-    as_json: Json = False,
-    quiet: Quiet = False,
-) -> None:
+@subcommand("tag")
+@one_ref
+@argument("name", "TAG", "A name for it, unique in its run.")
+@store_option
+@click.option("--force", "-f", is_flag=True, help="Move the tag from another snapshot.")
+@dry_run_option
+@json_option
+@quiet_option
+def tag(ref: str, name: str, store: str | None, force: bool, dry_run: bool, as_json: bool, quiet: bool) -> None:
     """Name a snapshot, and keep it from being pruned.
 
     \b
@@ -62,14 +64,14 @@ def tag(
         say(f"{'would tag' if dry_run else 'tagged'} {snapshot} (step {snapshot.step}) as {name}{moved}")
 
 
-def untag(
-    ref: Annotated[str, ref_argument("RUN@TAG", "Or RUN and TAG apart.")],
-    name: Annotated[str | None, typer.Argument(metavar="TAG", hidden=True)] = None,
-    store: Store = None,
-    dry_run: DryRun = False,
-    as_json: Json = False,
-    quiet: Quiet = False,
-) -> None:
+@subcommand("untag")
+@ref_argument("ref", "RUN@TAG", "Or RUN and TAG apart.")
+@argument("name", "[TAG]", "If it is not given after the run.")
+@store_option
+@dry_run_option
+@json_option
+@quiet_option
+def untag(ref: str, name: str | None, store: str | None, dry_run: bool, as_json: bool, quiet: bool) -> None:
     """Remove a tag. The snapshot stays, until it is pruned.
 
     \b
@@ -92,19 +94,24 @@ def untag(
         say(f"{'would remove' if dry_run else 'removed'} the tag {wanted} from {run}@{id}")
 
 
+@subcommand("rm")
+@ref_argument("refs", "REF...", "RUN@STEP, RUN@TAG and so on; RUN with --all.")
+@store_option
+@click.option("--all", "everything", is_flag=True, help="Delete every snapshot of each RUN, and end its jobs.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--force", "-f", is_flag=True, help="Also delete what is tagged, or may still be being written.")
+@dry_run_option
+@json_option
+@quiet_option
 def rm(
-    refs: Annotated[list[str], ref_argument("REF", "RUN@STEP, RUN@TAG and so on; RUN with --all.")],
-    store: Store = None,
-    everything: Annotated[
-        bool, typer.Option("--all", help="Delete every snapshot of each RUN, and end its jobs.")
-    ] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
-    force: Annotated[
-        bool, typer.Option("--force", "-f", help="Also delete what is tagged, or may still be being written.")
-    ] = False,
-    dry_run: DryRun = False,
-    as_json: Json = False,
-    quiet: Quiet = False,
+    refs: tuple[str, ...],
+    store: str | None,
+    everything: bool,
+    yes: bool,
+    force: bool,
+    dry_run: bool,
+    as_json: bool,
+    quiet: bool,
 ) -> None:
     """Delete snapshots, after asking.
 
@@ -148,19 +155,28 @@ def rm(
     _report(list(doomed.values()), dry_run, as_json, quiet, listed=not (yes or dry_run))
 
 
+@subcommand("prune")
+@ref_argument("runs", "RUN...", "One run or several.")
+@store_option
+@click.option("--keep-last", type=int, metavar="N", help="Keep the newest N.")
+@click.option("--keep-best", type=int, metavar="N", help="Keep the best N.")
+@click.option("--keep-every", type=int, metavar="N", help="Keep the steps that are multiples of N.")
+@click.option("--best", metavar="METRIC:min|max", help="What is best. Default: what the run has recorded.")
+@click.option("--debris", is_flag=True, help="With no policy: only sweep up interrupted saves.")
+@dry_run_option
+@json_option
+@quiet_option
 def prune(
-    runs: Annotated[list[str], ref_argument("RUN", "One run or several.")],
-    store: Store = None,
-    keep_last: Annotated[int | None, typer.Option(metavar="N", help="Keep the newest N.")] = None,
-    keep_best: Annotated[int | None, typer.Option(metavar="N", help="Keep the best N.")] = None,
-    keep_every: Annotated[int | None, typer.Option(metavar="N", help="Keep the steps that are multiples of N.")] = None,
-    best: Annotated[
-        str | None, typer.Option(metavar="METRIC:min|max", help="What is best. Default: what the run has recorded.")
-    ] = None,
-    debris: Annotated[bool, typer.Option("--debris", help="With no policy: only sweep up interrupted saves.")] = False,
-    dry_run: DryRun = False,
-    as_json: Json = False,
-    quiet: Quiet = False,
+    runs: tuple[str, ...],
+    store: str | None,
+    keep_last: int | None,
+    keep_best: int | None,
+    keep_every: int | None,
+    best: str | None,
+    debris: bool,
+    dry_run: bool,
+    as_json: bool,
+    quiet: bool,
 ) -> None:
     """Delete the snapshots that a policy does not keep.
 

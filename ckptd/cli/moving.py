@@ -1,11 +1,23 @@
 """`cp`, `import` and `export`. Only the last two load torch."""
 
 import os
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from ckptd.cli.options import DryRun, Json, OneRef, Quiet, Store, find_history, find_snapshot, open_repository
+from ckptd.cli.options import (
+    argument,
+    complete_path,
+    dry_run_option,
+    find_history,
+    find_snapshot,
+    json_option,
+    one_ref,
+    open_repository,
+    quiet_option,
+    store_option,
+    subcommand,
+)
 from ckptd.cli.output import complain, counted, print_json, progress_bar, say, snapshot_json
 from ckptd.errors import DamageError, NotFoundError, UsageError, some
 from ckptd.system.units import format_size, parse_size
@@ -14,23 +26,28 @@ if TYPE_CHECKING:
     from ckptd.tools.copy import Copied
 
 
+@subcommand("cp")
+@one_ref
+@argument("run", "[RUN]", "The target run. Default: the same name.")
+@store_option
+@click.option("--to", metavar="STORE", shell_complete=complete_path, help="The target store. Default: the same store.")
+@click.option("--all", "everything", is_flag=True, help="Copy every snapshot of the run.")
+@click.option("--recheck", is_flag=True, help="Read every byte of copies that exist already, and mend them.")
+@click.option("--force", "-f", is_flag=True, help="Take over the target run from any job that is training in it.")
+@dry_run_option
+@json_option
+@quiet_option
 def cp(
-    ref: OneRef,
-    run: Annotated[str | None, typer.Argument(metavar="RUN", help="The target run. Default: the same name.")] = None,
-    store: Store = None,
-    to: Annotated[
-        str | None, typer.Option("--to", metavar="STORE", help="The target store. Default: the same store.")
-    ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Copy every snapshot of the run.")] = False,
-    recheck: Annotated[
-        bool, typer.Option("--recheck", help="Read every byte of copies that exist already, and mend them.")
-    ] = False,
-    force: Annotated[
-        bool, typer.Option("--force", "-f", help="Take over the target run from any job that is training in it.")
-    ] = False,
-    dry_run: DryRun = False,
-    as_json: Json = False,
-    quiet: Quiet = False,
+    ref: str,
+    run: str | None,
+    store: str | None,
+    to: str | None,
+    everything: bool,
+    recheck: bool,
+    force: bool,
+    dry_run: bool,
+    as_json: bool,
+    quiet: bool,
 ) -> None:
     """Copy snapshots to another store or run.
 
@@ -97,27 +114,32 @@ def _copy_json(copied: "Copied") -> dict[str, object]:
     return {"source": str(copied.source), "id": copied.id, "step": copied.source.step, **facts}
 
 
+@subcommand("import")
+@argument("path", "FILE", "A checkpoint's file, index or folder, as a path or a URL.", shell_complete=complete_path)
+@argument("run", "RUN", "The run that gets the snapshot.")
+@store_option
+@click.option("--item", metavar="NAME", help="Store all of the file as one item.")
+@click.option("--step", type=int, metavar="N", help="Default: the file's, else 0.")
+@click.option("--epoch", type=int, metavar="N", help="Default: the file's.")
+@click.option(
+    "--keep-names", is_flag=True, help="Keep every entry as an item under its name, and prefixes like 'module.'."
+)
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out this path of the file. Repeatable.")
+@click.option("--force", "-f", is_flag=True, help="Take over a run that a job has opened, or that is further along.")
+@json_option
+@quiet_option
 def import_(
-    path: Annotated[
-        str, typer.Argument(metavar="FILE", help="A checkpoint's file, index or folder, as a path or a URL.")
-    ],
-    run: Annotated[str, typer.Argument(metavar="RUN", help="The run that gets the snapshot.")],
-    store: Store = None,
-    item: Annotated[str | None, typer.Option(metavar="NAME", help="Store all of the file as one item.")] = None,
-    step: Annotated[int | None, typer.Option(metavar="N", help="Default: the file's, else 0.")] = None,
-    epoch: Annotated[int | None, typer.Option(metavar="N", help="Default: the file's.")] = None,
-    keep_names: Annotated[
-        bool,
-        typer.Option("--keep-names", help="Keep every entry as an item under its name, and prefixes like 'module.'."),
-    ] = False,
-    exclude: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Leave out this path of the file. Repeatable.")
-    ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", "-f", help="Take over a run that a job has opened, or that is further along.")
-    ] = False,
-    as_json: Json = False,
-    quiet: Quiet = False,
+    path: str,
+    run: str,
+    store: str | None,
+    item: str | None,
+    step: int | None,
+    epoch: int | None,
+    keep_names: bool,
+    exclude: tuple[str, ...],
+    force: bool,
+    as_json: bool,
+    quiet: bool,
 ) -> None:
     """Make a snapshot of another tool's checkpoint.
 
@@ -141,7 +163,7 @@ def import_(
             step=step,
             epoch=epoch,
             keep_names=keep_names,
-            exclude=exclude or (),
+            exclude=exclude,
             force=force,
             progress=update,
         )
@@ -154,30 +176,34 @@ def import_(
         say(f"imported {path} as {snapshot} (step {snapshot.step}, {format_size(snapshot.bytes)})")
 
 
+@subcommand("export")
+@one_ref
+@argument(
+    "target", "FILE", "NAME.pt, NAME.safetensors or NAME.zarr. For hf, a folder or a URL.", shell_complete=complete_path
+)
+@store_option
+@click.option("--format", metavar="pt|safetensors|zarr|hf", help="Default: by the suffix.")
+@click.option("--item", "items", multiple=True, metavar="NAME", help="Only this item. Repeatable.")
+@click.option("--dtype", metavar="DTYPE", help="Cast floating-point tensors, as to bfloat16.")
+@click.option("--rank", type=int, metavar="N", help="Whose values to take, where ranks differ.")
+@click.option("--max-shard-size", metavar="SIZE", help="Split safetensors into files of this size, with an index.")
+@click.option("--force", "-f", is_flag=True, help="Replace what is at FILE.")
+@json_option
+@quiet_option
 def export(
-    ref: OneRef,
-    target: Annotated[
-        str, typer.Argument(metavar="FILE", help="NAME.pt, NAME.safetensors or NAME.zarr. For hf, a folder or a URL.")
-    ],
-    store: Store = None,
-    format: Annotated[
-        str | None, typer.Option("--format", metavar="pt|safetensors|zarr|hf", help="Default: by the suffix.")
-    ] = None,
-    items: Annotated[
-        list[str] | None, typer.Option("--item", metavar="NAME", help="Only this item. Repeatable.")
-    ] = None,
-    dtype: Annotated[
-        str | None, typer.Option("--dtype", metavar="DTYPE", help="Cast floating-point tensors, as to bfloat16.")
-    ] = None,
-    rank: Annotated[int | None, typer.Option(metavar="N", help="Whose values to take, where ranks differ.")] = None,
-    max_shard_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Split safetensors into files of this size, with an index.")
-    ] = None,
-    force: Annotated[bool, typer.Option("--force", "-f", help="Replace what is at FILE.")] = False,
-    as_json: Json = False,
-    quiet: Quiet = False,
+    ref: str,
+    target: str,
+    store: str | None,
+    format: str | None,
+    items: tuple[str, ...],
+    dtype: str | None,
+    rank: int | None,
+    max_shard_size: str | None,
+    force: bool,
+    as_json: bool,
+    quiet: bool,
 ) -> None:
-    """Write a snapshot as a .pt file, safetensors, plain Zarr or a Hugging Face folder.
+    """Write a snapshot as .pt, safetensors, Zarr or a Hugging Face folder.
 
     \b
     Example:
@@ -192,7 +218,7 @@ def export(
             target,
             store=store,
             format=format,
-            items=items or (),
+            items=items,
             dtype=dtype,
             rank=rank,
             max_shard_bytes=None if max_shard_size is None else parse_size(max_shard_size),

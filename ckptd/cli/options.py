@@ -2,21 +2,52 @@
 
 import os
 import shlex
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from ckptd.errors import CkptdError, NotFoundError, UsageError
 from ckptd.format.keys import ID, LAUNCHES, Ref, is_name
 
 if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
     from ckptd.repository import Repository
     from ckptd.repository.history import History
     from ckptd.repository.snapshot import Snapshot
 
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
-def _complete_ref(context: typer.Context, incomplete: str) -> list[str]:
+
+class _Argument(click.Argument):
+    """With a description, which only the newest releases of click have."""
+
+    def __init__(self, *arguments: Any, about: str, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.about = about
+
+
+class _Command(click.Command):
+    def format_help_text(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        super().format_help_text(ctx, formatter)
+        if rows := [(each.human_readable_name, each.about) for each in self.params if isinstance(each, _Argument)]:
+            with formatter.section("Arguments"):
+                formatter.write_dl(rows)
+
+
+def subcommand(name: str) -> Callable[[Callable[..., None]], click.Command]:
+    return click.command(name, cls=_Command)
+
+
+def argument(name: str, usage: str, about: str, **settings: Any) -> Decorator:
+    """`usage` has brackets if it may be left out, and dots if it may be repeated."""
+    count, required = -1 if "..." in usage else 1, not usage.startswith("[")
+    return click.argument(name, cls=_Argument, metavar=usage, about=about, nargs=count, required=required, **settings)
+
+
+def _complete_ref(context: click.Context, _parameter: click.Parameter, incomplete: str) -> list[str]:
     """The runs, or after an '@' a run's tags and steps. Only a local store is asked, since the shell is waiting."""
     from ckptd.stores import store_url
 
@@ -26,36 +57,43 @@ def _complete_ref(context: typer.Context, incomplete: str) -> list[str]:
             return []
         repository = open_repository(location)
         if not at:
-            return repository.runs()
+            return [name for name in repository.runs() if name.startswith(incomplete)]
         snapshots = repository.history(run).snapshots
     except CkptdError:
         return []
     selectors = ["latest", "best", *(tag for s in snapshots for tag in s.tags), *(s.step for s in snapshots)]
-    return [f"{run}@{selector}" for selector in dict.fromkeys(selectors)]
+    return [ref for selector in dict.fromkeys(selectors) if (ref := f"{run}@{selector}").startswith(incomplete)]
 
 
-def ref_argument(metavar: str, help: str) -> Any:
-    return typer.Argument(metavar=metavar, help=help, autocompletion=_complete_ref)
+def complete_path(_context: click.Context, _parameter: click.Parameter, incomplete: str) -> "list[CompletionItem]":
+    """Leave it to the shell. `click.Path` would too, but looks at the path, and so may wait for ever on a mount."""
+    from click.shell_completion import CompletionItem
+
+    return [CompletionItem(incomplete, type="file")]
 
 
-Store = Annotated[
-    str | None,
-    typer.Option(
-        "--store",
-        metavar="STORE",
-        help="A directory, or a URL like s3://bucket/prefix. Default: CKPTD_STORE, else ./checkpoints.",
-    ),
-]
-OneRef = Annotated[str, ref_argument("REF", "RUN (its latest), RUN@STEP, RUN@best, RUN@TAG or RUN@ID.")]
-Paths = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--path", "-p", metavar="GLOB", help="Only this item or name, like model or 'model/fc.*'. Repeatable."
-    ),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", "-n", help="Print what would be done, and change nothing.")]
+def ref_argument(name: str, usage: str, about: str) -> Decorator:
+    return argument(name, usage, about, shell_complete=_complete_ref)
+
+
+one_ref = ref_argument("ref", "REF", "RUN (its latest), RUN@STEP, RUN@best, RUN@TAG or RUN@ID.")
+store_option = click.option(
+    "--store",
+    metavar="STORE",
+    shell_complete=complete_path,
+    help="A directory, or a URL like s3://bucket/prefix. Default: CKPTD_STORE, else ./checkpoints.",
+)
+paths_option = click.option(
+    "--path",
+    "-p",
+    "paths",
+    multiple=True,
+    metavar="GLOB",
+    help="Only this item or name, like model or 'model/fc.*'. Repeatable.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+quiet_option = click.option("--quiet", "-q", is_flag=True, help="Print only warnings and errors.")
+dry_run_option = click.option("--dry-run", "-n", is_flag=True, help="Print what would be done, and change nothing.")
 
 
 def open_repository(location: str | None) -> "Repository":

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from ckptd.errors import printable
 
@@ -53,7 +53,7 @@ def styled(text: str, **style: Any) -> Styled:
         return text
     plain = text if text.isprintable() else printable(text)
     coloured = style and plain and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    result = Styled(typer.style(plain, **style) if coloured else plain)
+    result = Styled(click.style(plain, **style) if coloured else plain)
     result.plain = plain
     return result
 

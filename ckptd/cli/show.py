@@ -1,11 +1,19 @@
 """`show`."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from ckptd.cli.options import Json, OneRef, Paths, Store, find_snapshot, open_repository
+from ckptd.cli.options import (
+    find_snapshot,
+    json_option,
+    one_ref,
+    open_repository,
+    paths_option,
+    store_option,
+    subcommand,
+)
 from ckptd.cli.output import age, counted, number, print_table, say, snapshot_json, styled
 from ckptd.errors import NotFoundError
 from ckptd.system.units import format_size
@@ -15,15 +23,15 @@ if TYPE_CHECKING:
     from ckptd.reading.contents import Entry
 
 
-def show(
-    ref: OneRef,
-    store: Store = None,
-    paths: Paths = None,
-    everything: Annotated[
-        bool, typer.Option("--all", "-a", help="Do not shorten long lists and values, as is done on a terminal.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
+@subcommand("show")
+@one_ref
+@store_option
+@paths_option
+@click.option(
+    "--all", "-a", "everything", is_flag=True, help="Do not shorten long lists and values, as is done on a terminal."
+)
+@json_option
+def show(ref: str, store: str | None, paths: tuple[str, ...], everything: bool, as_json: bool) -> None:
     """Show a snapshot's tensors, values and topology.
 
     \b
@@ -36,7 +44,7 @@ def show(
 
     repository = open_repository(store)
     catalog = Catalog(repository, find_snapshot(repository, ref))
-    root, missing = contents(catalog, paths or ())
+    root, missing = contents(catalog, paths)
     if missing:
         raise NotFoundError(f"{catalog.snapshot} has nothing at {missing[0]!r}; try: ckptd show {ref}")
     if as_json:

@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 
 from ckptd.cli.app import COMMANDS
 from support.cli import ckptd, files_in
@@ -30,7 +29,7 @@ from support.samples import sample_copy, samples
         ("ls \udc80\x1b[2J", 2, "not a run name"),
         ("ls --\x1b[2J", 2, "try: ckptd ls --help"),
         ("show", 2, "Missing argument"),
-        ("lst", 2, "Did you mean 'ls'? Or try: ckptd --help" if typer.__version__ >= "0.20" else "try: ckptd --help"),
+        ("lst", 2, "Did you mean 'ls'? Or try: ckptd --help"),
         ("--store x ls", 2, "--store goes after the command"),
         ("diff train 10", 3, "write @10"),
         ("ls s3://bucket/prefix", 2, "name the store with --store"),
@@ -41,6 +40,10 @@ from support.samples import sample_copy, samples
 def test_an_error_is_one_line_with_its_exit_code(words, code, message):
     result = ckptd(*words.split(" "), store=samples(), code=code)
     assert message in result.err and result.err[:-1].isprintable() and not result.out
+
+
+def test_no_command_is_a_misuse_that_gets_the_help():
+    assert ckptd(code=2)[1:] == ("", ckptd("-h").out)
 
 
 def test_a_suggested_command_names_the_store():
@@ -62,10 +65,8 @@ _ELSEWHERE = """
 import json, mmap, os, sys
 sys.modules.update(dict.fromkeys(["torch", "ckptd_client", "grpc"]))
 del os.O_DIRECT, os.O_NOFOLLOW, mmap.MADV_HUGEPAGE
-import typer
-unused = {"rich", "zarr", "s3fs"} - set(sys.modules)  # older releases of typer import rich
 from ckptd.cli import main
-assert main(["ls", "train"]) == 0 and not unused & set(sys.modules)
+assert main(["ls", "train"]) == 0 and not {"rich", "zarr", "s3fs", "numpy"} & set(sys.modules)
 import ckptd
 assert ckptd.open_zarr("wide")["w/last"][0].any()
 sys.platform = "darwin"
@@ -95,3 +96,8 @@ def test_a_closed_pipe_gives_no_traceback():
         command = [sys.executable, "-m", "ckptd", "ls", "train", "--store", samples()]
         done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, env=os.environ | {"PYTHONUNBUFFERED": ""})
     assert (done.returncode, done.stderr) == (1, b"")
+
+
+def test_verify_and_average_begin_before_they_import_numpy_or_grpc():
+    script = "import sys, ckptd.cli, ckptd.averaging, ckptd.tools.verify; print(*{'numpy', 'grpc'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == []

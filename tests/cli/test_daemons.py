@@ -12,12 +12,11 @@ import pytest
 from ckptd.connection import channel, control
 from support.cli import ckptd
 from support.daemons import frozen
+from support.ports import free_port
 
 
 def test_serve_takes_flags_over_variables_and_reports_when_it_is_ready(store, runtime_dir):
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        port = spare.getsockname()[1]
+    port = free_port()
     settings = {"NOTIFY_SOCKET": f"{runtime_dir}/notify", "CKPTD_BUDGET": "4MiB", "CKPTD_METRICS": str(port)}
     command = [sys.executable, "-m", "ckptd", "serve", "--budget", "8MiB"]
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:

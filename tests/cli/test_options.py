@@ -29,15 +29,24 @@ def test_the_flag_beats_the_variable_and_a_missing_store_is_not_an_empty_one(mon
     assert not any(tmp_path.iterdir())
 
 
-def test_the_shell_completes_commands_runs_and_steps(monkeypatch, capsys):
+def test_the_shell_completes_commands_runs_steps_and_paths(monkeypatch, capsys):
     def complete(line):
         for name, value in {"COMP_WORDS": line, "COMP_CWORD": len(line.split()) - 1}.items():
             monkeypatch.setenv(name, str(value))
         with pytest.raises(SystemExit):
             main([])
-        return capsys.readouterr().out.split()
+        return [line.removeprefix("plain,") for line in capsys.readouterr().out.split()]
 
-    monkeypatch.setenv("_CKPTD_COMPLETE", "complete_bash")
+    monkeypatch.setenv("_CKPTD_COMPLETE", "bash_complete")
     assert complete("ckptd st") == ["status", "stop"]
     assert complete(f"ckptd show --store {samples()} t") == ["three", "train", "two"]
     assert complete(f"ckptd show --store {samples()} train@3") == ["train@30"]
+    for words in (
+        "import",
+        "export train",
+        "ls --store",
+        "cp train --to",
+        "diff a b --other-store",
+        "follow a -- python",
+    ):
+        assert complete(f"ckptd {words} ./x") == ["file,./x"]
