@@ -16,7 +16,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/minio/bin
 # Or each daemon and rank of the tests would compile its modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-nodes test lint bench test-cuda test-engines test-nodes test-clouds test-matrix test-exchange bundle minio
+.PHONY: demo demo-nodes test lint bench test-bench test-cuda test-engines test-nodes test-clouds test-matrix test-exchange bundle minio
 
 demo: $(VENV)/has-ckptd
 	$(BIN)/python examples/demo.py
@@ -36,6 +36,9 @@ lint: $(VENV)/has-lint $(VENV)/has-test
 
 bench: $(VENV)/has-bench $(VENV)/has-test
 	$(BIN)/python -m benchmarks $(ROWS)
+
+test-bench: $(VENV)/has-bench $(VENV)/has-test
+	$(BIN)/python -m benchmarks all --quick
 
 test-cuda: $(VENV)/has-test
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and f"torch {torch.__version__} sees no GPU")'

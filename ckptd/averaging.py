@@ -1,11 +1,10 @@
 """Saving the mean of several snapshots' weights as a snapshot. This is a way in: it joins the reader to a daemon."""
 
-import bisect
 import contextlib
+import importlib
 import logging
 import math
 import numbers
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
@@ -13,25 +12,17 @@ import msgspec
 from ckptd.connection.stream import Stream
 from ckptd.errors import NotFoundError, UsageError, some
 from ckptd.format import keys
-from ckptd.format.dtypes import DTYPES
 from ckptd.format.meshes import as_runs
-from ckptd.format.metadata import Item, Part, Piece, Table, Tensor
-from ckptd.format.values import Encoder
-from ckptd.reading.catalog import Catalog
+from ckptd.format.metadata import Part
 from ckptd.repository import Repository
 from ckptd.repository.commit import Header
 from ckptd.repository.leasing import Holder
 from ckptd.repository.snapshot import Snapshot
 from ckptd.stores import Location, open_store
-from ckptd.tools.average.matching import Output, match, weight_items
-from ckptd.tools.average.means import Means
 
-__all__ = ["SOURCES", "average"]
+__all__ = ["average"]
 
 log = logging.getLogger("ckptd")
-
-SOURCES = "averaged_from"
-"""The item that lists each input's ref, step and weight."""
 
 
 def average(
@@ -65,57 +56,25 @@ def average(
         for source in {snapshot.run for snapshot in found}:
             holder = stack.enter_context(Holder(repository.store, source))
             holder.cover("at", [snapshot.id for snapshot in found if snapshot.run == source])
-        catalogs = [Catalog(repository, snapshot) for snapshot, _ in inputs]
-        for catalog in catalogs:  # or memory would grow with the number of inputs
-            catalog.buffers = catalogs[0].buffers
-        names = [*dict.fromkeys([items] if isinstance(items, str) else items)] or weight_items(catalogs[-1])
-        if not names or SOURCES in names:
-            raise UsageError(f"choose the weights of {newest} with --item, among {some(catalogs[-1].items)}")
-        described, outputs = match(catalogs, [weight for _, weight in inputs], names)
-        described[SOURCES] = _sources(inputs)
-        stream = stack.enter_context(Stream(run, repository.store.url))
-        repository.mark_import(run, stream.launch)
+        stream = stack.enter_context(Stream(run, repository.store.url, meanwhile=_import_arithmetic))
+        from ckptd.tools.average.packing import Average
+
+        names = [*dict.fromkeys([items] if isinstance(items, str) else items)]
+        made, launch = Average(repository, inputs, names, progress), stream.open()
+        repository.mark_import(run, launch)
         _check_no_job(repository, run)  # one may have started meanwhile
-        packed = _Packed(outputs, progress)
-        table, no_rng = msgspec.Raw(msgspec.json.encode(packed.table)), msgspec.Raw(b"null")
-        part = Part(0, newest.step, stream.arrays(packed.nbytes), table, described, no_rng, [as_runs([0])])
-        header = Header(lineage=stream.launch, epoch=newest.epoch, world_size=1)
-        result = Snapshot(run, stream.save(part, msgspec.json.encode(header), packed.fill))
-    for note in dict.fromkeys([*(note for catalog in catalogs for note in catalog.notes()), *result.notes]):
+        table, no_rng = msgspec.Raw(msgspec.json.encode(made.table)), msgspec.Raw(b"null")
+        part = Part(0, newest.step, stream.arrays(made.nbytes), table, made.items, no_rng, [as_runs([0])])
+        header = Header(lineage=launch, epoch=newest.epoch, world_size=1)
+        result = Snapshot(run, stream.save(part, msgspec.json.encode(header), made.fill))
+    for note in dict.fromkeys([*(note for catalog in made.catalogs for note in catalog.notes()), *result.notes]):
         log.warning("ckptd: %s", note)
     return result
 
 
-class _Packed:
-    """The tensors end to end, in an array for each dtype."""
-
-    def __init__(self, outputs: list[Output], progress: Callable[[int], object]) -> None:
-        self.table, self.nbytes = Table({}), defaultdict[str, int](int)
-        self._starts = defaultdict[str, list[tuple[int, int, Output]]](list)
-        self._means, self._progress = Means(), progress
-        for output in outputs:
-            old, size = output.tensor, DTYPES[output.tensor.dtype].size
-            start, count = self.nbytes[old.dtype] // size, math.prod(old.shape)
-            self.table.tensors[output.name] = Tensor(
-                old.dtype,
-                old.shape,
-                (Piece(start),) if count else (),
-                role=old.role,
-                device=old.device,
-                strides=old.strides,
-                health=old.health,
-            )
-            self._starts[old.dtype].append((start, start + count, output))
-            self.nbytes[old.dtype] += count * size
-
-    def fill(self, dtype: str, offset: int, buffer: memoryview) -> None:
-        low, high = (edge // DTYPES[dtype].size for edge in (offset, offset + len(buffer)))
-        placed = self._starts[dtype]
-        first = bisect.bisect_right(placed, low, key=lambda each: each[1])
-        within = placed[first : bisect.bisect_left(placed, high, key=lambda each: each[0])]
-        stretches = [(each.terms, max(low - start, 0), min(high, stop) - start) for start, stop, each in within]
-        self._means.fill(dtype, stretches, buffer)
-        self._progress(len(buffer))
+def _import_arithmetic() -> None:
+    """With NumPy, that takes about half as long as a daemon does to start."""
+    importlib.import_module("ckptd.tools.average.packing")
 
 
 def _last(repository: Repository, refs: Sequence[str | Snapshot], count: int) -> list[Snapshot]:
@@ -161,9 +120,3 @@ def _check_no_job(repository: Repository, run: str) -> None:
             f"a job has used run {run!r}, and would resume from the average, or fail at its next save. "
             "Choose another run with --into"
         )
-
-
-def _sources(inputs: list[tuple[Snapshot, float]]) -> Item:
-    total = sum(weight for _, weight in inputs)
-    listed = [{"ref": str(snapshot), "step": snapshot.step, "weight": weight / total} for snapshot, weight in inputs]
-    return Item("value", msgspec.Raw(msgspec.json.encode(Encoder().encode(listed, SOURCES))), "builtins.list")

@@ -1,6 +1,7 @@
 #!/bin/bash
 # A job that saves before its time runs out, requeues itself, and resumes. Each node starts its own daemon.
 #   CKPTD_STORE=/shared/checkpoints sbatch deploy/train.sbatch deploy/train.py
+# torchrun's options are those of torch 2.13. ckptd's docs/daemon.md says what to change for an older one.
 #SBATCH --job-name=train
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

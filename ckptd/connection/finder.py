@@ -1,12 +1,14 @@
 """Finding a store's daemon, or starting one."""
 
 import fcntl
+import functools
 import json
 import os
 import select
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ckptd.connection.greeting import Greeting, greet
@@ -39,8 +41,11 @@ def attach_at(address: Address, wish: pb.Attach, timeout: float, patience: float
     return greeting
 
 
-def attach_for(store: str, wish: pb.Attach, timeout: float) -> Greeting:
-    """Attach to a daemon that serves `store`, which is started if there is none."""
+def attach_for(store: str, wish: pb.Attach, timeout: float, meanwhile: Callable[[], object] = tuple) -> Greeting:
+    """Attach to a daemon that serves `store`, which is started if there is none.
+
+    `meanwhile` is called once if it has to be awaited.
+    """
     environment, hello = _environment(store), pb.Hello(attach=wish)
     private = addresses.private_address(store, environment)
     for address in (*addresses.served_addresses(store), private):
@@ -48,7 +53,7 @@ def attach_for(store: str, wish: pb.Attach, timeout: float) -> Greeting:
             if os.fsdecode(greeting.welcome.store) == store and not _unmet(greeting):
                 return greeting
             greeting.close()
-    deadline, starts = time.monotonic() + max(timeout, _START_PATIENCE), 0
+    deadline, starts, meanwhile = time.monotonic() + max(timeout, _START_PATIENCE), 0, functools.cache(meanwhile)
     with open(private.path + ".start", "w") as turn:
         while not (greeting := greet(private, hello, timeout)):
             if time.monotonic() > deadline or starts == _STARTS:
@@ -56,12 +61,13 @@ def attach_for(store: str, wish: pb.Attach, timeout: float) -> Greeting:
             try:
                 fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:  # another rank is starting it
+                meanwhile()
                 time.sleep(0.02)
                 continue
             try:
                 if greeting := greet(private, hello, timeout):
                     break
-                _start(store, private, environment, deadline)
+                _start(store, private, environment, deadline, meanwhile)
                 starts += 1
             finally:
                 fcntl.flock(turn, fcntl.LOCK_UN)
@@ -84,7 +90,9 @@ def _environment(store: str) -> dict[str, str]:
     }
 
 
-def _start(store: str, address: Address, environment: dict[str, str], deadline: float) -> None:
+def _start(
+    store: str, address: Address, environment: dict[str, str], deadline: float, meanwhile: Callable[[], object]
+) -> None:
     # It holds on to neither this process's group nor its output. It keeps the folder only for a URL, whose settings
     # may lead to relative paths in any number of ways: in a profile, say, or in the arguments of a credential_process.
     with (
@@ -100,6 +108,7 @@ def _start(store: str, address: Address, environment: dict[str, str], deadline: 
         ) as process,
     ):
         assert process.stdout
+        meanwhile()
         answer = select.poll()
         answer.register(process.stdout, select.POLLIN)
         said = (

@@ -1,6 +1,7 @@
 """A launch of one rank that saves what no process holds: it is made in the daemon's slots, a few at a time."""
 
 import contextlib
+import importlib
 import os
 import select
 import threading
@@ -10,7 +11,6 @@ from typing import TypeVar
 import msgspec
 
 from ckptd.connection import finder
-from ckptd.connection.attachment import Attachment
 from ckptd.errors import CkptdError, DaemonError, SaveError, StoreError
 from ckptd.format.metadata import Commit, Part, parse
 from ckptd.format.shard import HEADER, Array
@@ -27,19 +27,28 @@ _SLOTS = 3
 
 
 class Stream(contextlib.AbstractContextManager["Stream"]):
-    def __init__(self, run: str, store: str) -> None:
+    def __init__(self, run: str, store: str, meanwhile: Callable[[], object]) -> None:
+        """`meanwhile` is called if a daemon has to be awaited. The run is untouched until `open`."""
+
+        def while_it_starts() -> None:
+            importlib.import_module("ckptd.connection.attachment")  # and so gRPC
+            meanwhile()
+
         wish, address = pb.Attach(run=run), os.environ.get("CKPTD_ADDRESS")
         if address:
             greeting = finder.attach_at(Address.parse(address), wish, _TIMEOUT, 0)
         else:
-            greeting = finder.attach_for(store, wish, _TIMEOUT)
-        self._attachment = attachment = Attachment(greeting, _TIMEOUT)
-        with contextlib.ExitStack() as undo:
-            undo.push(self)
-            if attachment.store != store:
-                raise StoreError(f"the daemon at {attachment.address} serves {attachment.store}, not {store}")
-            self.launch: str = attachment.call("Open", parts=1, timeout=_TIMEOUT).launch
-            undo.pop_all()
+            greeting = finder.attach_for(store, wish, _TIMEOUT, while_it_starts)
+        from ckptd.connection.attachment import Attachment
+
+        self._store, self._attachment = store, Attachment(greeting, _TIMEOUT)
+
+    def open(self) -> str:
+        """Begin the launch, and return its name."""
+        attachment = self._attachment
+        if attachment.store != self._store:
+            raise StoreError(f"the daemon at {attachment.address} serves {attachment.store}, not {self._store}")
+        return str(attachment.call("Open", parts=1, timeout=_TIMEOUT).launch)
 
     def arrays(self, nbytes: Mapping[str, int]) -> dict[str, Array]:
         largest = min(self._attachment.largest_shard, _SHARD)

@@ -4,6 +4,7 @@ Standard output is a pipe to that client. It is closed once the daemon is ready,
 """
 
 import contextlib
+import gc
 import json
 import logging
 import logging.handlers
@@ -15,6 +16,7 @@ def main(store: str, socket_path: str) -> None:
     # The client reaps this process at once, so the daemon is no child of the trainer's.
     if os.fork():
         os._exit(0)
+    gc.disable()  # the imports leave no garbage, and the client is waiting
 
     from ckptd.daemon.claim import remove_leftovers
     from ckptd.daemon.holds.keeper import Options
@@ -28,6 +30,8 @@ def main(store: str, socket_path: str) -> None:
         with contextlib.suppress(BrokenPipeError):  # that client has died, and other ranks may still want a daemon
             os.write(1, json.dumps(error).encode())
         os.dup2(2, 1)
+        gc.freeze()
+        gc.enable()
 
     handler = logging.handlers.RotatingFileHandler(socket_path + ".log", maxBytes=4 << 20, backupCount=1)
     logging.basicConfig(handlers=[handler])

@@ -26,11 +26,11 @@ class CallThreads(ThreadPoolExecutor):
 
     def _serve(self) -> None:
         while True:
-            settle(*self._calls.get())
+            _settle(*self._calls.get())
             self._idle.release()
 
 
-def settle(future: Future[Any], call: Callable[[], Any]) -> None:
+def _settle(future: Future[Any], call: Callable[[], Any]) -> None:
     try:
         result = call()
     except Exception as error:

@@ -8,10 +8,10 @@ from threading import Condition
 
 from ckptd.daemon.resources import explain, log_event
 from ckptd.daemon.session import Session
+from ckptd.daemon.tidying import Tidier
 from ckptd.format.metadata import Metrics
-from ckptd.repository import Repository, removal
+from ckptd.repository import Repository
 from ckptd.repository.retention import Policy
-from ckptd.repository.shortlist import ShortReader
 from ckptd.repository.snapshot import Snapshot
 
 Work = Callable[[], None]
@@ -33,14 +33,13 @@ class Chores:
         warn: Callable[[str], None],
         moved_on: Work,
     ) -> None:
-        self._repository, self._run, self._launch = repository, run, launch
-        self._history, self._commits = ShortReader(repository, run, Policy(), None), 0
+        self._repository, self._run = repository, run
+        self._tidier, self._commits = Tidier(repository, run, launch, self._warn_once, self._pruned), 0
         self._changed, self._warn, self._moved_on = changed, warn, moved_on
         self.policy, self.swept, self.progress = Policy(), False, 0
         self.lineage: str | None = None
         self._queue: deque[Chore] = deque()
         self._warned = ""
-        self._deferred: tuple[Policy, str | None] | None = None
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -94,39 +93,18 @@ class Chores:
             self._queue.append((0, self._tidy))
 
     def _tidy(self) -> None:
-        repository, run, policy, lineage = self._repository, self._run, self.policy, self.lineage
-        if policy.deletes:
-            if (self._history.policy, self._history.lineage) != (policy, lineage):
-                self._history = ShortReader(repository, run, policy, lineage)
-            removal.prune(
-                repository,
-                run,
-                policy,
-                lineage,
-                reader=self._history,
-                warn=self._warn_once,
-                removed=self._pruned,
-                spared=self._spared,
-            )
+        policy, lineage = self.policy, self.lineage
+        if self._tidier.prune(policy, lineage):
+            with self._changed:
+                self._queue.append((0, self._tidy))
         if not self.swept:
-            removal.sweep(repository, run, reader=ShortReader(repository, run, policy, lineage))
+            self._tidier.sweep(policy, lineage)
             self.swept = True
 
     def _pruned(self, snapshot: Snapshot) -> None:
         log_event("pruned", logging.DEBUG, run=self._run, id=snapshot.id, step=snapshot.step)
         with self._changed:
             self.progress += 1  # or a long prune would pass for a stall, and fail the saves that wait behind it
-
-    def _spared(self, _: list[Snapshot]) -> None:
-        """A follower may let go, or score, after the job has ended, and then applies the policy itself.
-
-        Look again afterwards, since one that has just let go may have missed the policy.
-        """
-        if self._deferred != (deferred := (self._history.policy, self._history.lineage)):
-            removal.defer_policy(self._repository, self._run, self._launch, *deferred)
-            self._deferred = deferred
-            with self._changed:
-                self._queue.append((0, self._tidy))
 
     def _warn_once(self, text: str) -> None:
         if text != self._warned:

@@ -3,20 +3,23 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
+from ckptd.daemon.holds.finding import Read
 from ckptd.daemon.memory.pool import Arena, Slot
+from ckptd.daemon.memory.spare import RESTART_PATIENCE
 from ckptd.daemon.resources import Resources
 from ckptd.daemon.session import Session
-from ckptd.errors import CkptdError, UsageError
+from ckptd.errors import CkptdError, NotFoundError, UsageError
 from ckptd.format import keys
 from ckptd.format.shard import HEADER, SHARD
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.reading.spans import Span
+from ckptd.system.threads import run_each
 
-_Read = Callable[[str, int, memoryview], int]
 _ROOM_PATIENCE = 5.0
 """Seconds that a rank waits for slower ones to make room, before it reads for itself."""
+_MOST_AHEAD, _STREAMS = 1 << 30, 4
 
 
 class Fetcher:
@@ -30,10 +33,45 @@ class Fetcher:
         self._pinned: set[Slot] = set()
         self._starved: set[Arena] = set()
         """Those that have waited for room in vain. They wait only once, or a restore would wait for every span."""
+        self._expected: set[Session] = set()
+        """Those that have yet to say what they need, so that their needs are only a guess."""
+
+    def expect(self, session: Session) -> None:
+        with self._changed:
+            self._expected.add(session)
+
+    def expect_none(self) -> None:
+        """Free what has been fetched on a guess."""
+        with self._changed:
+            for session in list(self._expected):
+                self.locate(session, ())
+
+    def fetch_ahead(self, session: Session, spans: list[Span], held: Read) -> None:
+        """Fetch what an expected session is likely to need, into memory that is free, for as long as it may need it."""
+
+        def fetch(span: Span) -> None:
+            with self._changed:
+                if self._needs.get(session, set()).isdisjoint(span.digests):
+                    return
+                pinned = sum(slot.size for slot in self._pinned) + _STREAMS * span.nbytes
+                room = self._pool.has_room and pinned <= min(self._pool.budget // 4, _MOST_AHEAD)
+            if not room or not self.fetch(session, pb.FetchRequest(**span._asdict()), held).places:
+                raise NotFoundError("the rest is left to the session")
+
+        with self._changed:
+            if session not in self._expected:
+                return
+            self._needs.setdefault(session, set()).update(*(span.digests for span in spans))
+        with contextlib.suppress(CkptdError):
+            run_each(fetch, spans, _STREAMS)
+        with self._changed:
+            if not self._changed.wait_for(lambda: session not in self._expected, RESTART_PATIENCE):
+                self.locate(session, ())
 
     def locate(self, session: Session, digests: Iterable[str], *, held: bool = False) -> pb.LocateResponse:
         """What is `held` comes through the daemon anyway, and a slot is a far shorter way than an answer to Read."""
         with self._changed:
+            self._expected.discard(session)
             needs = self._needs[session] = set(digests)
             self.release(session, ())
             found = self._pool.find(session.user, needs)
@@ -43,7 +81,7 @@ class Fetcher:
             }
             return pb.LocateResponse(places=_places(found), shared=shared)
 
-    def fetch(self, session: Session, span: pb.FetchRequest, held: _Read | None = None) -> pb.FetchResponse:
+    def fetch(self, session: Session, span: pb.FetchRequest, held: Read | None = None) -> pb.FetchResponse:
         """`held` reads from a hold, in the store's place."""
         run, _, rest = span.key.partition("/")
         if not (run == session.run and keys.ID.fullmatch(rest.partition("/")[0]) and "/" in rest):
@@ -88,7 +126,7 @@ class Fetcher:
     def _wake(self, _: bytes = b"") -> None:
         self._changed.notify_all()
 
-    def _load(self, arena: Arena, span: Span, held: _Read | None) -> None:
+    def _load(self, arena: Arena, span: Span, held: Read | None) -> None:
         length, deadline = len(span.digests) * span.chunk_bytes, time.monotonic() + _ROOM_PATIENCE
         if length > self._pool.budget // 2:
             return

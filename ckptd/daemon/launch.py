@@ -9,10 +9,12 @@ from collections.abc import Callable
 import msgspec
 
 from ckptd.daemon.commits import CommitQueue
+from ckptd.daemon.holds.ahead import Ahead, Take
 from ckptd.daemon.holds.holding import Record, Terms
 from ckptd.daemon.holds.keeper import Keeper
 from ckptd.daemon.holds.queue import HoldQueue
 from ckptd.daemon.holds.sealing import MIXED, Here
+from ckptd.daemon.holds.tending import Tender
 from ckptd.daemon.holds.writer import HoldWriter
 from ckptd.daemon.members import Members
 from ckptd.daemon.resources import Resources
@@ -47,6 +49,7 @@ class Launch:
         self.outcomes: dict[int, pb.Outcome] = {}
         self._changed = threading.Condition(resources.lock)
         self._stored = StoredSaves(resources.repository, run, id)
+        self._ahead = Ahead(resources, keeper, run, id)
         self.commits = CommitQueue(resources, self._stored, members, self._changed, self._conclude_commit, moved_on)
         self.chores = self.commits.chores
         here = Here(self._changed, members, lambda: self.chores.policy)
@@ -99,12 +102,20 @@ class Launch:
         return Terms(self.parts, self.members.timeout, session.user)
 
     def join(self, session: Session, parts_here: int = 0) -> None:
-        if self.parts > 1 and keys.order(self.id)[0] > 1 and not (self.members.parts_here or session.saves):
-            self.chores.put_first(functools.partial(self.holds.expect_restore, self.terms(session)))
-            self._changed.notify_all()
         session.launch = self.id
         self.members.join(session, parts_here)
         self.holds.members_changed()
+
+    def expect_restore(self, session: Session, take: Take) -> bool:
+        """Whether a rank that has just joined may be about to restore from other nodes. If so, get ready for that."""
+
+        def tender() -> Tender | None:
+            return self.holds.tender(self.terms(session)) if session.rank in self.members.sessions else None
+
+        if likely := self.parts > 1 and keys.order(self.id)[0] > 1 and not session.saves:
+            self.chores.put_first(functools.partial(self._ahead.expect, session.rank, tender, take))
+            self._changed.notify_all()
+        return likely
 
     def leave(self, session: Session) -> None:
         reason = self.members.leave(session)

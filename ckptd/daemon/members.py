@@ -6,7 +6,8 @@ from ckptd.daemon.session import Session
 from ckptd.errors import SaveError
 
 _ORPHAN_PATIENCE = 20.0
-"""Seconds that a restarted job waits for the other nodes of the launch that it replaces."""
+"""Seconds that a restarted job waits for the other nodes of the launch that it replaces. Through the store, a slow
+node looks like a lost one, and a mistake costs all the steps since the last commit."""
 _HOLD_PATIENCE = 3.0
 """The same for a hold, which is a single step ahead of the last."""
 

@@ -44,6 +44,8 @@ class Resources:
         self.store = store
         self.repository = Repository(store)
         self.pool = Pool(budget, self.lock)
+        self.hashers = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8), "ckptd-hasher", yield_to_training)
+        """Ahead of the writers, which end together at a shared sync, and would leave the disk idle while they hash."""
         self.writers = ThreadPoolExecutor(store.writers, "ckptd-writer", yield_to_training)
         self.compressing = threading.Semaphore(8)
         """Bounds the compressed copies of shards, which lie outside the budget."""
@@ -53,8 +55,12 @@ class Resources:
 
 
 def yield_to_training() -> None:
-    """On Linux each thread has its own priority, so calls are still answered at once."""
-    os.nice(10)
+    """On Linux each thread has its own priority, so calls are still answered at once.
+
+    This goes by the main thread's, since a thread begins with that of the one which started it.
+    """
+    own, main = os.getpriority(os.PRIO_PROCESS, 0), os.getpriority(os.PRIO_PROCESS, os.getpid())
+    os.nice(max(main + 10 - own, 0))
 
 
 def log_event(event: str, level: int = logging.INFO, **fields: object) -> None:

@@ -32,6 +32,15 @@ class Restoring:
         self._fetcher = Fetcher(resources)
         self._chosen: dict[Session, Sources] = {}
 
+    def expect(self, session: Session, launch: Launch) -> None:
+        """With the lock held, once a session has joined its launch."""
+        if launch.expect_restore(session, functools.partial(self._fetcher.fetch_ahead, session)):
+            self._fetcher.expect(session)
+
+    def make_room(self) -> None:
+        """Any save comes before a restore that may never be made."""
+        self._fetcher.expect_none()
+
     def forget(self, session: Session) -> None:
         self._fetcher.locate(session, ())
         self._chosen.pop(session, None)

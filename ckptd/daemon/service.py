@@ -4,16 +4,13 @@ import dataclasses
 import functools
 import os
 import socket
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from typing import Any
 
 import grpc
 
-from ckptd.daemon.calls import settle
 from ckptd.daemon.holds.keeper import Keeper, Options
 from ckptd.daemon.launch import Launch
 from ckptd.daemon.memory.pool import slot_size
@@ -28,6 +25,7 @@ from ckptd.format.metadata import Metrics, parse
 from ckptd.format.shard import HEADER
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.repository.retention import Policy
+from ckptd.system.threads import Errand, Overdue
 from ckptd.version import __version__
 
 _DAEMON = pb.DESCRIPTOR.services_by_name["Daemon"]
@@ -78,6 +76,7 @@ class Service:
         session = Session(connection, pid, user, keys.check_run(wish.run), wish.rank)
         with self._lock:
             self._spares.free(session.run)
+            self.keeper.make_way(session.run, opened=False)
             session.arena = self._pool.attach(user, (wish.run, wish.rank), session.wake)
             self.sessions[session.token] = session
         return session
@@ -118,6 +117,7 @@ class Service:
                 if self.refusing and not begun:
                     return pb.ReserveResponse(stopping=True)
                 writer = self._writer(request.session, request.save, request.hold)
+                self._restoring.make_room()
                 admitted = True
                 if request.first == 0:
                     session.arena.plan = Counter(map(slot_size, request.sizes))
@@ -169,7 +169,7 @@ class Service:
                     for count, outcome in launch.outcomes.items()
                     if request.unknown_from <= count <= session.saves
                 ],
-                notices=session.notices[request.notices_seen :],
+                notices=session.notices_after(request.notices_seen),
                 progress=sum(each.commits.progress for each in (launch, *earlier)) + self.keeper.progress(launch.run),
                 tidying=launch.commits.tidying,
                 settling=bool(earlier),
@@ -245,12 +245,12 @@ class Service:
             return request.launch if repository.await_launch(session.run, request.launch, 0) else None
 
         if not session.opening:
-            session.opening = Future(), time.monotonic()
-            threading.Thread(target=settle, args=(session.opening[0], ask), name="ckptd-open", daemon=True).start()
+            session.opening = Errand(ask), time.monotonic()
         (answer, began), patience = session.opening, request.timeout - min(request.timeout / 5, 2)
-        if not wait([answer], began + patience - time.monotonic()).done:
-            raise StoreError(f"the store {printable(repository.store.url)} did not answer for {patience:g} s")
-        launch = answer.result()  # an error stays, for a repeat of the call
+        try:
+            launch = answer.result(began + patience - time.monotonic())  # an error stays, for a repeat of the call
+        except Overdue:
+            raise StoreError(f"the store {printable(repository.store.url)} did not answer for {patience:g} s") from None
         session.opening = None
         return launch
 
@@ -268,6 +268,7 @@ class Service:
                 raise UsageError(f"rank {session.rank} of this launch is already open")
             session.saves, session.policy = request.saves, policy
             launch.join(session, min(request.parts_here, request.parts))
+            self._restoring.expect(session, launch)
             self._resources.activity.opened(session.run)
             if session.rank == 0:
                 launch.chores.policy = policy

@@ -5,13 +5,13 @@ import secrets
 import socket
 import threading
 import time
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from ckptd.daemon.memory.pool import Arena
 from ckptd.daemon.saving.writer import PartWriter
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.repository.retention import Policy
+from ckptd.system.threads import Errand
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ class Session:
     attached: float = field(default_factory=time.monotonic)
     calling: threading.Lock = field(default_factory=threading.Lock)
     """Keeps a repeated call from overtaking the first attempt."""
-    opening: tuple[Future[str | None], float] | None = None
+    opening: tuple[Errand[str | None], float] | None = None
     """What the store will say to its Open, and when that was first asked."""
     launch: str = ""
     policy: Policy = field(default_factory=Policy)
@@ -37,6 +37,9 @@ class Session:
     writers: dict[int, PartWriter] = field(default_factory=dict)
     reports: int = 0
     notices: list[pb.Notice] = field(default_factory=list)
+    """Those that it may not have seen yet."""
+    notices_seen: int = 0
+    last_notice: str = ""
     closed: bool = False
     """It said goodbye, and so did not crash."""
 
@@ -46,6 +49,17 @@ class Session:
             self.connection.send(signal, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def notify(self, text: str, *, error: bool) -> None:
-        if not self.notices or self.notices[-1].text != text:
+        if text != self.last_notice:
+            self.last_notice = text
             self.notices.append(pb.Notice(text=text, error=error))
         self.wake()
+
+    def notices_after(self, seen: int) -> list[pb.Notice]:
+        """Forget the first `seen`, and return the others.
+
+        The client counts them by their place. So a poll that a later one has overtaken gets blanks, which it skips.
+        """
+        if (seen := min(seen, self.notices_seen + len(self.notices))) > self.notices_seen:
+            del self.notices[: seen - self.notices_seen]
+            self.notices_seen = seen
+        return [pb.Notice()] * (self.notices_seen - seen) + self.notices

@@ -47,20 +47,23 @@ class Held(NamedTuple):
 
     def entries(self) -> dict[str, "Held"]:
         """The union of the entries of a value that is a dict with string keys."""
-        found: dict[str, list[tuple[Node, frozenset[int]]]] = {}
+        path, replicated, found = f"{self.path}/", self.replicated, dict[str, Held]()
         for node, holders in self.versions:
             mapping = names_in(node)
             if mapping is None:
                 raise MismatchError(f"{printable(self.path)} was not saved as a dict of names")
             for key, child in mapping.items():
-                found.setdefault(key, []).append((child, holders))
-        return {
-            key: Held(f"{self.path}/{key}", _distinct(versions) if len(versions) > 1 else versions, self.replicated)
-            for key, versions in found.items()
-        }
+                if key in found:
+                    found[key].versions.append((child, holders))
+                else:
+                    found[key] = Held(path + key, [(child, holders)], replicated)
+        for _, versions, _ in found.values() if len(self.versions) > 1 else ():
+            if len(versions) > 1:
+                versions[:] = _distinct(versions)
+        return found
 
 
-class Source(NamedTuple):
+class Source(msgspec.Struct, frozen=True, gc=False):
     """One copy of a stored tensor: that of the group which `rank` belongs to."""
 
     name: str

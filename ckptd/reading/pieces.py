@@ -29,15 +29,22 @@ class Pieces:
         self.layout = functools.cache(parts.layout)  # asked twice for each tensor
         self._drifted = frozenset(parts.snapshot.commit.drifted)
 
-    def whole_piece(self, source: "Source") -> tuple[int, int] | None:
-        """The rank and offset of a piece that is all of the tensor, where that is quickly told. Most have one."""
-        name, tensor, rank = source
+    def whole_piece(self, source: "Source", box: Box | None = None) -> tuple[int, int] | None:
+        """The rank and offset of a piece that is all of the tensor, or of a box, where that is quickly told.
+
+        Most have one, unless the layout has changed.
+        """
+        name, tensor, rank = source.name, source.tensor, source.rank
         layout = self.layout(rank)
         if tensor.own or name in self._drifted:
             return None
         if tensor.row is None:
-            whole = len(tensor.pieces) == 1 and tensor.pieces[0].shape is None
+            whole = not box and len(tensor.pieces) == 1 and tensor.pieces[0].shape is None
             return (rank, layout.listed_at[tensor.dtype] + tensor.pieces[0].offset) if whole else None
+        if box:
+            own, begin, end, offset = layout.stretch(name, tensor.row)
+            whole = 0 < end - begin == box.size and layout.structure.rows[tensor.row].boxes(name, own) == (box,)
+            return (rank, offset) if whole else None
         group = layout.groups[tensor.group]
         position = layout.structure.rows[tensor.row].sole_holder(name, layout.shares[tensor.row].position)
         if position is None or not self.parts.have([holder := ranks_in(group)[position]]):
@@ -65,7 +72,7 @@ class Pieces:
 
     def _piece_sets(self, source: "Source", box: Box) -> Iterator[list[tuple[int, list[Stored]]]]:
         """Where to look, nearest first: other parts are read only if they are needed."""
-        name, _, rank = source
+        name, rank = source.name, source.rank
         layout = self.layout(rank)
         if name in self._drifted:
             yield [(rank, layout.own(name))]

@@ -59,7 +59,7 @@ class Reading:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._targets = defaultdict[_Chunk, ChunkTargets](ChunkTargets)
-        self._owners: list[Put] = []
+        self._owners: list[object] = []
         self._chunk_bytes = functools.cache(lambda rank, dtype: catalog.parts[rank].arrays[dtype].chunk_bytes)
         self.buffer_bytes = catalog.buffers.size
         self.fresh = FreshMemory()
@@ -68,12 +68,11 @@ class Reading:
     def add(self, source: Source, box: Box | None, put: Put, address: int = 0, send: Send | None = None) -> None:
         """Ask for a box, or the whole tensor. `address`, if given, is that of row-major memory for it, which `put`
         keeps alive: on the host, or on the device that `send` copies to."""
+        if address and self.add_piece(source, box, put, address, send):
+            return
         self._owners.append(put)
         tensor, dtype = source.tensor, source.tensor.dtype
         size = DTYPES[dtype].size
-        if address and not box and (whole := self._catalog.whole_piece(source)):
-            self._add_moves(whole[0], dtype, whole[1] * size, math.prod(tensor.shape) * size, address, send)
-            return
         box = box or Box.whole(tensor.shape)
         for located in self._catalog.locate(source, box) if 0 not in box.shape else ():
             rank, offset, piece, wanted = located
@@ -88,6 +87,15 @@ class Reading:
                 start, stop = max(offset + first, chunk * step), min(offset + last, (chunk + 1) * step)
                 if boxes := _boxes_between(located, start, stop, chunk * step):
                     self._targets[rank, dtype, chunk].scatters.append(Scatter(boxes, dtype, box, put))
+
+    def add_piece(self, source: Source, box: Box | None, owner: object, address: int, send: Send | None) -> bool:
+        """As `add`, if what is wanted is one stored piece. That needs no `Put`, but only its memory's `owner`."""
+        if not (piece := self._catalog.whole_piece(source, box)):
+            return False
+        self._owners.append(owner)
+        size = DTYPES[dtype := source.tensor.dtype].size
+        self._add_moves(piece[0], dtype, piece[1] * size, math.prod((box or source.tensor).shape) * size, address, send)
+        return True
 
     def add_array(self, source: Source, box: Box | None = None) -> Elements:
         """Ask for a box as a new array, which is filled by `run`."""
@@ -157,7 +165,7 @@ class Reading:
         step = self._chunk_bytes(rank, dtype)
         chunk, offset = divmod(start, step)
         while nbytes:
-            count, targets = min(nbytes, step - offset), self._targets[rank, dtype, chunk]
+            count, targets = nbytes if offset + nbytes <= step else step - offset, self._targets[rank, dtype, chunk]
             if send:
                 targets.sends.append((send, (offset, count, address)))
             else:
@@ -221,7 +229,7 @@ def read_arrays(
 def content_digests(catalog: Catalog, sources: Sequence[Source]) -> list[str]:
     """A digest of each tensor that does not depend on how it was cut up and stored."""
     hashes = [xxhash.xxh3_128(f"{source.tensor.dtype}{source.tensor.shape}".encode()) for source in sources]
-    sizes = ((i, math.prod(tensor.shape), DTYPES[tensor.dtype].size) for i, (_, tensor, _) in enumerate(sources))
+    sizes = ((i, math.prod(each.tensor.shape), DTYPES[each.tensor.dtype].size) for i, each in enumerate(sources))
     for batch in batches.pack(sizes):
         boxes = [(i, box) for i, begin, end, _ in batch for box in Box.whole(sources[i].tensor.shape).cut(begin, end)]
         for (i, _), array in zip(boxes, read_arrays(catalog, ((sources[i], box) for i, box in boxes)), strict=True):

@@ -33,6 +33,9 @@ class Store(ABC):
     share_size: int = 16 << 20
     """The same for the daemon, which reads for several ranks at the price of two calls from each."""
 
+    def warm(self) -> None:  # noqa: B027
+        """Begin what the first call would have to do before its request. This neither waits nor raises."""
+
     @abstractmethod
     def prepare(self) -> None:
         """Make the store ready for writing, or raise the reason that it cannot be."""
@@ -66,7 +69,7 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def publish(self, key: str, data: bytes) -> None:
+    def publish(self, key: str, data: Buffer) -> None:
         """Make an object appear whole and durably, never before the earlier writes to its folder and subfolders."""
 
     def secure(self, key: str) -> None:  # noqa: B027

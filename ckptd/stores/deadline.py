@@ -1,4 +1,7 @@
-"""Deadlines for system calls. One on a mount that hangs cannot be interrupted, so another thread makes it."""
+"""Deadlines for system calls. One on a mount that hangs cannot be interrupted, so another thread makes it.
+
+Unlike an `Errand`, such a call is cheap enough for each read, counts its steps as progress, and stops once left behind.
+"""
 
 import os
 import queue

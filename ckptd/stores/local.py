@@ -88,7 +88,7 @@ class LocalStore(Store):
 
         return files.attempt("write", f"{self.url}/{key}", write)
 
-    def publish(self, key: str, data: bytes) -> None:
+    def publish(self, key: str, data: Buffer) -> None:
         def publish(path: str) -> None:
             self._folders.make(folders := self._chain(key))
             draft = f"{path}.{secrets.token_hex(4)}.tmp"

@@ -12,15 +12,16 @@ _START = mmap.PAGESIZE
 _ALL = memoryview((ctypes.c_char * (sys.maxsize - _START)).from_address(_START)).cast("B")
 """The address space. A slice of it costs a tenth of a new ctypes object."""
 
+SMALL_MOVE = 64 << 10
+"""Bytes up to which a copy keeps the GIL."""
 HUGE_PAGE = 2 << 20
 MADV_FREE, MADV_HUGEPAGE, MADV_POPULATE_WRITE, MADV_COLLAPSE = 8, 14, 23, 25
 _MBIND = {"x86_64": 237, "aarch64": 235, "ppc64le": 259}
 _MPOL_PREFERRED = 1
 
 
-def move(target: int, source: int, nbytes: int, small: int = 256 << 10) -> None:
-    """A copy of up to `small` bytes keeps the GIL."""
-    if nbytes > small:
+def move(target: int, source: int, nbytes: int) -> None:
+    if nbytes > SMALL_MOVE:
         ctypes.memmove(target, source, nbytes)
     else:  # getting the GIL back from another thread would cost more than this copy
         target, source = target - _START, source - _START

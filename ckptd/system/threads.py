@@ -1,19 +1,25 @@
 """Parallel work that also runs while the interpreter exits, where `concurrent.futures` refuses to."""
 
 import contextlib
+import functools
 import os
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 T = TypeVar("T")
 
 
+def ranks_here() -> int:
+    """How many of the job's ranks share this node, if their launcher says."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
 def copy_threads() -> int:
     """This rank's share of the node's cores. More than eight do not copy faster."""
-    return min(max(len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1), 8)
+    return min(max(len(os.sched_getaffinity(0)) // ranks_here(), 1), 8)
 
 
 def run_each(work: Callable[[T], object], inputs: Iterable[T], threads: int, *, brief: bool = False) -> None:
@@ -58,18 +64,6 @@ def run_each(work: Callable[[T], object], inputs: Iterable[T], threads: int, *, 
         raise errors[0]
 
 
-def bounded(seconds: float, work: Callable[[], T]) -> T | None:
-    """The result of `work`, which must not raise, or None if it is still stuck after that long."""
-    results: list[T] = []
-    thread = threading.Thread(target=lambda: results.append(work()), name="ckptd-bounded", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # the interpreter is exiting
-        return work()
-    thread.join(seconds)
-    return results[0] if results else None
-
-
 class Worker:
     """A thread that does work in order. Starting a new one would keep the caller waiting for its turn at the GIL."""
 
@@ -94,3 +88,41 @@ class Worker:
         while work := self._work.get():
             work()
             del work  # and with it the tensors that it may hold
+
+
+class Overdue(RuntimeError):
+    """Work has not ended in time. torch's stores raise a `RuntimeError` for any trouble, so one clause catches both."""
+
+
+class Errand(Generic[T]):
+    """Work that may hang where nothing can interrupt it. So a `worker` does it, or else a thread of its own."""
+
+    def __init__(self, work: Callable[[], T], worker: Worker | None = None) -> None:
+        self._outcome: tuple[Any, Exception | None] | None = None
+        self._ended = queue.SimpleQueue[None]()  # unlike an Event, safe to leave at Ctrl-C
+        attempt = functools.partial(self._attempt, work)
+        if worker:
+            worker.submit(attempt)
+            return
+        try:
+            threading.Thread(target=attempt, name="ckptd-errand", daemon=True).start()
+        except RuntimeError:  # the interpreter is exiting
+            attempt()
+
+    def result(self, seconds: float, what: str = "the call") -> T:
+        """What the work has returned or raised, or `Overdue` after that long. It may be asked again."""
+        with contextlib.suppress(queue.Empty):
+            self._ended.get(not self._outcome, max(seconds, 0))
+        if not self._outcome:
+            raise Overdue(f"{what} does not answer")
+        result, error = self._outcome
+        if error:
+            raise error
+        return cast(T, result)
+
+    def _attempt(self, work: Callable[[], T]) -> None:
+        try:
+            self._outcome = work(), None
+        except Exception as error:
+            self._outcome = None, error
+        self._ended.put(None)

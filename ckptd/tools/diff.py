@@ -2,12 +2,9 @@
 
 import itertools
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-import numpy as np
 
 from ckptd.errors import NotFoundError
 from ckptd.format.boxes import Box
@@ -15,20 +12,12 @@ from ckptd.format.dtypes import DTYPES
 from ckptd.format.metadata import seal
 from ckptd.format.shard import digest
 from ckptd.format.shared import reference_in
-from ckptd.reading import batches
 from ckptd.reading.catalog import Catalog, Source
 from ckptd.reading.contents import Entry, Trees, Version, contents, is_numeric
 from ckptd.reading.pieces import Located
-from ckptd.reading.reader import Reading
-from ckptd.reading.targets import Elements
 from ckptd.reading.trees import Branch, Value
-from ckptd.system.memory import Buffers
-from ckptd.system.threads import run_each
-from ckptd.tools.distances import Distance, Ruler
-
-_Pair = tuple[Source, Source, Distance]
-_ALIGNMENT = 16
-"""Bytes of the widest element."""
+from ckptd.tools.distances import Distance
+from ckptd.tools.measuring import Pair, measure
 
 
 class Change(NamedTuple):
@@ -59,15 +48,16 @@ def compare(
     result = Comparison(rng_differs=not patterns and _streams(old) != _streams(new))
     candidates: list[Change] = []
     added = _compare_members(old_root, new_root, candidates, result)
-    measured: dict[tuple[object, ...], _Pair] = {}
+    measured: dict[tuple[object, ...], Pair] = {}
     for position, change in enumerate(candidates):
         a, b = change.old, change.new
         if isinstance(a, Source) and isinstance(b, Source) and a.tensor.shape == b.tensor.shape:
             distance = Distance(math.prod(a.tensor.shape), is_numeric(a) and is_numeric(b))
-            if distance.elements and _storage(old, a) != _storage(new, b):
-                distance = measured.setdefault((a.name, a.rank, b.name, b.rank), (a, b, distance))[2]
+            if distance.elements and (before := _storage(old, a)) != (after := _storage(new, b)):
+                pair = Pair(a, b, distance, in_step=before[0] == after[0])
+                distance = measured.setdefault((a.name, a.rank, b.name, b.rank), pair).distance
             candidates[position] = change._replace(distance=distance)
-    _measure(old, new, list(measured.values()), progress)
+    measure(old, new, list(measured.values()), progress)
     for change in itertools.chain(candidates, added):
         a, b = change.old, change.new
         if isinstance(a, Source) and isinstance(b, Source):
@@ -145,50 +135,13 @@ def _streams(catalog: Catalog) -> list[str]:
     return [reference_in(part.rng) or digest(seal(part.rng, group=True)) for part in catalog.parts]
 
 
-def _storage(catalog: Catalog, source: Source) -> list[object]:
-    """Where a tensor's elements lie among chunks that are known by digest. If that is equal, nothing need be read."""
+def _storage(catalog: Catalog, source: Source) -> tuple[list[object], list[list[str]]]:
+    """Where a tensor's elements lie in chunks, and the digests of those. If both are equal, nothing need be read."""
     dtype, whole = source.tensor.dtype, Box.whole(source.tensor.shape)
-    found, size, piece = list[object]([dtype]), DTYPES[dtype].size, catalog.whole_piece(source)
+    places, digests, size, piece = list[object]([dtype]), [], DTYPES[dtype].size, catalog.whole_piece(source)
     for rank, offset, box, _ in [Located(*piece, whole, whole)] if piece else catalog.locate(source, whole):
         array = catalog.parts[rank].arrays[dtype]
         first, within = divmod(offset * size, array.chunk_bytes)
-        found.append((box, within, array.digests[first : ((offset + box.size) * size - 1) // array.chunk_bytes + 1]))
-    return found
-
-
-def _measure(old: Catalog, new: Catalog, pairs: list[_Pair], progress: Callable[[int, int], object]) -> None:
-    sizes = [(pair, pair[2].elements, sum(DTYPES[source.tensor.dtype].size for source in pair[:2])) for pair in pairs]
-    total, done, lock = sum(count * width for _, count, width in sizes), 0, threading.Lock()
-    work = [(batch, list[Distance]()) for batch in batches.pack(sizes)]
-    buffers = Buffers(batches.BYTES + 2 * _ALIGNMENT * len(pairs))
-
-    def compare(number: int) -> None:
-        nonlocal done
-        (batch, found), ruler = work[number], Ruler()
-        with buffers.borrow() as buffer:
-            olds, rest = _read(old, [(a, begin, end) for (a, _, _), begin, end, _ in batch], buffer)
-            news, _ = _read(new, [(b, begin, end) for (_, b, _), begin, end, _ in batch], rest)
-            for ((a, b, _), *_), before, after in zip(batch, olds, news, strict=True):
-                found.append(ruler.distance(before, a.tensor.dtype, after, b.tensor.dtype))
-        with lock:
-            progress(done := done + sum(array.nbytes for array in olds + news), total)
-
-    run_each(compare, range(len(work)), batches.AT_ONCE)
-    for batch, found in work:  # in order, so that the sums round alike every time
-        for ((_, _, whole), *_), part in zip(batch, found, strict=True):
-            whole.add(part)
-
-
-def _read(
-    catalog: Catalog, stretches: list[tuple[Source, int, int]], buffer: memoryview
-) -> tuple[list[Elements], memoryview]:
-    """Row-major elements, from and to, as arrays in `buffer`. With what is left of that."""
-    reading, arrays = Reading(catalog), []
-    for source, begin, end in stretches:
-        arrays.append(rest := np.frombuffer(buffer, DTYPES[source.tensor.dtype].zarr, end - begin))
-        buffer, whole = buffer[rest.nbytes + -rest.nbytes % _ALIGNMENT :], Box.whole(source.tensor.shape)
-        for box in [whole] if rest.size == whole.size else whole.cut(begin, end):
-            place, rest = rest[: box.size].reshape(box.shape), rest[box.size :]
-            reading.add(source, None if box is whole else box, place.__setitem__, place.ctypes.data)
-    reading.run()
-    return arrays, buffer
+        places.append((box, within, array.chunk_bytes))
+        digests.append(array.digests[first : ((offset + box.size) * size - 1) // array.chunk_bytes + 1])
+    return places, digests

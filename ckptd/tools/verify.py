@@ -1,6 +1,8 @@
 """Checking stored objects against what their snapshot's commit says of them."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,8 +13,6 @@ from ckptd.format.boxes import Box
 from ckptd.format.metadata import Indexed, Part
 from ckptd.format.shard import HEADER, PAGE, Array, whole_pages
 from ckptd.format.shared import reference_in
-from ckptd.reading.catalog import Catalog, Source
-from ckptd.reading.contents import contents
 from ckptd.repository import Repository
 from ckptd.repository.parts import Parts
 from ckptd.repository.snapshot import Snapshot
@@ -54,6 +54,15 @@ class Shard(NamedTuple):
 
     def key(self, run: str, id: str) -> str:
         return keys.shard_key(keys.part_folder(run, id, self.part.rank), self.dtype, self.number)
+
+
+class _Described(NamedTuple):
+    verdict: Verdict
+    parts: Parts
+    shards: list[Shard]
+    """Those of the parts whose metadata is sound."""
+    whole: bool
+    """Whether all of it is."""
 
 
 class Flaw(NamedTuple):
@@ -142,8 +151,7 @@ def verify(
     store = repository.store
     buffers = Buffers(store.read_size + 2 * PAGE)
 
-    def check(work: tuple[Verdict, Parts, Shard]) -> None:
-        verdict, parts, shard = work
+    def check(verdict: Verdict, parts: Parts, shard: Shard) -> None:
         key = shard.key(verdict.snapshot.run, verdict.snapshot.id)
         with buffers.borrow() as buffer, store.batch() as opened, _noting_damage(verdict, key):
             flaw = check_shard_structure(opened, key, shard) if structure else check_shard(opened, key, shard, buffer)
@@ -151,13 +159,17 @@ def verify(
                 verdict.damage.append(damage_in(parts, shard, flaw))
         progress(shard.size)
 
+    check_values = functools.partial(_check_whole, repository)
     batch = min(_BATCH, 1 + _BATCH_BYTES // max([1, *(snapshot.bytes for snapshot in snapshots)]))
     for first in range(0, len(snapshots), batch):
         verdicts = [Verdict(snapshot) for snapshot in snapshots[first : first + batch]]
         found = repository.each(lambda verdict: _check_metadata(repository, verdict), verdicts)
-        work = [each for some in found for each in some]
+        work = [(each.verdict, each.parts, shard) for each in found for shard in each.shards]
         progress(sum(verdict.snapshot.bytes for verdict in verdicts) - sum(shard.size for *_, shard in work))
-        run_each(check, work, store.readers)
+        # The values take only the CPU, and so are checked while the shards are read.
+        whole = [each for each in found if each.whole]
+        jobs: list[Callable[[], object]] = [functools.partial(repository.each, check_values, whole)]
+        run_each(operator.call, jobs + [functools.partial(check, *each) for each in work], store.readers)
         for verdict in verdicts:
             if verdict.damage and not repository.is_committed(verdict.snapshot.run, verdict.snapshot.id):
                 verdict.damage, verdict.deleted = [], True
@@ -165,8 +177,8 @@ def verify(
             yield verdict
 
 
-def _check_metadata(repository: Repository, verdict: Verdict) -> list[tuple[Verdict, Parts, Shard]]:
-    """Check all but the shards, and return those of the parts whose metadata is sound."""
+def _check_metadata(repository: Repository, verdict: Verdict) -> _Described:
+    """Check all but the shards and the values."""
     snapshot, parts = verdict.snapshot, Parts(repository, verdict.snapshot)
     run, id, read, sound = snapshot.run, snapshot.id, list[Part](), list[Part]()
     lost: set[str] = set()
@@ -195,10 +207,8 @@ def _check_metadata(repository: Repository, verdict: Verdict) -> list[tuple[Verd
         with _noting_damage(verdict, keys.part_key(run, id, part.rank)):
             parts.layout(part.rank)
             sound.append(part)
-    if len(sound) == len(parts) and not lost:
-        with _noting_damage(verdict, None):
-            _check_whole(Catalog(repository, snapshot, parts=parts))
-    return [(verdict, parts, shard) for part in sound for shard in shards_of(part)]
+    shards = [shard for part in sound for shard in shards_of(part)]
+    return _Described(verdict, parts, shards, len(sound) == len(parts) and not lost)
 
 
 @contextlib.contextmanager
@@ -209,13 +219,20 @@ def _noting_damage(verdict: Verdict, key: str | None) -> Iterator[None]:
         verdict.damage.append(Damage(str(error), key))
 
 
-def _check_whole(catalog: Catalog) -> None:
+def _check_whole(repository: Repository, described: _Described) -> None:
     """The values must be well formed. Every tensor that they refer to must be listed, and its pieces must cover it."""
-    root, _ = contents(catalog)
-    for item in root.names:
-        for tree, held in root.trees(item).items():
-            root.count_values(item, {tree: held}, versions=False)
-    for entry in root.walk(to_tensors=True):
-        for _, content in entry.versions:
-            if isinstance(content, Source) and 0 not in content.tensor.shape and not catalog.whole_piece(content):
-                catalog.locate(content, Box.whole(content.tensor.shape))
+    from ckptd.reading.catalog import Catalog, Source  # and so NumPy, which the shards need not wait for
+    from ckptd.reading.contents import contents
+
+    verdict, parts = described.verdict, described.parts
+    with _noting_damage(verdict, None):
+        root, _ = contents(catalog := Catalog(repository, verdict.snapshot, parts=parts))
+        for item in root.names:
+            for tree, held in root.trees(item).items():
+                root.count_values(item, {tree: held}, versions=False)
+        tensors = (
+            each for entry in root.walk(to_tensors=True) for _, each in entry.versions if isinstance(each, Source)
+        )
+        for source in tensors:
+            if 0 not in source.tensor.shape and not catalog.whole_piece(source):
+                catalog.locate(source, Box.whole(source.tensor.shape))

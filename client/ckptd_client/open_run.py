@@ -27,6 +27,7 @@ from ckptd_client.restore.choose import resume
 from ckptd_client.restore.match.findings import Options
 from ckptd_client.restore.restoration import Restoration, Restored
 from ckptd_client.runtime import loans, signals
+from ckptd_client.runtime.gc_pause import collection_paused
 from ckptd_client.save.saver import Amend, Saver
 from ckptd_client.save.solo import SoloNames
 
@@ -34,6 +35,7 @@ from ckptd_client.save.solo import SoloNames
 class OpenRun(contextlib.AbstractContextManager["OpenRun"]):
     """`Client` documents the arguments and the calls."""
 
+    @collection_paused()  # a store's libraries make a great many objects as they load
     def __init__(
         self,
         run: str,

@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import time
 import urllib.request
 from pathlib import Path
@@ -15,11 +14,11 @@ import ckptd
 from ckptd_client import Client
 from support.daemons import events, tcp_listeners
 from support.jobs import eventually
+from support.ports import free_port
 
 
 def test_each_save_is_one_line_in_the_log_and_counts_in_the_metrics(store, serve):
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    port = free_port()
     daemon = serve(store, "--metrics", str(port), "--budget", "64m")
     began = time.time()
     with Client("läuft", address=daemon.address, keep_last=1) as client:

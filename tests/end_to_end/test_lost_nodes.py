@@ -3,10 +3,10 @@
 import contextlib
 import itertools
 import os
-import socket
 import sys
 import time
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -21,8 +21,9 @@ from ckptd_client import Client, load
 from support.daemons import frozen
 from support.jobs import PATIENCE, SHORT, eventually
 from support.nodes import Cluster, needs_links
+from support.ports import free_port
 from support.states import assert_same
-from support.training import Training, await_fuse, commits, instrument, partner_of, set_fuse, stalled_commits
+from support.training import Resumed, Training, await_fuse, commits, instrument, partner_of, set_fuse, stalled_commits
 from tests.soak.trainee import DEFERRED, is_whole
 
 
@@ -181,6 +182,48 @@ def test_a_restart_does_not_wait_for_a_commit_that_a_lost_node_has_left_short(cl
     assert all("was lost" in node.events("failed")[0]["reason"] for node in cluster.nodes)
 
 
+@pytest.mark.nodes
+@pytest.mark.parametrize("victim", [0, 1])
+def test_without_holds_it_waits_for_that_commit_but_not_for_the_whole_timeout(cluster, victim):
+    job = Training(cluster, cluster.add(2, prepare=instrument), timeout=10 * PATIENCE)
+    job.do("save", 1, commit=True)
+    with stalled_commits(cluster):
+        stage_a_commit(job, 2)
+        cluster.lose(job.nodes[victim])
+        job.kill()
+    assert Training(cluster, cluster.nodes, timeout=10 * PATIENCE).do("restore").step == 1
+    assert "nothing happened for 20 s" in cluster.nodes[0].events("failed")[0]["reason"]
+
+
+def stall_records_too(folder):
+    """As a saturated link does."""
+    instrument(folder)
+    publish = LocalStore.publish
+
+    def stalling(store, key, data):
+        while keys.FAILURES in key and (folder.parent / "stalled").exists():
+            time.sleep(0.01)
+        publish(store, key, data)
+
+    LocalStore.publish = stalling
+
+
+@pytest.mark.nodes
+@pytest.mark.parametrize("left_out", [0, 1])
+@pytest.mark.parametrize("killed", [True, False], ids=["its death is not yet on record", "its trainer lives on"])
+def test_without_holds_a_silent_node_that_the_restart_has_left_out_is_awaited(cluster, left_out, killed):
+    old = Training(cluster, cluster.add(2, prepare=stall_records_too), timeout=10 * PATIENCE)
+    with stalled_commits(cluster):
+        stage_a_commit(old, 1)
+        for rank in range(2) if killed else [1 - left_out]:
+            old.job.processes[rank].kill()
+        job = Training(cluster, [old.nodes[1 - left_out]], timeout=10 * PATIENCE)
+        job.tell("restore")
+        time.sleep(SHORT)
+    assert job.answers() == [Resumed(1, old.launch, True, ANY)]
+    old.kill()
+
+
 def test_a_restart_does_not_wait_for_a_commit_that_is_older_than_a_hold(cluster):
     job = held_at_three(cluster, cluster.add(2, prepare=instrument), timeout=10 * PATIENCE)
     with stalled_commits(cluster):
@@ -294,8 +337,7 @@ def train(run, store, pause_at):
 @pytest.mark.parametrize("replaced", [True, False], ids=["a replacement", "fewer nodes"])
 def test_torchrun_restarts_the_job_and_it_equals_one_that_never_stopped(cluster, tmp_path, replaced):
     nodes, store = cluster.add(3, served=False), cluster.store
-    with socket.create_server(("127.0.0.1", 0)) as free, socket.create_server(("127.0.0.1", 0)) as another:
-        ports = {"run": free.getsockname()[1], "straight": another.getsockname()[1]}
+    ports = {"run": free_port(), "straight": free_port()}
 
     def torchrun(node, run, pause_at):
         settings = f"is_host={node is nodes[0]},keep_alive_interval=2,last_call_timeout={SHORT}"

@@ -5,7 +5,6 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from safetensors.torch import load_file
 import ckptd_client
 from ckptd.connection import control
 from support.daemons import stop_daemons
-from support.frameworks import call, command, example, frameworks, launch, snapshots, steps  # noqa: F401
+from support.frameworks import EXAMPLES, call, command, example, frameworks, launch, snapshots, steps  # noqa: F401
 from support.states import assert_same
 
 
@@ -138,8 +137,13 @@ def test_peft_resumes_exactly_and_saves_only_the_adapter(world_size):
     assert [".lora_" in name for name in load("lora")["adapter"]] == [True] * 4
 
 
+@pytest.mark.engines
+def test_the_demo_resumes_bit_for_bit():
+    ended = subprocess.run([sys.executable, EXAMPLES / "demo.py"], capture_output=True, text=True)
+    assert "at step 30" in ended.stdout and "bit for bit" in ended.stdout, ended.stdout + ended.stderr
+
+
 @pytest.mark.nodes
 def test_the_demo_loses_a_node_and_resumes_at_most_two_steps_back():
-    script = Path(__file__).parents[2] / "examples/demo_nodes.py"
-    ended = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    ended = subprocess.run([sys.executable, EXAMPLES / "demo_nodes.py"], capture_output=True, text=True)
     assert re.search(r"reached step \d+ and resumed at step \d+: [012] back", ended.stdout), ended.stdout + ended.stderr

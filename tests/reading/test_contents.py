@@ -1,6 +1,7 @@
 """Values with very many members: the commands get them right, and make entries only for what they print."""
 
 import io
+import re
 from unittest import mock
 
 import msgspec
@@ -10,7 +11,6 @@ import torch
 
 import ckptd as package
 from ckptd.cli import entries
-from ckptd.errors import DamageError
 from ckptd.format.values import Encoder
 from ckptd.reading import contents, trees
 from ckptd.reading.catalog import Catalog, Held
@@ -91,8 +91,9 @@ def test_only_a_tensors_own_tag_counts_as_one():
 def test_verify_finds_a_malformed_value_that_holds_no_tensor(saved, tree):
     catalog = Catalog.open("flat", saved)
     held = Held("v", [({"inner": ["list", msgspec.json.decode(tree)]}, frozenset([0]))])
-    with mock.patch.object(catalog, "item", return_value=held), pytest.raises(DamageError, match=r"'v' .* malformed"):
-        verify._check_whole(catalog)
+    with mock.patch.object(Catalog, "item", return_value=held):
+        (verdict,) = verify.verify(catalog.repository, [catalog.snapshot])
+    assert re.search(r"'v' .* malformed", verdict.damage[0].fault)
 
 
 def test_a_small_array_shows_every_digit_and_where_it_differs():

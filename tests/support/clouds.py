@@ -19,6 +19,7 @@ import fsspec
 import pytest
 
 from support.jobs import eventually
+from support.ports import free_port
 
 CLOUDS = [pytest.param(name, marks=pytest.mark.clouds) for name in ("azure", "google")]
 GENERIC = ["folder", *CLOUDS]
@@ -89,8 +90,7 @@ def register_protocols():
 @contextlib.contextmanager
 def _emulator(command, folder, **environment):
     """Yields the URL of `command`, whose last word is to be followed by a port."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
 
     def listens():
         assert process.poll() is None, (folder / "log").read_text()

@@ -195,10 +195,13 @@ def check_overlap(runs, make, run):
     job, live = (make(seed, net=Net(5000)) for seed in (0, 1))
     job.train(range(2))
     for overlap in ("optimizer", "all"):
-        expected = job.contents()
-        # With no thread to copy, whatever is deferred waits for the step.
-        with runs.client(f"{run}-{overlap}", overlap=overlap) as client, mock.patch.object(Capture, "start", no_copier):
-            client.save(job.state, step=2)
+        with runs.client(f"{run}-{overlap}", overlap=overlap) as client:
+            client.save(job.state, step=1).wait()  # the next keeps its leaves
+            job.train([1])
+            expected = job.contents()
+            # With no thread to copy, whatever is deferred waits for the step.
+            with mock.patch.object(Capture, "start", no_copier):
+                client.save(job.state, step=2)
             stepping = getattr(job, "given", job.optimizer)
             assert (type(vars(stepping)["state"]) is Gate) == hasattr(torch._C, "_storage_Use_Count")
             job.train([2])

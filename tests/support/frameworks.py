@@ -54,6 +54,8 @@ def call(function, world_size, *args, **options):
 
 
 def _as_under_torchrun(rank, function, args, options):
+    # A framework may destroy it. Were DDP its last owner, that would keep the GIL and await a thread that needs it.
+    _group = dist.group.WORLD
     if dist.is_initialized():
         size = str(dist.get_world_size())
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, GROUP_RANK="0")

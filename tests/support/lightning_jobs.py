@@ -187,5 +187,7 @@ def fit(store, *, seed=0, run="run", resume=None, kill=None, hold=None, ema=Fals
         options["logger"] = pl.loggers.CSVLogger(**logger)
     trainer = make_trainer(callbacks, **options)
     trainer.fit(model, ckpt_path=resume)
+    if store and not trainer.is_global_zero:  # which hears of no removal, so its list could only grow
+        assert not trainer.strategy.checkpoint_io._files
     state = {"model": model, "optimizer": trainer.optimizers[0], "scheduler": trainer.lr_scheduler_configs[0].scheduler}
     return frozen_copy(state) | {"step": trainer.global_step, "seen": model.seen}

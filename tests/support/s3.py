@@ -9,7 +9,6 @@ import json
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -19,6 +18,7 @@ from pathlib import Path
 
 import pytest
 
+from support.ports import free_port
 from support.proxy import Proxy
 
 KMS_KEY = "test-key"
@@ -40,8 +40,7 @@ class Server:
 @contextlib.contextmanager
 def run_server(folder, kind=None, host="127.0.0.1"):
     """Serve S3 from `folder`, to the credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."""
-    with socket.create_server((host, 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port(host)
     folder = Path(folder)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MINIO_")}
     if kind != "moto" and shutil.which("minio"):

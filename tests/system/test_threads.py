@@ -1,5 +1,6 @@
-"""Parallel work that is interrupted."""
+"""Parallel work that is interrupted, and work that is given up."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -7,7 +8,7 @@ import time
 
 import pytest
 
-from ckptd.system.threads import run_each
+from ckptd.system.threads import Errand, Overdue, Worker, run_each
 from support.jobs import PATIENCE, await_blocked
 
 
@@ -32,3 +33,18 @@ def test_an_interrupt_waits_for_the_threads_that_are_still_copying():
     finally:
         signal.signal(signal.SIGINT, handler)
     assert ended
+
+
+@pytest.mark.parametrize("own_thread", [True, False])
+def test_an_errand_that_was_overdue_can_be_asked_again_for_its_result_or_error(own_thread):
+    with contextlib.closing(Worker("test")) as worker:
+        go, worker = threading.Event(), None if own_thread else worker
+        errand = Errand(lambda: go.wait() and "done", worker)
+        with pytest.raises(Overdue, match="the store does not answer"):
+            errand.result(-1, "the store")
+        go.set()
+        assert errand.result(PATIENCE) == errand.result(0) == "done"
+        errand = Errand(lambda: 1 / 0, worker)
+        for seconds in PATIENCE, 0:
+            with pytest.raises(ZeroDivisionError):
+                errand.result(seconds)

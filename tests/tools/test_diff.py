@@ -1,13 +1,20 @@
 """`diff` finds every difference, and reads no more than it must."""
 
 import re
+from unittest import mock
 
 import pytest
+import torch
 
 from ckptd.reading import batches
-from ckptd.tools import distances
-from ckptd_client import load
+from ckptd.reading.catalog import Catalog
+from ckptd.system.threads import Errand
+from ckptd.tools import distances, measuring
+from ckptd.tools.diff import compare
+from ckptd.tools.measuring import _Measuring
+from ckptd_client import Client, load
 from support.cli import ckptd, flip, folder_of, row
+from support.jobs import PATIENCE
 from support.samples import HOSTILE, sample_copy, samples
 
 
@@ -27,6 +34,36 @@ def test_diff_measures_tensors_as_torch_does(monkeypatch):
         assert (change["elements"], change["differing"]) == (delta.numel(), delta.count_nonzero())
         assert change["max_abs"] == delta.abs().max()
         assert change["relative"] == pytest.approx((delta.norm() / old[name].double().norm()).item())
+
+
+def test_tensors_of_many_chunks_are_copied_only_if_they_are_cut_at_other_places(store, serve, monkeypatch):
+    serve(store, "--budget", "2m")
+    states = [{"pad": torch.zeros(pad), "w": torch.randn(7, 131, 301), "one": torch.randn(())} for pad in (1, 1, 9)]
+    with Client("run", store=store) as client:
+        for step, state in enumerate(states):
+            client.save({"model": state}, step=step)
+    monkeypatch.setattr(batches, "BYTES", 50000)
+    for step, copied in (1, False), (2, True):
+        with mock.patch.object(_Measuring, "by_copy", autospec=True, side_effect=_Measuring.by_copy) as by_copy:
+            catalogs = Catalog.open("run@0", store), Catalog.open(f"run@{step}", store)
+            found = compare(*catalogs, ["model/w", "model/one"], progress := mock.Mock()).changes
+        assert by_copy.called == copied and progress.call_args.args == (8 * (7 * 131 * 301 + 1),) * 2
+        for name, change in zip(["w", "one"], found, strict=True):
+            delta = states[step][name].double() - (old := states[0][name].double())
+            assert (change.distance.differing, change.distance.largest) == (delta.count_nonzero(), delta.abs().max())
+            assert change.distance.relative == pytest.approx((delta.norm() / old.norm()).item())
+
+
+def test_on_one_core_the_threads_end_though_ctrl_c_has_taken_a_ruler(monkeypatch):
+    def in_place(self, batch, usual=_Measuring.in_place):
+        self._rulers.get()
+        usual(self, batch)
+
+    monkeypatch.setattr(measuring, "copy_threads", lambda: 1)
+    monkeypatch.setattr(_Measuring, "in_place", in_place)
+    catalogs = [Catalog.open(f"wide@{step}", samples()) for step in (1, 2)]
+    (change,) = Errand(lambda: compare(*catalogs, [], mock.Mock())).result(PATIENCE).changes
+    assert change.distance.differing == 1
 
 
 def test_diff_finds_one_element_and_reads_only_chunks_that_differ(store):

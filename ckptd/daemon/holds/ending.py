@@ -7,7 +7,6 @@ whole, and with the same bytes from both.
 
 import contextlib
 import copy
-import functools
 import time
 from collections.abc import Callable
 
@@ -16,17 +15,17 @@ import msgspec
 from ckptd.daemon.holds.holding import Hold, Holding, Inventory, decode
 from ckptd.daemon.holds.nodes import Nodes
 from ckptd.daemon.saving.writer import shard_object
+from ckptd.daemon.tidying import Tidier
 from ckptd.errors import CkptdError, DamageError, NotFoundError, SaveError, name_ranks
 from ckptd.format import keys, limits
 from ckptd.format.metadata import Commit, seal
 from ckptd.format.shard import HEADER
-from ckptd.repository import removal
 from ckptd.repository.commit import Header, StoredSaves, check_not_superseded
-from ckptd.repository.shortlist import ShortReader
+from ckptd.system.memory import address_of, aligned_buffer, move
 from ckptd.system.threads import run_each
 
 _WRITERS = 4
-"""Each has two copies of a shard, outside the budget."""
+"""Each has a copy of a shard outside the budget, and another if it is compressed."""
 _ANSWER = 5.0
 """Seconds after which a node counts as gone. A mistake costs only a second write."""
 _ASK_EVERY, _COUNT_EVERY = 1.0, 15.0
@@ -98,15 +97,10 @@ class Ending:
         if self._hold.reported and commit.id == self._id:
             repository.report(run, commit.id, self._hold.reported)
         if self.leads and record:
-            policy, lineage = record.policy, commit.lineage
-            leased: list[object] = []
-            prune = functools.partial(removal.prune, repository, run, policy, lineage, spared=leased.append)
-            if policy.deletes:
-                prune(reader=ShortReader(repository, run, policy, lineage))
-            if leased:  # and again, since a follower that has just let go may have missed the policy
-                removal.defer_policy(repository, run, self._holding.launch, policy, lineage)
-                prune(reader=ShortReader(repository, run, policy, lineage))
-            removal.sweep(repository, run, reader=ShortReader(repository, run, policy, lineage))
+            tidier = Tidier(repository, run, self._holding.launch)
+            while tidier.prune(record.policy, commit.lineage):
+                pass
+            tidier.sweep(record.policy, commit.lineage)
 
     def _at_a_standstill(self, seconds: float) -> Commit | None:
         """Raise if there is no use in waiting on. A node lets go of a hold once it is committed, so look for that."""
@@ -179,12 +173,12 @@ class Ending:
         def write(shard: tuple[str, int]) -> None:
             give_way(holding)
             array, key = part.arrays[shard[0]], keys.shard_key(folder, *shard)
-            whole = memoryview(bytearray(array.slot_bytes(shard[1])))
+            whole = aligned_buffer(array.slot_bytes(shard[1]))
             with holding.changed:
                 lent = holding.lend(self._count, key, 0, len(whole) - HEADER)
-            with lent as data:
-                whole[HEADER:] = data
-            store.publish(key, stored := bytes(shard_object(*shard, array, whole)))
+            with lent as data:  # without the GIL, since a restart may be calling
+                move(address_of(whole) + HEADER, address_of(data), len(data))
+            store.publish(key, stored := shard_object(*shard, array, whole))
             with holding.changed:
                 holding.resources.totals.written_bytes += len(stored)
                 holding.progress += 1

@@ -11,6 +11,7 @@ from ckptd.daemon.holds.holding import Holding, Inventory, decode
 from ckptd.daemon.holds.nodes import Node
 from ckptd.daemon.holds.tending import Tender
 from ckptd.daemon.peers.peer import Peer
+from ckptd.daemon.resources import Resources
 from ckptd.errors import CkptdError, DaemonError, name_ranks, some
 from ckptd.format import keys, limits
 from ckptd.format.metadata import Commit, parse
@@ -19,7 +20,9 @@ from ckptd.ipc import daemon_pb2 as pb
 from ckptd.repository.snapshot import Snapshot
 from ckptd.system.threads import run_each
 
-_ANSWER, _SILENCE = 10.0, 30.0
+Read = Callable[[str, int, memoryview], int]
+"""As `Store.read_into`."""
+_ANSWER, SILENCE = 10.0, 30.0
 """Seconds for which a node may be silent: when it is asked what it has, and in the middle of a read."""
 _GRACE = 0.25
 """Seconds to wait for the last node, once the others have all that is needed."""
@@ -61,8 +64,7 @@ def ask(launch: str, here: Inventory, nodes: list[Node], asker: Tender) -> tuple
     def ask_one(node: Node) -> None:
         answer: Inventory | None = None
         try:
-            data = peers[node.key].get(f"inventory/{keys.snapshot_id(launch, 0)}", limits.DOCUMENT_BYTES)
-            answer = decode(data, Inventory)
+            answer = inventory_of(peers[node.key], launch)
         except CkptdError as error:
             answer = None if isinstance(error, DaemonError) else Inventory()
         finally:
@@ -82,6 +84,18 @@ def ask(launch: str, here: Inventory, nodes: list[Node], asker: Tender) -> tuple
         if answer:
             answers[node.key] = answer
     return answers, [node for node in nodes if node.key not in answers]
+
+
+def inventory_of(peer: Peer, launch: str) -> Inventory:
+    return decode(peer.get(f"inventory/{keys.snapshot_id(launch, 0)}", limits.DOCUMENT_BYTES), Inventory)
+
+
+def read_chunks(resources: Resources, peer: Peer, key: str, offset: int, buffer: memoryview) -> int:
+    _, id, path = key.split("/", 2)
+    peer.get_into(f"chunks/{id}/{offset - HEADER}/{len(buffer)}/{path}", buffer)
+    with resources.lock:
+        resources.totals.received_bytes += len(buffer)
+    return len(buffer)
 
 
 def _newest(commits: list[Commit | None]) -> Commit | None:
@@ -127,10 +141,7 @@ class Sources:
                 return len(buffer)
         for attempt in self._attempts(key):
             with attempt as peer:
-                peer.get_into(f"chunks/{self.id}/{offset - HEADER}/{len(buffer)}/{key.split('/', 2)[2]}", buffer)
-                with self._resources.lock:
-                    self._resources.totals.received_bytes += len(buffer)
-                return len(buffer)
+                return read_chunks(self._resources, peer, key, offset, buffer)
         return 0
 
     def _attempts(self, key: str) -> Iterator[contextlib.AbstractContextManager[Peer]]:
@@ -140,7 +151,7 @@ class Sources:
         own = self._nodes.own.get(self._launch)
         for card in sorted(cards, key=lambda card: (card != self._answered, hash(card))):
             if not (own and card == own.key) and (node := self._nodes.node(self._launch, card)):
-                yield self._attempt(node, self._dial(node, _SILENCE))
+                yield self._attempt(node, self._dial(node, SILENCE))
 
     @contextlib.contextmanager
     def _attempt(self, node: Node, peer: Peer) -> Iterator[Peer]:

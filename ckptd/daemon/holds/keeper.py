@@ -20,7 +20,7 @@ from ckptd.errors import CkptdError, UsageError
 from ckptd.format import keys, limits
 from ckptd.format.metadata import Commit, Metrics, unseal
 from ckptd.ipc import daemon_pb2 as pb
-from ckptd.system.threads import bounded
+from ckptd.system.threads import Errand
 
 
 class Options(NamedTuple):
@@ -83,11 +83,11 @@ class Keeper:
         if not commit.nan:
             self._outdo(run, keys.launch_of(commit.id))
 
-    def make_way(self, run: str) -> None:
-        """A job of several nodes has opened the run, and may be about to fetch a hold from here."""
-        for (of, _), tender in self._tenders.items():
-            if of == run and not tender.holding.open:
-                tender.holding.yield_for(LEAD)
+    def make_way(self, run: str, *, opened: bool = True) -> None:
+        """A job of several nodes has `opened` the run, or some job is about to, and may fetch a hold from here."""
+        for (of, launch), tender in self._tenders.items():
+            if of == run and not tender.holding.open and (opened or launch in tender.nodes.own):
+                tender.holding.yield_for(LEAD if opened else 2 * LEAD)
 
     def report(self, run: str, id: str, metrics: Metrics) -> bool:
         """Keep late metrics with a hold, for if it is committed. False if there is no such hold."""
@@ -184,7 +184,8 @@ class Keeper:
                 self._room.workers.shutdown()
 
         if self._tenders or self._room.scratch:
-            bounded(5, clear_up)
+            with contextlib.suppress(Exception):  # nothing may keep the daemon from ending
+                Errand(clear_up).result(5)
 
     def _restore(self, run: str, file: str, stored: Stored) -> None:
         holding = self.tender(run, keys.launch_of(stored.record.commit.id), stored.terms).holding

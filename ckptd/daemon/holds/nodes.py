@@ -126,13 +126,13 @@ class Nodes:
         entries = {node.key: _Entry(node.card, node.ranks) for node in job}
         self._repository.store.publish(self._all_key(launch), seal(entries))
 
-    def read_all(self, launch: str) -> bool:
-        """Take note of the cards that rank 0's daemon has gathered. False if it has not."""
+    def read_all(self, launch: str) -> list[Node]:
+        """The nodes whose cards rank 0's daemon has gathered, if it has, by their lowest rank."""
         if data := self._repository.store.read(key := self._all_key(launch), limits.DOCUMENT_BYTES):
             with contextlib.suppress(DamageError):
-                for each, entry in unseal(data, dict[str, _Entry], key).items():
-                    self._note(launch, each, entry)
-        return bool(data)
+                found = [self._note(launch, *each) for each in unseal(data, dict[str, _Entry], key).items()]
+                return sorted(found, key=lambda node: node.ranks)
+        return []
 
     def of(self, launch: str) -> list[Node]:
         """The nodes that make a launch's parts now, by their lowest rank."""
@@ -171,6 +171,12 @@ class Nodes:
 
     def _all_key(self, launch: str) -> str:
         return keys.under(self.run, keys.HOLDS, launch, keys.CARDS)
+
+
+def holders(job: list[Node], rank: int) -> list[Node]:
+    """The node that makes a part, and the one that keeps its copy."""
+    keepers = partners([node.card.host for node in job]) if len(job) > 1 else []
+    return next(([job[at], job[keeper]] for at, keeper in enumerate(keepers) if rank in job[at].ranks), [])
 
 
 def partners(hosts: list[str]) -> list[int]:

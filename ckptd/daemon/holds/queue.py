@@ -1,6 +1,5 @@
 """A launch's holds on their way, and the thread that takes them in order. No healthy commit waits for it."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +10,6 @@ from ckptd.daemon.holds.sealing import Here
 from ckptd.daemon.holds.tending import Tender
 from ckptd.daemon.resources import Resources, explain, log_outcome
 from ckptd.daemon.saving.committer import NodeSave
-from ckptd.errors import CkptdError
 from ckptd.format import keys
 from ckptd.repository.parts import Parts
 
@@ -22,7 +20,7 @@ _LOG_EVERY = 60.0
 
 
 class HoldQueue:
-    """The public methods are called with the lock held, except `commit_before` and `expect_restore`."""
+    """The public methods are called with the lock held, except `commit_before`."""
 
     def __init__(
         self, resources: Resources, keeper: Keeper, run: str, launch: str, here: Here, concluded: Concluded
@@ -54,16 +52,6 @@ class HoldQueue:
             holding.open, holding.ending = bool(members.sessions), bool(members.departed)
             holding.closed, holding.spent = not members.crashed, None if holding.open else holding.spent
             holding.moved()
-
-    def expect_restore(self, terms: Terms) -> None:
-        """If an earlier launch has held on several nodes, begin now what a restore from them would have to wait for."""
-        with contextlib.suppress(CkptdError):
-            launches = self._resources.repository.holding_launches(self._run)
-            earlier = [each for each in launches if keys.order(each) < keys.order(self._launch)]
-            with self._resources.lock:
-                if earlier and self._here.members.sessions:
-                    self._keeper.make_way(self._run)
-                    self.tender(terms).get_ready(earlier[-1])
 
     def commit_before(self, count: int) -> None:
         """Commit the last healthy hold ahead of a save with NaN, after which no earlier snapshot can be committed.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from ckptd.daemon.holds.holding import Bundle, Hold, Holding, Record, decode
-from ckptd.daemon.holds.nodes import Node, Nodes, partners
+from ckptd.daemon.holds.nodes import Node, Nodes, holders, partners
 from ckptd.daemon.members import Members
 from ckptd.daemon.peers.peer import Peer
 from ckptd.daemon.resources import explain
@@ -124,11 +124,8 @@ class Sealer:
 
     def neighbours(self, rank: int) -> set[int]:
         """The ranks of the two nodes that have a part, or all if this daemon has not met the job."""
-        job = self._job
-        for node, keeper in zip(job, partners([node.card.host for node in job]) if job else (), strict=True):
-            if rank in node.ranks:
-                return {*node.ranks, *job[keeper].ranks}
-        return set(range(self._holding.terms.parts))
+        ranks = {each for node in holders(self._job, rank) for each in node.ranks}
+        return ranks or set(range(self._holding.terms.parts))
 
     @property
     def leads(self) -> bool:

@@ -31,8 +31,7 @@ class Tender:
         self.holding, self.nodes, self._moved_on, self._over = holding, nodes, moved_on, over
         self.sealer = Sealer(holding, nodes)
         self._stranded = Stranded(holding, nodes, self.sealer)
-        self._earlier = ""
-        """The launch that this one is about to restore from, until this daemon is ready for that."""
+        self._errands: list[Callable[[], None]] = []
         self.failure: tuple[int, str, float] | None = None
         """The hold that could not be committed, why, and when."""
         self._working = self._lost = False
@@ -64,9 +63,9 @@ class Tender:
         holding.moved()
         return False, holding.fenced
 
-    def get_ready(self, earlier: str) -> None:
-        """For a restore from an earlier launch's nodes, while the job is still opening. With the lock held."""
-        self._earlier = earlier
+    def soon(self, errand: Callable[[], None]) -> None:
+        """Have this thread do it, so that a card that it leaves is taken back. It may fail. With the lock held."""
+        self._errands.append(errand)
         self.holding.moved()
 
     def dial(self, node: Node, most: float) -> Peer:
@@ -92,18 +91,18 @@ class Tender:
                 if not (holding.holds or holding.open or holding.in_flight or self._due()):
                     self._over()
                     break
-                earlier, self._earlier = self._earlier, ""
+                errands, self._errands = self._errands, []
                 if count := self._due():
                     holding.wanted, self._working = count, True
-                elif not earlier and (left := looked + self._pause - time.monotonic()) > 0:
+                elif not errands and (left := looked + self._pause - time.monotonic()) > 0:
                     holding.changed.wait(left)
                     continue
             if count:
                 self._commit(count)
-            elif earlier:
-                with contextlib.suppress(CkptdError):  # the restore will meet it again
-                    self.nodes.announce(holding.launch, [])
-                    self.nodes.read_all(earlier)
+            elif errands:
+                for errand in errands:
+                    with contextlib.suppress(CkptdError, RuntimeError):  # such as for lack of threads
+                        errand()
             elif holding.holds or holding.fenced:
                 with contextlib.suppress(CkptdError):  # holds go on without the store
                     self._look()

@@ -12,10 +12,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ckptd.daemon.memory.budget import free_memory, memory_limit
 from ckptd.errors import DaemonError
 from ckptd.format.shard import CHUNK, HEADER, PAGE, SHARD
 from ckptd.ipc.slots import Mapping, new_arena
+from ckptd.system.headroom import free_memory, memory_limit
 from ckptd.system.memory import HUGE_PAGE
 from ckptd.system.units import format_size
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import msgspec
@@ -101,7 +102,8 @@ class PartWriter:
         for number in request.filled:
             if number in self._unfilled:
                 self._unfilled.remove(number)
-                self._submit(functools.partial(self._write_shard, number), self._slots[number])
+                hashed = self._resources.hashers.submit(self._hash_shard, number)
+                self._submit(functools.partial(self._write_shard, number, hashed), self._slots[number], after=hashed)
         if request.HasField("closing") and self.part and not self.staged:
             if self._unfilled or len(self._slots) != sum(array.shards for array in self.part.arrays.values()):
                 raise UsageError("the part was closed before all its shards were filled")
@@ -132,7 +134,14 @@ class PartWriter:
             self._submit(self._publish)
         self._changed()
 
-    def _submit(self, job: Callable[[], None], slot: Slot | None = None, *, always: bool = False) -> None:
+    def _submit(
+        self,
+        job: Callable[[], None],
+        slot: Slot | None = None,
+        *,
+        always: bool = False,
+        after: Future[Array] | None = None,
+    ) -> None:
         def run() -> None:
             failure = None
             with self._resources.lock:
@@ -154,7 +163,10 @@ class PartWriter:
 
         self.jobs += 1
         self._queued += 1
-        self._enqueue(run)
+        if after:
+            after.add_done_callback(lambda _: self._enqueue(run))
+        else:
+            self._enqueue(run)
 
     def _enqueue(self, job: Callable[[], None]) -> None:
         self._resources.writers.submit(job)
@@ -169,14 +181,18 @@ class PartWriter:
         assert self.part
         self._resources.store.write(keys.array_key(self._folder, dtype), self.part.arrays[dtype].zarr_json(dtype))
 
-    def _write_shard(self, number: int) -> None:
+    def _hash_shard(self, number: int) -> Array:
         assert self.part
         shard, slot = self._shards[number], self._slots[number]
         array = self.part.arrays[shard.dtype]
-        chunks, whole = array.chunks_of(shard.index), slot.view[: array.slot_bytes(shard.index)]
-        digests = array.digests[chunks.start : chunks.stop] = self._inspect(shard, array, whole[HEADER:])
-        self._resources.pool.remember(slot, digests, array.chunk_bytes)
-        self._put_shard(shard, array, slot)
+        if not self.failure:  # or it will not be written
+            chunks, whole = array.chunks_of(shard.index), slot.view[: array.slot_bytes(shard.index)]
+            digests = array.digests[chunks.start : chunks.stop] = self._inspect(shard, array, whole[HEADER:])
+            self._resources.pool.remember(slot, digests, array.chunk_bytes)
+        return array
+
+    def _write_shard(self, number: int, hashed: Future[Array]) -> None:
+        self._put_shard(self._shards[number], hashed.result(), self._slots[number])
 
     def _put_shard(self, shard: pb.Shard, array: Array, slot: Slot) -> None:
         key = keys.shard_key(self._folder, shard.dtype, shard.index)

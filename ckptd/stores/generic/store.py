@@ -83,9 +83,9 @@ class GenericStore(Store):
             raise StoreError(f"cannot write {self._where(key)}: the store does not hold what was sent")
         return _stamp(info)
 
-    def publish(self, key: str, data: bytes) -> None:
+    def publish(self, key: str, data: Buffer) -> None:
         if self.is_bucket:
-            return self._put(key, data)
+            return self._put(key, bytes(data))
         draft = f"{key}.{secrets.token_hex(4)}.tmp"
         try:
             self.write(draft, data)

@@ -11,9 +11,9 @@ from typing import Any
 from aiobotocore.credentials import AioCredentials
 from aiobotocore.session import AioSession
 from botocore.exceptions import CredentialRetrievalError, NoCredentialsError
-from botocore.loaders import create_loader
 from s3fs import S3FileSystem
 
+from ckptd.stores.s3 import models
 from ckptd.stores.s3.retry import is_outage
 from ckptd.stores.s3.upload import CHECKSUMS
 
@@ -27,9 +27,6 @@ _CONFIG = {
     "request_checksum_calculation": "when_required",
     "response_checksum_validation": "when_required",
 }
-
-_loader = functools.cache(create_loader)
-"""Or each client would parse the megabytes that describe S3 anew, and leave the heap larger."""
 
 
 class Credentials(AioCredentials):  # type: ignore[misc]
@@ -72,9 +69,8 @@ class ClientMaker:
         # a redirect to the bucket's region by itself.
         own = {"asynchronous": True, "skip_instance_cache": True, "cache_regions": False}
         self._files = files = S3FileSystem(**options | own)
-        new_session = functools.partial(AioSession, **files.kwargs)  # such as `profile`
+        new_session = functools.partial(_session, files.kwargs)
         files.session = session = new_session()
-        session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
 
         self.credentials: Credentials | None = None
         """None where the options themselves say who is asking."""
@@ -128,6 +124,13 @@ class ClientMaker:
         if self.checksum == "MD5":
             for name in [name for name in request.headers if "checksum" in name.lower()]:
                 del request.headers[name]
+
+
+def _session(options: dict[str, Any]) -> Any:
+    """`options` are such as `profile`."""
+    session = AioSession(**options)
+    session.register_component("data_loader", models.loader(session.get_config_variable("data_path")))
+    return session
 
 
 def _parameters(operation: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import contextlib
 import os
 import threading
 from collections.abc import Awaitable, Callable
@@ -51,6 +52,11 @@ class Requester:
                     raise StoreError(f"cannot use the S3 settings: {describe(error)}") from error
             return self._made
 
+    def warm(self) -> None:
+        """Start making the client. Whatever goes wrong does so again at the first request, which reports it."""
+        with contextlib.suppress(StoreError):
+            asyncio.run_coroutine_threadsafe(self._make_client(self.maker), self._loop)
+
     def run(self, what: str, request: Request[T]) -> T:
         """Try `request` until it succeeds, or raise StoreError: 'cannot `what`', and why."""
         future = asyncio.run_coroutine_threadsafe(self._persist(what, self.maker, request), self._loop)
@@ -65,8 +71,9 @@ class Requester:
             asyncio.run_coroutine_threadsafe(self._close(), self._loop)
 
     async def _close(self) -> None:
-        if self._client:
-            await self._client.close()
+        async with self._lock:
+            if self._client:
+                await self._client.close()
         _open.discard(self)
 
     async def _persist(self, what: str, maker: ClientMaker, request: Request[T]) -> T:
@@ -113,6 +120,9 @@ class Requester:
     async def _connect(self, maker: ClientMaker) -> Any:
         if maker.credentials:
             await maker.credentials.get_frozen_credentials()
+        return await self._make_client(maker)
+
+    async def _make_client(self, maker: ClientMaker) -> Any:
         async with self._lock:
             if self._client is None:
                 self._client = await maker.make(self._note_answer)

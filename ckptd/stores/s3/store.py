@@ -48,6 +48,9 @@ class S3Store(Store):
         self._deletes_in_bulk = True
         self._requester = self._new_requester()
 
+    def warm(self) -> None:
+        self._own_requester().warm()
+
     def prepare(self) -> None:
         # Only doing these things shows that they are allowed, and asks for no right beyond the prefix.
         folder = f".probe-{secrets.token_hex(8)}"
@@ -102,7 +105,7 @@ class S3Store(Store):
     def write(self, key: str, data: Buffer) -> str:
         return self._put(key, data, "write", key)
 
-    def publish(self, key: str, data: bytes) -> None:
+    def publish(self, key: str, data: Buffer) -> None:
         self.write(key, data)
 
     def reuse(self, source: str, stamp: str, key: str) -> str | None:

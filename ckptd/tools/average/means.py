@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ SUMMED_AS = dict.fromkeys(["bfloat16", "float16", "float32"], "float64")
 SUMMED_AS |= {"float64": "longdouble", "complex64": "complex128", "complex128": "clongdouble"}
 """Wider than the elements, so that no sum overflows, and the mean of equal weights is those very weights."""
 
-_BLOCK = 1 << 15
+_BLOCK = 1 << 17
 """Elements whose intermediate results stay in the CPU's cache."""
 
 
@@ -60,8 +60,7 @@ class Means:
                 means, target = np.split(target, [len(sums)])
                 for index in range(count):
                     _read(cut, index, sums, functools.partial(_add, bool(index)))
-                for block in (slice(start, start + _BLOCK) for start in range(0, len(sums), _BLOCK)):
-                    means[block] = _as_bfloat16(sums[block] / total) if dtype == "bfloat16" else sums[block] / total
+                _divide(sums, total, dtype, means)
 
 
 def _size(stretches: Sequence[Stretch]) -> int:
@@ -93,9 +92,17 @@ def _add(onto: bool, term: Term, sums: Elements, where: tuple[slice, ...], eleme
             place[...] = values
 
 
-def _as_bfloat16(values: Elements) -> Elements:
-    """To the nearest, and of two to the even one, as torch rounds."""
-    floats = values.astype(np.float32)
+def _divide(sums: Elements, total: np.floating[Any] | int, dtype: str, means: Elements) -> None:
+    if dtype != "bfloat16":
+        np.divide(sums, total, out=means)
+        return
+    for start in range(0, len(sums), _BLOCK):
+        block = sums[start : start + _BLOCK]
+        means[start : start + _BLOCK] = _as_bfloat16(np.divide(block, total, out=np.empty(len(block), np.float32)))
+
+
+def _as_bfloat16(floats: Elements) -> Elements:
+    """In place: to the nearest, and of two to the even one, as torch rounds."""
     bits, is_nan = floats.view(np.uint32), np.isnan(floats)
     bits += (bits >> 16 & 1) + 0x7FFF
     bits >>= 16

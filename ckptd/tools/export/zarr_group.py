@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from ckptd.errors import UsageError, some
 from ckptd.format import keys
 from ckptd.format.boxes import Box
@@ -84,7 +86,8 @@ def _create(
         metadata = hierarchy.group_metadata(attributes)
         for name, member in node.members.items():
             yield from _create(member, folder / name, {})
-    (folder / keys.ZARR_JSON).write_text(json.dumps(metadata, indent=2, allow_nan=False))
+    # json's own indenting is done in Python, and would take longer than the write.
+    (folder / keys.ZARR_JSON).write_bytes(msgspec.json.format(json.dumps(metadata, allow_nan=False).encode()))
 
 
 def _blocks(arrays: dict[Path, Chosen]) -> Iterator[Block]:
@@ -107,8 +110,10 @@ def _write(placed: list[tuple[_Chunk, Run]], buffer: memoryview) -> None:
     for chunk, run in placed:
         chunk.path.touch(exist_ok=False)
         blocks.write_pages(chunk.path, 0, buffer[run.offset :], run.nbytes)
-        os.truncate(chunk.path, run.nbytes)
-        os.truncate(chunk.path, chunk.nbytes)  # with zeros
+        if run.nbytes < whole_pages(run.nbytes):
+            os.truncate(chunk.path, run.nbytes)
+        if run.nbytes < chunk.nbytes:
+            os.truncate(chunk.path, chunk.nbytes)  # with zeros
 
 
 def _add_notes(request: Request, arrays: dict[str, Chosen]) -> None:

@@ -54,7 +54,7 @@ def take_records(state: dict[str, Any], step: int, epoch: int | None, notes: lis
     metrics = {name: numbers[name] for name in _LOSSES if name in numbers}
     if taken := taken + list(metrics):
         notes.append(
-            f"became the snapshot's step, epoch or metrics (--keep-names to keep them as items): {some(taken)}"
+            f"stored {some(taken)} as the snapshot's step, epoch or metrics; to have items as well, pass --keep-names"
         )
     for name in taken:
         del state[name]

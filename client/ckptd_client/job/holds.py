@@ -96,7 +96,7 @@ class HeldRepository(Repository):
 
 
 class _Sources(Store):
-    readers, read_size, share_size = 8, CHUNK, 4 * CHUNK
+    readers, read_size, share_size = 8, CHUNK, 2 * CHUNK
 
     def __init__(self, attachment: Attachment) -> None:
         self._attachment, self.url = attachment, str(attachment.address)

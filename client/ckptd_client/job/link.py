@@ -1,6 +1,7 @@
 """A rank's link to its daemon, or to the next if that one is lost: the calls, the news, and every wait for it."""
 
 import contextlib
+import functools
 import logging
 import os
 import threading
@@ -17,12 +18,11 @@ from ckptd.format import keys
 from ckptd.format.metadata import Commit, parse
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.ipc.addresses import Address
-from ckptd.repository import Repository
 from ckptd.repository.retention import Policy
 from ckptd.repository.snapshot import Snapshot
-from ckptd.stores import open_store
 from ckptd.system.threads import Worker
 from ckptd_client.job.alignment import Alignment, out_of_step
+from ckptd_client.job.meanwhile import Meanwhile
 from ckptd_client.job.orphans import Orphans
 from ckptd_client.job.ranks import Ranks
 from ckptd_client.job.saves import Save, Saves
@@ -55,8 +55,9 @@ class Link:
         self._parts_here = 0
         self._unwritten: dict[int, tuple[str, bytes]] = {}
         """The late metrics that are not yet known to be in the store, by number."""
-        self._attach(min(self.timeout, _FIRST_CONNECT_PATIENCE))
-        self.repository = Repository(open_store(store or self.attachment.store, self.timeout))
+        with contextlib.closing(Meanwhile(run, ranks.size, self.timeout)) as meanwhile:
+            self._attach(min(self.timeout, _FIRST_CONNECT_PATIENCE), meanwhile.begin)
+        self.repository = meanwhile.repository(store or self.attachment.store)
         self.copier, self.courier = Worker("ckptd-copy"), Worker("ckptd-stage")
         """The threads that go on with a save after its call, and so may be using the attachment's slots."""
 
@@ -246,13 +247,13 @@ class Link:
                     return True
         return False
 
-    def _attach(self, patience: float) -> None:
+    def _attach(self, patience: float, meanwhile: Callable[[str], object] = str) -> None:
         wish = pb.Attach(run=self.run, rank=self.rank)
         if self._address:
             greeting = finder.attach_at(self._address, wish, self.timeout, patience)
         else:
             assert self._store
-            greeting = finder.attach_for(self._store, wish, self.timeout)
+            greeting = finder.attach_for(self._store, wish, self.timeout, functools.partial(meanwhile, self._store))
         self.attachment, self._notices = Attachment(greeting, self.timeout), 0
 
     def _detach(self) -> None:

@@ -7,7 +7,7 @@ from ckptd.errors import CkptdError
 from ckptd.format.metadata import Commit
 from ckptd.repository import Repository
 from ckptd.repository.commit import StoredSaves
-from ckptd.system.threads import bounded
+from ckptd.system.threads import Errand, Overdue
 
 
 class Orphans:
@@ -21,10 +21,7 @@ class Orphans:
         self._ask(lambda stored: stored.record_failure(count, rank, f"rank {rank} lost its daemon"))
 
     def _ask(self, request: Callable[[StoredSaves], Commit | None]) -> Commit | None:
-        def attempt() -> Commit | None:
-            with contextlib.suppress(CkptdError):
-                return request(StoredSaves(*self._launch))
-            return None
-
         # Whatever holds the daemon up may be the store, and would hold this up too.
-        return bounded(self._timeout, attempt)
+        with contextlib.suppress(CkptdError, Overdue):
+            return Errand(lambda: request(StoredSaves(*self._launch))).result(self._timeout)
+        return None

@@ -211,11 +211,11 @@ class Rendezvous:
 
     def _poll(self, done: Callable[[], bool], seconds: float) -> bool:
         """The store's own wait would keep training's calls to it waiting too. Pauses add a tenth at most."""
-        began = time.monotonic()
+        began, longest = time.monotonic(), min(0.01 + self._size * 5 * _PAUSE_PER_RANK, 0.05)
         while not done():
             if (waited := time.monotonic() - began) > seconds or self._closed:
                 return False
-            time.sleep(max(min(waited / 10, 0.05), self._size * _PAUSE_PER_RANK))
+            time.sleep(max(min(waited / 10, longest), self._size * _PAUSE_PER_RANK))
         return True
 
     def _write(self, name: str, data: bytes) -> list[str]:

@@ -103,12 +103,13 @@ def fall_back(link: Link, ranks: Ranks, search: Search, use: Callable[[Snapshot,
         if not (offer := holds.rival(stored)) and not stored:
             link.check_store()
         since = snapshot_in(search.run, offer) if offer else stored
-        return msgspec.json.encode(stored), passed, offer.SerializeToString() if offer else b"", holds.since(since)
+        chosen = msgspec.msgpack.encode(stored)  # JSON would lose a late metric that is NaN or infinite
+        return chosen, passed, offer.SerializeToString() if offer else b"", holds.since(since)
 
     while True:
         choice = ranks.together(choose, "call restore", slow=True)[0]
         assert choice
-        snapshot, link.chosen = msgspec.json.decode(choice[0], type=Snapshot | None), None
+        snapshot, link.chosen = msgspec.msgpack.decode(choice[0], type=Snapshot | None), None
         if choice[2]:
             held = snapshot_in(search.run, offer := pb.Offer.FromString(choice[2]))
             snapshot, link.chosen = held, (offer, snapshot if snapshot and snapshot.id == held.id else None)

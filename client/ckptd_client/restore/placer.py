@@ -9,11 +9,12 @@ from ckptd.errors import UnsupportedError, printable
 from ckptd.format.boxes import Box
 from ckptd.reading.catalog import NOBODY, Catalog, Source
 from ckptd.reading.reader import Reading
+from ckptd.reading.targets import Send
 from ckptd.system.pages import SMALLEST
 from ckptd_client.restore.uploads import Uploads
 from ckptd_client.runtime import _torch
-from ckptd_client.runtime.subclasses import is_flattened, plain_pattern
-from ckptd_client.runtime.tensors import PLAIN, TORCH_DTYPES, Ties, strided_empty
+from ckptd_client.runtime.subclasses import empty_like, is_flattened
+from ckptd_client.runtime.tensors import LOW_ADDRESS, PLAIN, TORCH_DTYPES, Ties, flat_address, strided_empty
 from ckptd_client.state.placement import Placement, Placements
 
 ON_META = "is on the meta device: call to_empty(device=...) before restoring"
@@ -30,6 +31,8 @@ class Placer:
         self.masters: Mapping[int, torch.Tensor] = {}
         """By a live parameter's `id`, the weights from which its engine overwrites it. They are filled with it."""
         self.devices: set[torch.device] = set()
+        self._sends: dict[torch.device, Send | None] = {}
+        """The devices whose addresses can be read into, each with how bytes get there."""
         self._placements = Placements()
         self._filled = Ties[Source]()
         self._new: dict[Hashable, torch.Tensor] = {}
@@ -40,7 +43,7 @@ class Placer:
 
     def sharers_of(self, live: Any, path: str) -> frozenset[int]:
         """The ranks that hold a live, spread tensor together."""
-        return self._placements.of(live, path).group if _torch.is_spread(live) else NOBODY
+        return self._placements.of(live, path).group if type(live) not in PLAIN and _torch.is_spread(live) else NOBODY
 
     def placement_of(self, live: Any, path: str) -> Placement:
         return self._placements.of(live, path)
@@ -78,40 +81,39 @@ class Placer:
         if type(local) not in PLAIN or local.layout is not torch.strided or local.is_quantized:
             raise UnsupportedError(f"cannot restore into {printable(path)}: it is not a plain, dense tensor")
         address = local.data_ptr()
-        if address < 1 << 32 and local.numel() and not local.untyped_storage().nbytes():
+        if address < LOW_ADDRESS and local.numel() and not local.untyped_storage().nbytes():
             raise UnsupportedError(f"cannot restore into {printable(path)}: its storage has been freed")
-        earlier = self._filled.first(target, address, source)
+        earlier, device = self._filled.first(target, address, source), local.device
         if earlier is source:
             for box, part in placement.parts(local) if placement else [(None, local)]:
-                self._read(source, box, part)
+                self._read(source, box, part, device)
             if id(target) in self.masters:
                 self.fill(self.catalog.master(source), self.masters[id(target)], path)
             self.targets.append(target)
-            self.devices.add(local.device)
-        elif (earlier.name, earlier.rank) != (source.name, source.rank):
+            self.devices.add(device)
+        elif not _is_same(earlier, source):
             names = f"{printable(earlier.name)} and {printable(source.name)}"
             complaint = f"{names} are one tied tensor here, but were saved with different values; untie or exclude one"
             self.catalog.must_match.append((complaint, [earlier, source]))
         return True
 
     def fill_box(self, source: Source, box: Box, target: torch.Tensor) -> None:
-        self._read(source, box, target)
-        self.devices.add(target.device)
+        self._read(source, box, target, target.device)
 
     def new(
         self, source: Source, device: torch.device, like: Any = None, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         """A tensor for a stored one, laid out as that was, or `like` another. Ties and views come back as such."""
-        dtype = dtype or TORCH_DTYPES[source.tensor.dtype]
-        layout = (like.device_mesh, like.placements) if _torch.is_dtensor(like) else None
+        stored, is_plain = source.tensor, like is None or type(like) in PLAIN
+        dtype = dtype or TORCH_DTYPES[stored.dtype]
+        layout = (like.device_mesh, like.placements) if not is_plain and _torch.is_dtensor(like) else None
         key = source.name, source.rank, device, dtype, layout
         if (tensor := self._new.get(key)) is not None:
             return tensor
-        stored = source.tensor
-        if like is None and not self.catalog.whole_piece(source):  # or metadata could ask for more than is stored
-            self.catalog.locate(source, Box.whole(stored.shape))
+        if like is None and stored.shape and not self.catalog.whole_piece(source):
+            self.catalog.locate(source, Box.whole(stored.shape))  # or metadata could ask for more than is stored
         if like is not None:
-            tensor = torch.empty_like(plain_pattern(like) if is_flattened(like) else like, dtype=dtype, device=device)
+            tensor = (torch.empty_like if is_plain else empty_like)(like, dtype=dtype, device=device)
         elif stored.base and (tensor := self._view(source, device, dtype)) is not None:
             return self._new.setdefault(key, tensor)
         elif stored.strides:
@@ -121,13 +123,12 @@ class Placer:
         self._new[key] = tensor
         if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_meta:
             local = tensor
-            self._read(source, None, tensor)
-            self.devices.add(device)
+            self._read(source, None, tensor, device)
         else:
             local = _torch.local_tensor(tensor)
             self.fill(source, tensor, source.name)
-        if local.nbytes >= SMALLEST and local.is_cpu:
-            self.reading.fresh.add(local.data_ptr(), local.nbytes)
+        if stored.shape and (nbytes := local.nbytes) >= SMALLEST and local.is_cpu:
+            self.reading.fresh.add(local.data_ptr(), nbytes)
         return tensor
 
     def reuse(self, source: Source, live: Any, strides: tuple[int, ...] | None = None) -> bool:
@@ -143,8 +144,8 @@ class Placer:
             and not live.is_meta
             and _has_strides(local := live if plain else _torch.local_tensor(live), strides if plain else None)
             and (
-                self._filled.are_new([at := local.data_ptr()])
-                or self._filled.first(live, at, source)[::2] == source[::2]
+                self._filled.are_new([live], [at := local.data_ptr()])
+                or _is_same(self._filled.first(live, at, source), source)
             )
             and self.fill(source, live, source.name)
         )
@@ -180,8 +181,20 @@ class Placer:
         placement = self._placements.of(target, path) if _torch.is_spread(target) else None
         return _torch.unmarked(_torch.local_tensor(target)), placement
 
-    def _read(self, source: Source, box: Box | None, local: torch.Tensor) -> None:
-        self.reading.add(source, box, *self.uploads.destination(local, TORCH_DTYPES[source.tensor.dtype]))
+    def _read(self, source: Source, box: Box | None, local: torch.Tensor, device: torch.device) -> None:
+        dtype = TORCH_DTYPES[source.tensor.dtype]
+        address = flat_address(local) if device in self._sends and dtype is local.dtype else 0
+        if address and self.reading.add_piece(source, box, local, address, self._sends[device]):
+            return
+        put, address, send = self.uploads.destination(local, dtype)
+        self.reading.add(source, box, put, address, send)
+        self.devices.add(device)
+        if address:
+            self._sends[device] = send
+
+
+def _is_same(one: Source, other: Source) -> bool:
+    return (one.name, one.rank) == (other.name, other.rank)
 
 
 def _has_strides(tensor: torch.Tensor, strides: tuple[int, ...] | None) -> bool:

@@ -10,13 +10,14 @@ import torch
 
 from ckptd.reading.reader import Lender, Reading
 from ckptd.reading.targets import Elements, Put, Send
-from ckptd.system.memory import address_of, aligned_buffer, prefer_node
+from ckptd.system.memory import MADV_POPULATE_WRITE, address_of, advise, aligned_buffer, prefer_node
 from ckptd_client.runtime import devices
 from ckptd_client.runtime.devices.base import Copy, Device, Transfer, Wait
 from ckptd_client.runtime.tensors import as_bits, flat_address, host_address
 
 _IN_FLIGHT = 2
 """How many buffers may be on their way to a GPU before a reader takes the oldest back, and waits for it."""
+_Queued = dict[Device, tuple[list[Copy], list[Transfer]]]
 
 
 class Uploads:
@@ -45,40 +46,55 @@ class Uploads:
             read(buffers)
 
 
+class _Buffer:
+    def __init__(self, memory: memoryview) -> None:
+        self.memory, self.waits = memory, list[Wait]()
+        self.queueing = threading.Lock()
+        """Its own, since torch lets go of the GIL in there, and readers that shared a lock would go in single file."""
+
+
 class _PinnedBuffers:
     def __init__(self, gpus: Sequence[Device], nbytes: int, lent: threading.local) -> None:
         self._gpus, self._nbytes, self._lent = gpus, nbytes, lent
-        self._idle = deque[tuple[memoryview, list[Wait]]]()
+        self._all, self._idle = list[_Buffer](), deque[_Buffer]()
         self._unpin = contextlib.ExitStack()
-        self._lock, self._closed = threading.Lock(), False
+        self._taking, self._pinning, self._closed = threading.Lock(), threading.Lock(), False
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[memoryview]:
-        with self._lock:
-            buffer, waits = self._idle.popleft() if len(self._idle) >= _IN_FLIGHT else (self._new(), [])
-        for wait in waits:
+        with self._taking:
+            oldest = self._idle.popleft() if len(self._idle) >= _IN_FLIGHT else None
+        buffer = oldest or self._new()
+        for wait in buffer.waits:
             wait()
-        queued = self._lent.queued = defaultdict[Device, tuple[list[Copy], list[Transfer]]](lambda: ([], []))
+        queued: _Queued = defaultdict(lambda: ([], []))
+        self._lent.queued = queued
         try:
-            yield buffer
+            yield buffer.memory
         finally:
             del self._lent.queued
-        with self._lock:
+        with buffer.queueing:
             if not self._closed:  # Ctrl-C does not wait for the readers
-                self._idle.append((buffer, [gpu.copy(*each) for gpu, each in queued.items()]))
+                buffer.waits = [gpu.copy(*each) for gpu, each in queued.items()]
+                self._idle.append(buffer)
 
     def close(self) -> None:
-        with self._lock, self._unpin:
+        with self._pinning, self._unpin:
             self._closed = True
+            for buffer in self._all:
+                with buffer.queueing:
+                    pass
             for gpu in self._gpus:
                 gpu.run(tuple)()
 
-    def _new(self) -> memoryview:
-        buffer, gpu = aligned_buffer(self._nbytes), self._gpus[0]
-        if not self._closed:
-            prefer_node(address_of(buffer), len(buffer), gpu.numa_node)
-            unpin = gpu.pin(address_of(buffer), len(buffer))
-            self._unpin.callback(lambda _: unpin(), buffer)  # which keeps it mapped until then
+    def _new(self) -> _Buffer:
+        buffer, gpu = _Buffer(aligned_buffer(self._nbytes)), self._gpus[0]
+        prefer_node(address := address_of(buffer.memory), self._nbytes, gpu.numa_node)
+        advise(address, self._nbytes, MADV_POPULATE_WRITE)  # which the driver would do for one reader at a time
+        with self._pinning:
+            if not self._closed:
+                self._all.append(buffer)  # which keeps it mapped for as long as it is pinned
+                self._unpin.callback(gpu.pin(address, self._nbytes))
         return buffer
 
 

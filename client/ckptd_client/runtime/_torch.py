@@ -208,7 +208,8 @@ def runs_hooks(optimizer: Optimizer) -> bool:
 
 
 def is_stock(optimizer: Optimizer) -> bool:
-    return type(optimizer).__module__.startswith("torch.optim.")
+    """Muon and Adafactor give the package itself as their module."""
+    return f"{type(optimizer).__module__}.".startswith("torch.optim.")
 
 
 def saves_plainly(optimizer: Optimizer) -> bool:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
-from ckptd.system.threads import bounded
+from ckptd.system.threads import Errand
 from ckptd_client.runtime import _torch
 
 _NEVER_SENT = range(2**31 - 16, 2**31)
@@ -74,13 +74,4 @@ class _Polled(Store):
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """A call to a frozen store has no deadline, and this thread would keep the process from ending."""
-        answers = []
-
-        def ask() -> None:
-            with contextlib.suppress(RuntimeError):
-                answers.append(method(*arguments))
-
-        bounded(self._patience, ask)
-        if not answers:
-            raise RuntimeError("the rendezvous store does not answer")
-        return answers[0]
+        return Errand(lambda: method(*arguments)).result(self._patience, "the rendezvous store")

@@ -19,12 +19,14 @@ _COPYING_LOADERS = [
 ]
 
 
+def _has_copying_loader(module: nn.Module) -> bool:
+    return type(module)._load_from_state_dict in _COPYING_LOADERS and "_load_from_state_dict" not in vars(module)
+
+
 @tried(_sees_load_hooks, lambda module: False)
 def loads_by_copying(module: nn.Module) -> bool:
     """Whether `load_state_dict` does no more for this module than copy into its tensors."""
-    return type(module)._load_from_state_dict in _COPYING_LOADERS and not (
-        module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-    )
+    return _has_copying_loader(module) and not (module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
 
 
 _WRAPPER_HOOKS = ("torch.distributed.", "torch._dynamo.", "torch.nn.modules.lazy")
@@ -34,6 +36,6 @@ _WRAPPER_HOOKS = ("torch.distributed.", "torch._dynamo.", "torch.nn.modules.lazy
 def has_own_loader(module: nn.Module) -> bool:
     """Whether `load_state_dict` may take other names or shapes than this module has. torch's wrappers never do."""
     hooks = (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values())
-    return type(module)._load_from_state_dict not in _COPYING_LOADERS or not all(
+    return not _has_copying_loader(module) or not all(
         str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(_WRAPPER_HOOKS) for hook in hooks
     )

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from ckptd.system.memory import libc
-
 _ALL = list(signal.Signals)
 _Action = ctypes.c_char * 256
 """Room for a `struct sigaction`."""
+_sigaction = ctypes.PyDLL(None).sigaction
+"""It keeps the GIL. At the end of a save the background threads would take that, and keep training waiting."""
 _holds: list["_Hold"] = []
 
 
@@ -83,9 +83,9 @@ def let_through() -> None:
 def _replace(number: int, handler: Any) -> None:
     """Change only Python's handler, and not the flags or any handler that a C library has put in front of it."""
     action = _Action()
-    libc().sigaction(number, None, action)
+    _sigaction(number, None, action)
     signal.signal(number, handler)
-    libc().sigaction(number, action, None)
+    _sigaction(number, action, None)
 
 
 def _end_in_child() -> None:

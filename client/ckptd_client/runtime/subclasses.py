@@ -57,11 +57,20 @@ def dtensor_like(example: Any, local: torch.Tensor) -> torch.Tensor:
     from torch.distributed.tensor import DTensor
 
     spec = example._spec
-    layout = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=local.dtype))
-    return DTensor(local, layout, requires_grad=False)
+    if spec.tensor_meta.dtype is not local.dtype:
+        spec = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=local.dtype))
+    return DTensor(local, spec, requires_grad=False)
 
 
-def plain_pattern(tensor: torch.Tensor) -> torch.Tensor:
+def _plain_pattern(tensor: torch.Tensor) -> torch.Tensor:
     """For `empty_like`, which would give another of the subclass, or fail."""
     local = torch.empty(_torch.local_tensor(tensor).shape, dtype=tensor.dtype, device="meta")
     return dtensor_like(tensor, local) if _torch.is_dtensor(tensor) else local
+
+
+def empty_like(example: torch.Tensor, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A plain tensor, or a DTensor of one. torch takes milliseconds to work out the placements for each new shape."""
+    example = _plain_pattern(example) if is_flattened(example) else example
+    if _torch.is_dtensor(example) and example.dtype is dtype and example.is_contiguous():
+        return dtensor_like(example, torch.empty_like(_torch.local_tensor(example), dtype=dtype, device=device))
+    return torch.empty_like(example, dtype=dtype, device=device)

@@ -26,6 +26,8 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 TORCH_DTYPES = _Dtypes({str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype})
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items() if name in DTYPES}
 SPARSE_LAYOUTS = {f"sparse_{kind}": getattr(torch, f"sparse_{kind}") for kind in ("coo", "csr", "csc", "bsr", "bsc")}
+LOW_ADDRESS = 1 << 32
+"""One below this may be only an offset, in a storage that has no memory."""
 
 _MOST_SPREAD = 16
 """How many times its own size a new tensor may take, to keep the gaps between its elements."""
@@ -78,7 +80,8 @@ class Ties(Generic[T]):
     """Remembers a value for each tensor, which the tensors that are tied to it share."""
 
     def __init__(self) -> None:
-        self._by_address: dict[int, tuple[torch.Tensor, T]] = {}
+        self._by_address: dict[Hashable, tuple[torch.Tensor, T]] = {}
+        """By identity, for those that have no elements here."""
         self._by_identity: dict[Hashable, T] = {}
         self.overlap = False
         """Whether two that are not tied have begun at one address."""
@@ -86,20 +89,28 @@ class Ties(Generic[T]):
     def first(self, tensor: torch.Tensor, address: int, value: T) -> T:
         """The value of the first such tensor. `address` is that of its local elements."""
         # Addresses are enough to tell most tensors apart, and much cheaper.
-        if address not in self._by_address:
-            self._by_address[address] = tensor, value
+        if (key := address or _identity(tensor)) not in self._by_address:
+            self._by_address[key] = tensor, value
             return value
-        earlier, its_value = self._by_address[address]
+        earlier, its_value = self._by_address[key]
         self._by_identity.setdefault(_identity(earlier), its_value)
         identity = _identity(tensor)
-        self.overlap |= bool(address) and identity not in self._by_identity
+        self.overlap |= identity not in self._by_identity
         return self._by_identity.setdefault(identity, value)
 
-    def are_new(self, addresses: Iterable[int]) -> bool:
-        return self._by_address.keys().isdisjoint(addresses)
+    def are_new(self, tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> bool:
+        """Whether none can be tied to another of them, or to an earlier one."""
+        keys = set(_keys(tensors, addresses))
+        return len(keys) == len(tensors) and self._by_address.keys().isdisjoint(keys)
 
-    def add_new(self, tensors: Iterable[torch.Tensor], addresses: Iterable[int], values: Iterable[T]) -> None:
-        self._by_address.update(zip(addresses, zip(tensors, values, strict=True), strict=True))
+    def add_new(self, tensors: Sequence[torch.Tensor], addresses: Sequence[int], values: Iterable[T]) -> None:
+        self._by_address.update(zip(_keys(tensors, addresses), zip(tensors, values, strict=True), strict=True))
+
+
+def _keys(tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> Sequence[Hashable]:
+    if all(addresses):
+        return addresses
+    return [address or _identity(tensor) for tensor, address in zip(tensors, addresses, strict=True)]
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:

@@ -157,7 +157,8 @@ class Capture:
         try:
             # A GPU's copies are only queued, which more threads would slow down.
             heavy = sum(job.heavy and self._walked.tensors[job.moves[0].leaf].is_cpu for job in jobs)
-            run_each(self._start, jobs, min(heavy, copy_threads()), brief=True)
+            # The small ones come last, so that all threads are busy to the end.
+            run_each(self._start, sorted(jobs, key=lambda job: -job.nbytes), min(heavy, copy_threads()), brief=True)
         finally:
             self._copier.finish()
 

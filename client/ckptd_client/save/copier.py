@@ -15,7 +15,6 @@ from ckptd_client.runtime import devices
 from ckptd_client.runtime.devices.base import Copy, Device, Transfer, Wait
 from ckptd_client.runtime.tensors import as_bits, flat_address, host_address
 from ckptd_client.save.plan import Move
-from ckptd_client.save.schedule import SMALL_MOVE
 
 _STRIDED_BYTES = 4 << 20
 """A strided tensor is packed on its device, this much at a time."""
@@ -40,7 +39,7 @@ class Copier:
                     transfers[gpu].append((base + target, address + source, nbytes))
                     continue
             elif address := host_address(tensor):
-                move(base + target, address + source, nbytes, SMALL_MOVE)
+                move(base + target, address + source, nbytes)
                 continue
             bits, done = as_bits(tensor), 0
             flat = torch.frombuffer(view_of(base + target, nbytes), dtype=bits.dtype)

@@ -26,7 +26,7 @@ from ckptd_client.state.optimizers import groups_of, is_replayable
 
 log = logging.getLogger("ckptd")
 
-SMALLEST = 256 << 10
+SMALLEST = 64 << 10
 """Bytes below which copying a tensor costs less than checking it."""
 _NOTEWORTHY = 64 << 20
 _WARMING_SAVES = 2
@@ -91,18 +91,16 @@ class Deferrable:
         verdicts = _survey_without_garbage(span, tensors) if span.verdicts is None else span.verdicts
         if not verdicts and _torch.saves_plainly(span.optimizer):  # they are all small
             return
-        before = len(self.leaves)
-        for index in span.leaves:
-            if isinstance(verdicts, Obstacle):
-                verdict: Way | Obstacle = verdicts
-            else:
-                whole = tensors[index] if span.verdicts is None else _torch.viewed(tensors[index])
-                verdict = verdicts.get(id(whole), Obstacle.COPIED)
-            if isinstance(verdict, Way):
+        before, own = len(self.leaves), tensors[span.leaves.start : span.leaves.stop]
+        known, otherwise = (Verdicts(), verdicts) if isinstance(verdicts, Obstacle) else (verdicts, Obstacle.COPIED)
+        wholes = own if span.verdicts is None else map(_torch.viewed, own)
+        for index, verdict in zip(span.leaves, map(known.get, map(id, wholes)), strict=True):
+            if type(verdict) is Way:
                 self.leaves.add(index)
-                self.borrowed.update([index] * (verdict is Way.LOAN))
+                if verdict is Way.LOAN:
+                    self.borrowed.add(index)
             elif (nbytes := tensors[index].nbytes) >= SMALLEST:
-                self.kept[span.item, verdict] += nbytes
+                self.kept[span.item, verdict if isinstance(verdict, Obstacle) else otherwise] += nbytes
         self.gated += [span.optimizer] * (len(self.leaves) > before)
 
 

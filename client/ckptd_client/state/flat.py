@@ -28,8 +28,10 @@ class Member(NamedTuple):
     stop: int
 
     def within(self, buffer: torch.Tensor) -> Slice:
-        whole = buffer.shape == self.parameter.shape and buffer.numel() == self.stop - self.start
-        return Slice(buffer if whole else buffer.view(-1)[self.start : self.stop], self.parameter.shape, self.placement)
+        shape = self.parameter.shape
+        if buffer.numel() != self.stop - self.start or buffer.shape != shape:
+            buffer = (buffer if buffer.ndim == 1 else buffer.view(-1))[self.start : self.stop]
+        return Slice(buffer, shape, self.placement)
 
     def share(self) -> Slice:
         """The same elements of the parameter itself, where that is whole."""
@@ -110,11 +112,11 @@ class FlatOptimizer(Optimizer):
         found = {shown: owned[id(real)] for shown, real in self.whole.items() if id(real) in owned}
         for buffer, _ in self.divided_buffers():
             state = owned.get(id(buffer.stepped)) or {}
+            entries = [(name, value, _has_elements(buffer, name, value)) for name, value in state.items()]
             for member in buffer.members if state else ():
                 # A number is copied, or the parameters would come back with one counter between them.
                 found[id(member.parameter)] = {
-                    name: member.within(value) if _has_elements(buffer, name, value) else own_copy(value)
-                    for name, value in state.items()
+                    name: member.within(value) if divides else own_copy(value) for name, value, divides in entries
                 }
         return found
 

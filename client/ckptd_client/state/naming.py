@@ -80,6 +80,16 @@ def innermost(name: str, prefixes: Collection[str]) -> str | None:
     return None
 
 
+def modules_in(root: nn.Module) -> list[nn.Module]:
+    """As `root.modules()`, which takes several times as long since it also makes their names."""
+    found, waiting = dict[int, nn.Module](), [root]
+    while waiting:
+        if (module := waiting.pop()) is not None and id(module) not in found:
+            found[id(module)] = module
+            waiting += reversed(list(_torch.children(module).values()))
+    return list(found.values())
+
+
 def module_state(module: nn.Module) -> dict[str, Any]:
     """A module's state_dict, with the parameters themselves in it where it allows that."""
     try:

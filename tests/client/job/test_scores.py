@@ -23,6 +23,17 @@ def test_a_snapshot_can_be_named_in_every_way(store):
     assert scores(store) == [(step, step) for step in range(6)]
 
 
+def test_scores_that_are_not_finite_come_back_with_a_restore(store):
+    late = {"nan": float("nan"), "above": float("inf"), "below": -float("inf"), "count": 3}
+    with Client("run", store=store) as client:
+        snapshot = client.save(state_at(1), step=1).wait()
+        client.report(1, late)
+    with Client("run", store=store) as client:
+        restored = client.restore(state_at(0))
+    np.testing.assert_equal(restored.metrics, late)
+    assert (restored.step, restored.snapshot.commit) == (1, snapshot.commit)
+
+
 @pytest.mark.parametrize("restart", [False, True])
 def test_after_a_rollback_a_step_alone_is_refused_until_only_the_newest_lacks_the_score(store, restart):
     client = Client("run", store=store)

@@ -97,3 +97,11 @@ assert torch.equal(torch.get_rng_state(), before)
 print(*sorted(name for (at, name), slower in trials.FALLBACKS.items() if getattr(sys.modules[at], name) is slower))
 """
     assert set(subprocess.check_output([sys.executable, "-c", script], text=True).split()) == in_use()
+
+
+def test_every_optimizer_of_torchs_counts_as_its_own_and_no_subclass_does():
+    kinds = [each for each in vars(torch.optim).values() if isinstance(each, type)]
+    assert torch.optim.Adafactor in kinds
+    for kind in kinds:
+        assert _torch.is_stock(object.__new__(kind)), kind
+        assert not _torch.is_stock(object.__new__(type("Own", (kind,), {"__module__": "torch.optimum"})))

@@ -215,11 +215,11 @@ class Plain(torch.optim.Optimizer):
             self.state[each]["sum"].add_(1)
 
 
-@pytest.mark.parametrize("whole", [False, True])
-def test_a_compiled_step_of_another_library_cannot_reach_the_snapshot(runs, release, monkeypatch, whole):
+@pytest.mark.parametrize(("base", "whole", "moments"), [(Plain, False, 1), (Plain, True, 0), (None, False, 2)])
+def test_a_compiled_step_cannot_reach_the_snapshot(runs, release, monkeypatch, base, whole, moments):
     monkeypatch.setattr(deferral, "_NOTEWORTHY", MOMENT)  # from which on the compiler's garbage is collected
     torch.compiler.reset()
-    state = with_optimizer(type("Own", (Plain,), {}))
+    state = with_optimizer(type("Own", (base,), {}) if base else torch.optim.AdamW)
     step, deferred = torch.compile(lambda: state["optimizer"].step(), backend="eager", fullgraph=whole), []
     step()
     with runs.client() as client:
@@ -229,7 +229,9 @@ def test_a_compiled_step_of_another_library_cannot_reach_the_snapshot(runs, rele
             step()
             assert_same(runs.load(pending.wait()), expected)
         release.set()
-    assert deferred[-1] == (0 if whole else MOMENT)
+    if moments == 1 and torch.__version__ < "2.12":  # its compiler keeps a weak reference to that state
+        moments = 0
+    assert deferred[-1] == moments * MOMENT
 
 
 @pytest.mark.parametrize("meets", ["a gate", "a loan"])

@@ -77,3 +77,12 @@ def test_a_state_of_full_size_shards_comes_back(store):
     state.clear()
     stop_daemons(store)
     assert all(torch.equal(tensor, numbered(i)) for i, tensor in enumerate(load("run", store=store)["tensors"]))
+
+
+def test_a_gpus_copies_are_cut_up_only_when_they_are_deferred():
+    leaves = [
+        Leaf(f"item/{i}", torch.uint8, torch.Size([4 * SHARD]), 0, torch.device("cuda", 0), None) for i in range(8)
+    ]
+    schedule = Schedule(Plan(leaves, [None] * 8, 0, SHARD, (), compress=False), {4, 5, 6, 7})
+    assert [job.nbytes for jobs in schedule.now for job in jobs] == [SHARD] * 16
+    assert len([job for jobs in schedule.later for job in jobs]) > 16

@@ -119,6 +119,33 @@ def test_a_job_that_lost_a_node_resumes_from_the_others_at_any_size_and_place(st
     assert steps_in(store) == [1] and new.status().fetched_bytes == 0
 
 
+def open_and_dawdle(rank, addresses, then):
+    """Rank 0's node is new. Returns how many times the size of a part has come to this one meanwhile."""
+    part, before = 3 * weights(0).nbytes // 2, status(addresses[rank]).received_bytes
+    with Client("run", address=addresses[rank]) as client:
+        eventually(lambda: (new := status(addresses[0])).received_bytes >= part and new.busy_bytes >= part)
+        dist.barrier()
+        if then == "save":
+            client.save(state_at(5), step=5).wait()
+        elif then == "close":
+            client.close()
+        else:
+            assert client.restore(state := state_at(-1), then).step == (then or 4)
+            assert torch.equal(state["weights"].full_tensor(), weights(then or 4))
+        eventually(lambda: not status(addresses[rank]).busy_bytes)
+        return (status(addresses[rank]).received_bytes - before) / part
+
+
+@pytest.mark.parametrize(
+    "then", [None, *(pytest.param(each, marks=pytest.mark.nodes) for each in (1, "save", "close"))]
+)
+def test_a_new_node_fetches_its_part_as_the_job_opens_and_frees_it_whatever_follows(store, serve, then):
+    """`then` is the ref of a restore, or another call."""
+    old = [serve(store) for _ in range(2)]
+    run_ranks(crash, 2, addresses_of(old), store, [old[0].address], True)
+    assert run_ranks(open_and_dawdle, 2, [serve(store).address, old[1].address], then) == [1, 0]
+
+
 def test_with_both_partners_lost_it_resumes_from_the_commit_and_says_why(store, serve):
     old, new = [serve(store) for _ in range(4)], serve(store)
     run_ranks(crash, 4, addresses_of(old), store, addresses_of(old[1::2]), False)

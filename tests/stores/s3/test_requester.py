@@ -1,6 +1,7 @@
 """A store's connection through interrupts, forks and changes of credentials."""
 
 import gc
+import json
 import signal
 import socket
 import subprocess
@@ -36,6 +37,18 @@ def test_an_interrupted_read_leaves_the_buffer_alone(connect, s3_proxy):
     s3_proxy.heal()
     assert store.read("run/old", len(DATA)) == DATA  # by now the first read would have gone on
     assert buffer == bytes(len(DATA))
+
+
+def test_warming_makes_the_client_and_leaves_errors_to_the_first_request(s3_url, s3_proxy, monkeypatch):
+    requests = s3_proxy.inject("error", times=None, status=403, code="AccessDenied")
+    (store := open_store(s3_url)).warm()
+    eventually(lambda: store._requester._client)
+    assert not requests.hits
+    for name, value, fault in ("ChecksumAlgorithm", "none", "not one of"), ("Misspelled", "", "S3 does not know"):
+        monkeypatch.setenv("FSSPEC_S3", json.dumps({"s3_additional_kwargs": {name: value}}))
+        (store := open_store(s3_url)).warm()
+        with pytest.raises(StoreError, match=fault):
+            store.read("run/old", 1)
 
 
 @pytest.fixture

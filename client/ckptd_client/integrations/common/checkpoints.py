@@ -55,9 +55,9 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         """Collective: the result of `work`, which is of type `kind`, or its error."""
         ranks = self.opened.ranks
         data = ranks.together(
-            lambda: b"" if ranks.rank else msgspec.json.encode(work()), "reach the same checkpoint", slow=True
+            lambda: b"" if ranks.rank else msgspec.msgpack.encode(work()), "reach the same checkpoint", slow=True
         )[0]
-        result: T = msgspec.json.decode(data, type=kind)
+        result: T = msgspec.msgpack.decode(data, type=kind)
         return result
 
     def save(
@@ -85,7 +85,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             return
         self.deleter.keep(checkpoint)
         old = self._own_pointer(checkpoint)
-        replaces = [id for id in [old.id, *old.replaces] if id not in self.deleter.deleted] if old else []
+        replaces = self.deleter.replaced(checkpoint, old) if old else []
         processors = processors_in(state)
         items = [name for name in state if name not in processors]
         pointer = self._pointer(self.opened.link.next_id(step), step, self.lineage, items, replaces)

@@ -16,7 +16,7 @@ from ckptd.repository.history import History, HistoryReader
 from ckptd.repository.removal import prune
 from ckptd.repository.retention import Policy, recorded_best
 from ckptd.repository.snapshot import Snapshot
-from ckptd_client.integrations.common.pointers import Checkpoint
+from ckptd_client.integrations.common.pointers import Checkpoint, Pointer
 from ckptd_client.job.pending import PendingSave, save_of
 
 log = logging.getLogger("ckptd")
@@ -45,6 +45,7 @@ class _Held(HistoryReader):
     def _marked(self, history: History) -> History:
         metric = (recorded_best(history.snapshots) or "").rpartition(":")[0]
         scores = {each.metrics.get(metric) for each in history.snapshots if each.id not in self.going and each.healthy}
+        self._resumable = {s.id: self._resumable[s.id] for s in history.snapshots if s.id in self._resumable}
         way_back = self._way_back(history.snapshots)
 
         def mark(snapshot: Snapshot) -> Snapshot:
@@ -89,7 +90,8 @@ class Deleter:
         self._worker = ThreadPoolExecutor(1, "ckptd-deleter")
         self._last: Future[None] | None = None
         self._closing = threading.Event()
-        self.deleted: set[str] = set()
+        self._replaced: dict[Checkpoint, set[str]] = {}
+        """For each that has been written over, the snapshots that it named before and that are not yet deleted."""
 
     def remove(self, checkpoint: Checkpoint | None, ids: list[str], successor: PendingSave | None) -> None:
         """Delete a checkpoint and some snapshots once `successor` has committed, and never if it fails."""
@@ -102,6 +104,14 @@ class Deleter:
         """Withdraw the removal of a checkpoint that is about to be written again."""
         with self._lock:
             self._asked = [removal for removal in self._asked if removal.checkpoint != checkpoint]
+
+    def replaced(self, checkpoint: Checkpoint, old: Pointer) -> list[str]:
+        """What a pointer that takes the place of `old` must go on naming, since it may be yet to delete."""
+        with self._lock:
+            left = self._replaced.get(checkpoint, old.replaces)
+            ids = [old.id, *(id for id in old.replaces if id in left)]
+            self._replaced[checkpoint] = set(ids)
+        return ids
 
     def is_going(self, checkpoint: Checkpoint) -> bool:
         return any(removal.checkpoint == checkpoint for removal in self._asked)
@@ -137,7 +147,7 @@ class Deleter:
             policy, lineage = Policy(keep_last=1), self._lineage()
             return prune(self._repository, self._run, policy, lineage, dry_run=dry_run, reader=self._history)
 
-        self._history.going = ids = set(removal.ids) - self.deleted
+        self._history.going = ids = set(removal.ids)
         doomed = {each.id for each in apply_policy(dry_run=True)}
         tagged = {id for _, id in self._repository.tags(self._run)} if ids - doomed else set()
         spared = {id for id in ids - doomed - tagged if self._repository.is_committed(self._run, id)}
@@ -146,11 +156,17 @@ class Deleter:
             wanted = removal in self._asked
             if wanted and removal.checkpoint and not spared:
                 removal.checkpoint.delete()
+                self._replaced.pop(removal.checkpoint, None)
         if wanted and doomed:
             left = doomed - {each.id for each in apply_policy(dry_run=False)}  # a lease may have come meanwhile
             spared |= {id for id in left if self._repository.is_committed(self._run, id)}
-        self.deleted |= ids - spared if wanted else set()
-        # What is spared is looked at again with the next removal.
+        with self._lock:
+            for replaced in self._replaced.values() if wanted else ():
+                replaced -= ids - spared
+        # What is spared is looked at again with the next removal, and only once however many pointers have named it.
+        if not removal.checkpoint:
+            spared.difference_update(*(due.ids for due in self._due if not due.checkpoint and due is not removal))
+        removal.ids = sorted(spared)
         if not wanted or not spared:
             self._forget(removal)
             self._due.remove(removal)

@@ -66,7 +66,7 @@ class CkptdIO(TorchCheckpointIO):
         self._left_out: set[str] = set()
         self._wraps = contextlib.ExitStack()
         self._files: dict[str, str] = {}
-        """The snapshot's id for each of the fit's pointers."""
+        """On rank 0, the snapshot's id for each of the fit's pointers."""
         self.identity = Identity()
         self.position: Position | None = None
         self.accumulation: Accumulation | None = None
@@ -116,7 +116,8 @@ class CkptdIO(TorchCheckpointIO):
         if file.is_folder() and not any(os.path.exists(os.path.join(path, each)) for each in _IN_FOLDERS):
             raise UsageError(f"{printable(file.path)} is a folder, and no checkpoint that could be replaced")
         step, gradients = trainer.global_step, self.accumulation.is_for_the_save()
-        self._files[file.path] = checkpoints.opened.link.next_id(step)
+        if trainer.is_global_zero:  # the others never hear of a removal
+            self._files[file.path] = checkpoints.opened.link.next_id(step)
         if self._cadence:
             self._cadence.committed(step, resumable=OWN in checkpoint)
         metrics, self.metrics = self.metrics, {}

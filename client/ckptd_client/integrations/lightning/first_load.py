@@ -164,9 +164,9 @@ class FirstLoad:
         checkpoints, callbacks = self._checkpoints, self._trainer.checkpoint_callbacks
         folders = tuple(os.path.join(folder, "") for each in callbacks if (folder := getattr(each, "dirpath", None)))
         files = checkpoint.get(lightning_items.OWN, {}).get("files", {})
-        self._files |= {path: id for path, id in files.items() if path.startswith(folders)}
 
         def adopt() -> None:
+            self._files |= {path: id for path, id in files.items() if path.startswith(folders)}
             for path, id in self._files.items():
                 # A last.ckpt that is older than this snapshot would set the next resume back.
                 if Checkpoint(path).exists() or (_is_newest(path) and id != resumed.id):

@@ -133,11 +133,12 @@ def _fill(loaders: ModuleLoaders, entries: dict[str, tuple[str, Held]]) -> None:
         value, path = live[key], f"{loaders.item}/{name}"
         node, holders = filler.catalog.pick(held)
         is_tensor = isinstance(value, torch.Tensor) and not name.endswith("_extra_state")
-        if tag_of(node) in SUBCLASS_TAGS and is_tensor and id(value) in own and innermost(name, loaders.busy) is None:
+        tag = tag_of(node) if is_tensor and id(value) in own else None
+        if tag in SUBCLASS_TAGS and innermost(name, loaders.busy) is None:
             fill_subclass(filler, held._replace(path=path), value, match.sharers.get(id(value), NOBODY))
             match.written.add(path)
             continue
-        in_place = is_tensor and id(value) in own and tag_of(node) in _DENSE and _is_dense(value)
+        in_place = tag in _DENSE and _is_dense(value)
         if in_place and (len(node) > 3 or type(value) not in PLAIN) and not _torch.is_spread(value):
             dressed.append((name, held, value))
         if in_place and not (loaders.prefixes and _is_for_loader(loaders, name, value)):
@@ -241,8 +242,9 @@ def _check_same_kind(match: Match, path: str, live: torch.Tensor, saved: Any, *,
 
 def _note_unsaved_buffers(match: Match, item: str, naming: Naming) -> None:
     buffers = {
-        prefix + name: _torch.registered(module)[1][name]
+        prefix + name: registered[name]
         for prefix, module in naming.modules
+        if (registered := _torch.registered(module)[1])
         for name in sorted(_torch.unsaved_buffers(module))
     }
     if meta := [name for name, buffer in buffers.items() if buffer.is_meta]:

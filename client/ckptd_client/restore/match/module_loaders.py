@@ -27,7 +27,8 @@ class ModuleLoaders:
     def __init__(self, match: Match, item: LiveItem, naming: Naming, live: dict[str, Any]) -> None:
         self.match, self.item, self._module, self.naming, self.live = match, item.name, item.value, naming, live
         hooked = [(prefix, module) for prefix, module in naming.modules if not load_hooks.loads_by_copying(module)]
-        self._overridden = type(item.value).load_state_dict is not nn.Module.load_state_dict
+        # Of the bound method, since a library may have set one on the instance.
+        self._overridden = getattr(item.value.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
         self.needed = self._overridden or bool(hooked)
         """Whether `load_state_dict` does more than copy."""
         self.prefixes = {prefix for prefix, module in hooked if load_hooks.has_own_loader(module)}
@@ -46,17 +47,22 @@ class ModuleLoaders:
         return innermost(name, self.prefixes)
 
     def run(self) -> None:
-        """Tensors that were filled in place are given as themselves, which copies nothing."""
+        """Tensors that were filled in place are given as themselves, or not at all if no loader would look at them."""
         for key, saved in self.loaded.items():
             if isinstance(here := self.live.get(key), torch.Tensor) and here.layout in _COMPRESSED:
                 with torch.no_grad():  # `copy_` needs the same number of elements in these
                     here.resize_as_sparse_(saved.to(here.device))
-        state: Any = OrderedDict((key, value) for key, value in self.live.items() if key not in self.absent)
+        spared = {} if self.prefixes else self._in_their_places()
+        state: Any = OrderedDict(
+            (key, value) for key, value in self.live.items() if key not in self.absent and key not in spared
+        )
         state.update(self.loaded)
         versions = getattr(self.live, "_metadata", None)
         state._metadata = versions and OrderedDict(versions | self.versions)
         before = dict(self.naming.parameters()) if self.loaded else {}
         missing, unexpected = self._call(state)
+        names = set(spared.values())
+        missing = [key for key in missing if self.naming.layer(key) not in names]
         for name, now in self.naming.parameters() if before else ():
             if (old := before.get(name, now)) is not now:
                 if isinstance(old, Slice) or id(old) in self.match.shown.masters:
@@ -68,6 +74,12 @@ class ModuleLoaders:
         self._unmatched(missing, "not in the snapshot")
         self._unmatched(stray, "in the snapshot but not here")
         self._unmatched(self._not_taken(set(unexpected).difference(stray)), "saved, but refused by the module's loader")
+
+    def _in_their_places(self) -> dict[str, str]:
+        """By key, the names of those that torch would copy into themselves, which takes it long with a DTensor."""
+        own = dict(self.naming.tensors())
+        names = ((key, self.naming.bare(key)) for key in self.live if key not in self.loaded)
+        return {key: name for key, name in names if name in own and own[name] is self.live[key]}
 
     def _call(self, state: dict[str, Any]) -> tuple[list[str], list[str]]:
         """The missing and the unexpected keys. An override is called as its author expects, and may raise instead."""

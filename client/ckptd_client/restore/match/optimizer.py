@@ -4,29 +4,25 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from ckptd.errors import printable
 from ckptd.format.values import attributes_in
-from ckptd.reading.catalog import NOBODY, Held, Source
-from ckptd_client.restore.filler import Filler
+from ckptd.reading.catalog import Held, Source
 from ckptd_client.restore.match.findings import Match
 from ckptd_client.restore.match.flat import BufferState, match_engine
 from ckptd_client.restore.match.gradients import match_gradients
 from ckptd_client.restore.match.pairing import group_settings, pair_parameters
+from ckptd_client.restore.match.parameter_state import GroupState
 from ckptd_client.restore.match.saved_optimizer import SavedOptimizer
-from ckptd_client.restore.match.state_devices import counts_on_device, follow_parameters, stays_on_host
+from ckptd_client.restore.match.state_devices import follow_parameters
 from ckptd_client.restore.subclasses import fill_subclass
 from ckptd_client.runtime import _torch
-from ckptd_client.runtime.subclasses import is_flattened
 from ckptd_client.state import partitions
 from ckptd_client.state.adapters import deepspeed
 from ckptd_client.state.flat import FlatOptimizer
 from ckptd_client.state.items import LiveItem
 from ckptd_client.state.optimizers import groups_of, parameters_of, state_holder
-
-_CPU = torch.device("cpu")
 
 
 def match_optimizer(match: Match, item: LiveItem) -> None:
@@ -105,10 +101,11 @@ def _match_by_parameter(
     live, matched = getattr(holder, "state", {}), {id(held_here[each]) for each in keys.keys() & held_here.keys()}
     state = {key: value for key, value in live.items() if isinstance(key, torch.Tensor) and id(key) not in matched}
     for group in optimizer.param_groups:
+        states = GroupState(match, saved, holder, group)
         for parameter in group["params"]:
             key = keys.get(id(parameter))
             if key in saved.state and (real := held_here.get(id(parameter))) is not None:
-                state[real] = _parameter_state(match, saved, key, parameter, group, holder, live.get(real))
+                state[real] = states.of(key, parameter, live.get(real) if live else None)
     buffers = [BufferState(match, saved, keys, holder, *each) for each in flat.divided_buffers()] if flat else []
     cast = keys.keys() & match.cast_from.keys() - match.filler.masters.keys()
     if _torch.is_stock(holder) and any(keys[each] in saved.state for each in cast):
@@ -145,78 +142,6 @@ def _restore_unnamed(match: Match, item: LiveItem, saved: SavedOptimizer, key: s
             match.written.add(path)
             if attributes_in(node):
                 match.filler.fill_attributes(saved.params[key], parameter)
-
-
-def _parameter_state(
-    match: Match,
-    saved: SavedOptimizer,
-    key: str,
-    parameter: torch.Tensor,
-    group: dict[str, Any],
-    holder: Optimizer,
-    live: Any,
-) -> Any:
-    filler, held = match.filler, saved.state[key]
-    sharers = filler.sharers_of(parameter, key) or match.sharers.get(id(parameter), NOBODY)
-    node, _ = filler.catalog.pick(held)
-    counter = node["step"][1:2] if type(node) is dict and type(node.get("step")) is list else []
-    shape = None if nn.parameter.is_lazy(parameter) or id(parameter) in match.resized else tuple(parameter.shape)
-    stock = _torch.is_stock(holder)
-    per_element = stock and not isinstance(holder, torch.optim.LBFGS)
-    cast_from = match.cast_from.get(id(parameter)) if stock else None
-    # A custom optimizer may keep plain tensors for its own shard, as 8-bit ones do.
-    same_shard = not stock and filler.has_same_shard(key, parameter)
-
-    def place(source: Source, old: Any) -> torch.Tensor:
-        stored = source.tensor.shape
-        if [source.name] == counter and not stored:
-            device = parameter.device if counts_on_device(holder, group, source.tensor.device, old) else _CPU
-            # Fused steps count only in float32.
-            return _reuse_or_new(filler, source, old, device, dtype=torch.float32 if group.get("fused") else None)
-        if not stored and source.tensor.device == "cpu" and stays_on_host(holder, group, source.name):
-            return _reuse_or_new(filler, source, old, _CPU)
-        if same_shard and len(filler.catalog.group(source)) < len(sharers):
-            return _reuse_or_new(filler, source, old, parameter.device)
-        dtype = parameter.dtype if source.tensor.dtype == cast_from and (stored or not shape) else None
-        if stored == shape:
-            # A stock step needs its state laid out as the parameter is now. A custom one may have its own ideas.
-            follows = stock or _torch.is_dtensor(parameter) or _was_like_parameter(filler, source, key)
-            return _reuse_or_new(filler, source, old, parameter.device, parameter if follows else None, dtype)
-        fits = shape is None or not stored or all(a in (b, 1) for a, b in zip(stored, shape, strict=False))
-        if per_element and not (fits and (shape is None or len(stored) in (0, len(shape)))):
-            match.problem(f"{printable(source.name)} was saved with shape {stored}, but its parameter has {shape}")
-        if not (stored and _torch.is_dtensor(parameter)):
-            return _reuse_or_new(filler, source, old, parameter.device, dtype=dtype)
-        pattern = _torch.replicated_beside(parameter, stored)
-        return _reuse_or_new(filler, source, old if _torch.is_dtensor(old) else None, parameter.device, pattern, dtype)
-
-    apart = saved.apart and held.has(filler.catalog.rank) and not _torch.is_dtensor(parameter)
-    state = filler.build(held, live, place, NOBODY if same_shard or apart else sharers, parameter)
-    foreign = stock and saved.type and not saved.type.startswith("torch.optim.") and not is_flattened(parameter)
-    if foreign and type(state) is dict and any(map(is_flattened, state.values())):
-        match.problem(
-            f"{printable(held.path)} was quantized by {printable(saved.type)}, "
-            f"so {type(holder).__name__} cannot step it"
-        )
-    return state
-
-
-def _was_like_parameter(filler: Filler, source: Source, key: str) -> bool:
-    parameter = filler.catalog.layout(source.rank).tensors.get(key)
-    return not source.tensor.base and source.tensor.strides == (parameter.strides if parameter else ())
-
-
-def _reuse_or_new(
-    filler: Filler, source: Source, old: Any, device: torch.device, like: Any = None, dtype: torch.dtype | None = None
-) -> torch.Tensor:
-    if (
-        isinstance(old, torch.Tensor)
-        and old.device == device
-        and dtype in (None, old.dtype)
-        and filler.reuse(source, old, None if like is None else () if like.is_contiguous() else like.stride())
-    ):
-        return old
-    return filler.new(source, device, like, dtype)
 
 
 def _install(

@@ -17,12 +17,13 @@ def pair_parameters(match: Match, item: LiveItem, saved: SavedOptimizer) -> dict
     free, keys, left = dict.fromkeys(saved.keys), {}, []
     names_of = match.parameter_keys if saved.type else _without_items(match, parameters)
     for parameter in parameters:
-        key = next((name for name in names_of.get(id(parameter), ()) if name in free), None)
-        if key is None:
-            left.append(parameter)
+        for key in names_of.get(id(parameter), ()):
+            if key in free:
+                keys[id(parameter)] = key
+                del free[key]
+                break
         else:
-            keys[id(parameter)] = key
-            del free[key]
+            left.append(parameter)
     # What a module's own loader renames keeps its place among the parameters, as in `load_state_dict`.
     old = dict.fromkeys(key for key in free if key in match.renamed and key in saved.own)
     new = [each for each in left if not match.renamed.isdisjoint(match.parameter_keys.get(id(each), ()))]
@@ -59,7 +60,7 @@ def pair_parameters(match: Match, item: LiveItem, saved: SavedOptimizer) -> dict
 
     # An engine leaves frozen parameters out of its optimizer, where they would have had no state.
     lenient, missing = bool(saved.counters) or isinstance(item.value, FlatOptimizer), []
-    for position, parameter in enumerate(parameters):
+    for position, parameter in enumerate(parameters) if left or match.options.exclude else ():
         names = match.parameter_keys.get(id(parameter)) or [keys.get(id(parameter), f"#{position}")]
         if excluded(names):
             keys.pop(id(parameter), None)

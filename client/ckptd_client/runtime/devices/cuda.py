@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ckptd_client.runtime.devices.base import Device, Transfer, Wait
+from ckptd_client.runtime.devices.base import Copy, Device, Transfer, Wait
 
 log = logging.getLogger("ckptd")
 
@@ -37,8 +37,15 @@ class Cuda(Device):
         torch.cuda.synchronize(self._device)
 
     def run(self, work: Callable[[], object]) -> Wait:
+        return self._queue(work, by_torch=True)
+
+    def copy(self, copies: Sequence[Copy], transfers: Sequence[Transfer] = ()) -> Wait:
+        return self._queue(functools.partial(self._copy, copies, transfers), by_torch=bool(copies))
+
+    def _queue(self, work: Callable[[], object], *, by_torch: bool) -> Wait:
+        """Transfers name the stream themselves. Making it torch's current one would cost more than they do."""
         event = torch.cuda.Event(blocking=True)  # sleeps where a plain one would spin
-        with self._entered(), torch.cuda.stream(self._stream):
+        with self._entered(), torch.cuda.stream(self._stream) if by_torch else contextlib.nullcontext():
             work()
             event.record(self._stream)
 
@@ -94,7 +101,7 @@ class Cuda(Device):
         """Every call is made in here. A new thread would otherwise create a context on GPU 0, and while the trainer
         captures a CUDA graph, some calls of other threads break it unless those are 'relaxed'."""
         mode = ctypes.c_int(_RELAXED)
-        with torch.cuda.device(self._device):
+        with torch.cuda.device(self._device.index):
             _driver("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
             try:
                 yield

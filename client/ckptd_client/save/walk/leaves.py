@@ -1,5 +1,6 @@
 """The dense tensors that a walk gathers, each once and under a name of its own."""
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from ckptd.format.layout import extent
 from ckptd.format.values import Encoder, is_text
 from ckptd_client.runtime import _torch
 from ckptd_client.runtime.fsdp1 import is_flat
-from ckptd_client.runtime.tensors import DTYPE_NAMES, PLAIN, Ties
+from ckptd_client.runtime.tensors import DTYPE_NAMES, LOW_ADDRESS, PLAIN, Ties
 from ckptd_client.state.attributes import attributes_of
 from ckptd_client.state.placement import Placement, Placements, flat_parameters
 
@@ -47,7 +48,7 @@ class Leaf(msgspec.Struct, gc=False):
 
 
 class Section(NamedTuple):
-    """What encoding a run of plain tensors gave. It refers to none of them, which would keep them from the gate."""
+    """What encoding a run of dense tensors gave. It refers to none of them, which would keep them from the gate."""
 
     signature: tuple[object, ...]
     leaves: list[Leaf]
@@ -81,12 +82,10 @@ class Gatherer(Encoder):
         self, tensor: torch.Tensor, local: torch.Tensor, path: str, purpose: int, placement: Placement | None
     ) -> int:
         index, address, shape = len(self.leaves), local.data_ptr(), tensor.shape
-        if address < 1 << 32:
+        if address < LOW_ADDRESS:
             self._check_has_data(local, path)
         if (tied := self._ties.first(tensor, address, index)) != index:
             return tied
-        if local.storage_offset():
-            self._has_views = True
         if path in self._names or not path.isascii() or len(path) > limits.TENSOR_NAME:
             path = self._usable_name(path)
         if index >= limits.TENSORS or len(shape) > limits.DIMENSIONS:
@@ -99,6 +98,8 @@ class Gatherer(Encoder):
         if placement and placement.mesh.interleave:
             local = placement.packed(local)
         placement = None if self._solo else placement
+        if not (placement and placement.boxes) and local.storage_offset():
+            self._has_views = True
         self.leaves.append(Leaf(path, local.dtype, shape, purpose, local.device, placement, strides))
         self.tensors.append(local)
         return index
@@ -123,7 +124,7 @@ class Gatherer(Encoder):
         sharing: defaultdict[object, list[int]] = defaultdict(list)
         for index, tensor in enumerate(self.tensors[first:], first):
             placement = self.leaves[index].placement
-            if tensor.numel() and not (tensor.is_conj() or tensor.is_neg() or (placement and placement.boxes)):
+            if not (placement and placement.boxes) and tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
                 sharing[_torch.storage_identity(tensor), tensor.dtype].append(index)
         for indices in sharing.values():
             largest = max(indices, key=lambda index: (not self.leaves[index].strides, self.tensors[index].numel()))
@@ -138,25 +139,36 @@ class Gatherer(Encoder):
         """The result of `encode`, which adds `values` in order and depends on nothing else but `structure`.
         With `bare`, it takes no notice of the attributes of plain tensors.
 
-        If they are the same plain tensors as in the last save, it is not called, and its leaves are added again.
+        If they are the same plain tensors as in the last save, or spread ones that are laid out the same, it is not
+        called, and its leaves are added again.
         """
         first, distinct = len(self.leaves), dict(zip(map(id, values), values, strict=True))
         tensors, earlier = list(distinct.values()), self._sections.pop(name, None)
+        all_plain = set(map(type, tensors)).issubset(PLAIN)
+        own = tensors if all_plain else list(map(_torch.local_tensor, tensors))
         try:
-            if not set(map(type, tensors)).issubset(PLAIN):
+            if not (all_plain or set(map(type, own)).issubset(PLAIN)):
                 raise TypeError
-            addresses, facts = list(map(torch.Tensor.data_ptr, tensors)), list(map(_FACTS, tensors))
-            strides = all(map(torch.Tensor.is_contiguous, tensors)) or list(map(torch.Tensor.stride, tensors))
-            if not bare and any(map(attributes_of, filter(vars, tensors))):
+            addresses = list(map(torch.Tensor.data_ptr, own))
+            if (all_plain and not all(addresses)) or not self._ties.are_new(tensors, addresses):
                 raise TypeError
-        except (TypeError, RuntimeError):  # other values, or sparse or nested tensors
+            plain = tensors if all_plain else [each for each in tensors if type(each) in PLAIN]
+            if not bare and any(map(attributes_of, filter(vars, plain))):
+                raise TypeError
+            if all_plain:
+                which: object = list(map(id, values)), addresses
+            else:  # an engine's stand-ins are new at each save
+                places = dict(zip(distinct, itertools.count()))
+                which = list(map(places.get, map(id, values))), list(map(self._layout, tensors, own, addresses))
+            strides = all(map(torch.Tensor.is_contiguous, own)) or list(map(torch.Tensor.stride, own))
+            signature = structure, first, which, list(map(_FACTS, tensors)), strides
+        except (TypeError, RuntimeError, UnsupportedError):  # other values, ties, or sparse or nested tensors
+            signature = None
+        if signature is None:
             return encode()
-        if len(set(addresses) - {0}) < len(tensors) or not self._ties.are_new(addresses):
-            return encode()
-        signature = structure, first, list(map(id, values)), addresses, facts, strides
         if earlier and earlier.signature == signature:
             self.leaves += earlier.leaves
-            self.tensors += tensors
+            self.tensors += own
             self._names |= earlier.names
             self._has_views |= earlier.has_views
             self._ties.add_new(tensors, addresses, range(first, len(self.leaves)))
@@ -167,6 +179,16 @@ class Gatherer(Encoder):
             earlier = Section(signature, leaves, {leaf.name for leaf in leaves}, self._has_views, result)
         self._sections[name] = earlier
         return earlier.result  # type: ignore[no-any-return]
+
+    def _layout(self, tensor: torch.Tensor, local: torch.Tensor, address: int) -> object:
+        """What a leaf and its node depend on, beside `_FACTS` and the strides."""
+        if address < LOW_ADDRESS:
+            self._check_has_data(local, "")
+        placement = None if local is tensor else self._placements.of(tensor, "")
+        if placement and placement.mesh.interleave:  # its leaf may be a copy
+            raise TypeError
+        is_parameter = isinstance(tensor, nn.Parameter)
+        return placement, is_parameter, tensor.is_leaf, local.dtype, local.device, local.storage_offset()
 
     def _unwrap(
         self, tensor: torch.Tensor, path: str, placement: Placement | None

@@ -79,9 +79,9 @@ class OptimizerWalk:
         state = range(first, len(leaves))
         hooked = _torch.runs_hooks(_hook_holder(optimizer))
         (self.stepped if hooked else self.unhooked).update([index for _, index in keys.values()])
+        collector.purpose, collector.placement = VALUE, None
         tree |= self._engine(item.name, flat, keys) if flat else {}
         self._held.update(keys)
-        collector.purpose, collector.placement = VALUE, None
         groups = [
             {
                 "settings": collector.encode(each, f"{item.name}/param_groups/{index}"),
@@ -148,10 +148,9 @@ class OptimizerWalk:
 
     def _states(self, item: LiveItem, contents: Contents, keys: Keys, shared: dict[str, Placement | None]) -> Node:
         states = {key: contents.owned[parameter] for parameter, (key, _) in keys.items() if parameter in contents.owned}
-        encode = functools.partial(
-            _encode_states, item.name, states, shared, self._collector, torchao.quantizes_state(item.value)
-        )
-        if set(map(type, states.values())) != {dict}:
+        by_shard = torchao.quantizes_state(item.value)
+        encode = functools.partial(_encode_states, item.name, states, shared, self._collector, by_shard)
+        if by_shard or set(map(type, states.values())) != {dict}:
             return encode()
         values = list(itertools.chain.from_iterable(map(dict.values, states.values())))
         structure = shared, list(states), list(map(list, states.values()))

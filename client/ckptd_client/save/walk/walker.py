@@ -89,7 +89,7 @@ class Walker:
     def _walk(self, items: list[LiveItem], order: list[str], shown: Shown) -> tuple[Walked, list[Span]]:
         collector = Collector(self._placements, solo=self._solo, sections=self._sections)
         walked = Walked(collector.leaves, collector.tensors, collector.state_dicts)
-        optimizers = OptimizerWalk(items, collector, shown.masters, solo=self._solo, defer=self._defer)
+        optimizers = OptimizerWalk(items, collector, shown.finer_masters(), solo=self._solo, defer=self._defer)
         trees, needs = {}, {}
         with rng.undisturbed() if any(item.may_draw for item in items) else contextlib.nullcontext():
             for item in items:
@@ -166,9 +166,10 @@ class Walker:
             )
         declared, values = collector.placement, list(entries.values())
         values = [shares.get(id(each), each) for each in values] if shares else values
-        tree, parameters = collector.section(
+        tree, places = collector.section(
             item.name, (known, declared), values, lambda: _encode_module(known, values, declared, collector), bare=True
         )
+        parameters = {id(values[place]): each for place, each in places.items()}
         if shares:
             parameters = parameters | {
                 real: parameters[id(each)] for real, each in shares.items() if id(each) in parameters
@@ -188,16 +189,16 @@ def _describe(item: LiveItem, tree: msgspec.Raw, lacks_gradients: bool, needs: l
 def _encode_module(
     names: _ModuleNames, values: list[Any], declared: Placement | None, collector: Collector
 ) -> tuple[msgspec.Raw, dict[int, tuple[str, int]]]:
-    """A state_dict's tree, and the first path and the leaf of each parameter, by `id`."""
-    tree, parameters = {}, dict[int, tuple[str, int]]()
+    """A state_dict's tree, and the first path and the leaf of each parameter, by its place in `values`."""
+    tree, parameters = {}, dict[int, tuple[int, tuple[str, int]]]()
     collector.placement = None
-    for (name, path, placement), value in zip(names.entries, values, strict=True):
+    for place, ((name, path, placement), value) in enumerate(zip(names.entries, values, strict=True)):
         if type(value) not in PLAIN and is_flattened(value):
             learned = isinstance(value, nn.Parameter)
             purpose = BUFFER if not learned else TRAINABLE if value.requires_grad else FROZEN
             tree[name] = encode_parts(collector, value, path, purpose, (placement or declared) if learned else None)
             if learned:
-                parameters.setdefault(id(value), (path, first_leaf(collector, value, path)))
+                parameters.setdefault(id(value), (place, (path, first_leaf(collector, value, path))))
             continue
         dense = isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
         if not dense or value.dtype not in DTYPE_NAMES:
@@ -206,7 +207,7 @@ def _encode_module(
             continue
         if isinstance(value, nn.Parameter):
             index = collector.add(value, path, TRAINABLE if value.requires_grad else FROZEN, placement or declared)
-            parameters.setdefault(id(value), (path, index))
+            parameters.setdefault(id(value), (place, (path, index)))
         else:
             index = collector.add(value, path, VALUE if name.endswith("_extra_state") else BUFFER, None)
         tree[name] = ["tensor", collector.leaves[index].name]
@@ -215,4 +216,4 @@ def _encode_module(
         if type(value) not in PLAIN:  # a state_dict drops the attributes of plain tensors, which frameworks fill
             collector.purpose = BUFFER
             tree[name] = collector.with_attributes(tree[name], value, path)
-    return raw(tree), parameters
+    return raw(tree), dict(parameters.values())

@@ -22,6 +22,7 @@ from ckptd_client.runtime.slices import Slice
 from ckptd_client.state.adapters.shown import Shown, stand_in
 from ckptd_client.state.flat import Buffer, FlatOptimizer, Member
 from ckptd_client.state.items import LiveItem, in_order
+from ckptd_client.state.naming import modules_in
 from ckptd_client.state.placement import Grid
 
 _FLAT_GROUPS = {
@@ -141,26 +142,29 @@ class _Partitions:
     """The stand-ins for ZeRO-3's parameters, which know their partitions even before there is an engine."""
 
     def __init__(self, shown: Shown) -> None:
-        self._shown, self._slices = shown, dict[int, Slice]()
+        self._shown, self._slices, self._grids = shown, dict[int, Slice](), dict[object, Grid]()
 
     def show(self, item: LiveItem) -> None:
-        for module in item.value.modules():
+        for module in modules_in(item.value):
             for name, parameter in _torch.registered(module)[0].items():
                 if _is_partitioned(parameter):
                     self._shown.parameters(module)[name] = self.of(parameter, item.name)
 
     def of(self, parameter: Any, item: str) -> Slice:
         if id(parameter) not in self._slices:
-            part, shape = parameter.ds_tensor, tuple(parameter.ds_shape)
-            ranks = dist.get_process_group_ranks(parameter.ds_process_group or dist.group.WORLD)
-            obstacles = {
-                "quantized weights": hasattr(part, "ds_quant_scale"),
-                "parameters on NVMe": part.final_location == "nvme",
-                "MiCS or model parallelism": len(ranks) != dist.get_world_size(),
-            }
-            _refuse(item, obstacles)
-            placement, start, stop = Grid.of(ranks).place(shape, (0, part.ds_numel or 1))
-            self._slices[id(parameter)] = stand_in(part.detach()[start:stop], shape, placement, parameter)
+            part, shape, group = parameter.ds_tensor, tuple(parameter.ds_shape), parameter.ds_process_group
+            if hasattr(part, "ds_quant_scale"):
+                raise _refusal(item, "quantized weights")
+            if part.final_location == "nvme":
+                raise _refusal(item, "parameters on NVMe")
+            if group not in self._grids:
+                if len(ranks := dist.get_process_group_ranks(group or dist.group.WORLD)) != dist.get_world_size():
+                    raise _refusal(item, "MiCS or model parallelism")
+                self._grids[group] = Grid.of(ranks)
+            placement, start, stop = self._grids[group].place(shape, (0, part.ds_numel or 1))
+            is_bare = part.shape == (stop - start,) and not part.requires_grad
+            local = part if is_bare else part.detach()[start:stop]
+            self._slices[id(parameter)] = stand_in(local, shape, placement, parameter)
             self._shown.after_restore.append(functools.partial(_drop_gathered, parameter))
         return self._slices[id(parameter)]
 
@@ -200,23 +204,29 @@ def _drop_gathered(parameter: Any) -> None:
 
 
 def _show_engine(shown: Shown, engine: Any, partitions: _Partitions) -> None:
-    items, own, optimizers = shown.items, set(map(id, engine.module.parameters())), set(map(id, _optimizers(engine)))
-    modules = [i for i, each in enumerate(items) if each.kind == "module" and _has_any(each.value, own)]
+    items, own, optimizers = shown.items, _parameter_ids(engine.module), set(map(id, _optimizers(engine)))
+    held = {
+        index: own if each.value is engine.module else _parameter_ids(each.value)
+        for index, each in enumerate(items)
+        if each.kind == "module"
+    }
+    modules = [index for index, parameters in held.items() if not own.isdisjoint(parameters)]
     stepping = [i for i, each in enumerate(items) if id(each.value) in optimizers]
-    if concerned := modules + stepping:
-        _refuse(items[concerned[0]].name, _obstacles(engine))
-    elif any(_obstacles(engine).values()) or type(engine.optimizer).__name__ == _STAGE_3:
+    concerned, obstacle = modules + stepping, _obstacle(engine)
+    if concerned and obstacle:
+        raise _refusal(items[concerned[0]].name, obstacle)
+    if not concerned and (obstacle or type(engine.optimizer).__name__ == _STAGE_3):
         return
     # Otherwise a plain value may still hold its parameters, whose masters a restore must fill.
     for index in modules:  # data parallelism keeps them equal, or they are slices
-        if own.issuperset(map(id, items[index].value.parameters())):
+        if own >= held[index]:
             items[index] = items[index]._replace(replicated=True)
     if not optimizers:
         return
     inner = vars(engine.optimizer).get("optimizer", engine.optimizer)
     buffers = {id(each.stepped): each for each in _buffers(engine.optimizer, partitions)}
     for buffer in buffers.values():
-        shown.masters |= {id(member.parameter): member.within(buffer.elements) for member in buffer.members}
+        shown.mastered |= {id(member.parameter): (member, buffer.elements) for member in buffer.members}
         for member in (each for each in buffer.members if type(each.parameter) is nn.Parameter):
             _Fragments.install(inner, buffer, member)
             if member.placement.is_sharded:
@@ -250,7 +260,7 @@ def _buffers(wrapper: Any, partitions: _Partitions) -> Iterable[Buffer]:
             members, start = [], 0
             for each in parameters:
                 shown = partitions.of(each, "the optimizer")
-                members.append(Member(shown, shown.placement, start, start + len(shown.local)))
+                members.append(Member(shown, shown.placement, start, start + shown.local.numel()))
                 start += each.ds_tensor.ds_numel
             yield Buffer(masters, masters.detach(), members)
     elif kind == _UNFUSED:
@@ -269,10 +279,10 @@ def _buffers(wrapper: Any, partitions: _Partitions) -> Iterable[Buffer]:
             yield Buffer(masters, masters.detach(), members)
 
 
-def _obstacles(engine: Any) -> dict[str, object]:
+def _obstacle(engine: Any) -> str | None:
     wrapper = engine.optimizer
     kind, attributes = type(wrapper).__name__, vars(wrapper) if wrapper is not None else {}
-    return {
+    features = {
         "pipeline parallelism": engine.pipeline_parallelism,
         "expert parallelism": engine.has_moe_layers,
         "tensor parallelism": engine.mp_world_size > 1 or engine.autotp_size() > 1,
@@ -283,6 +293,7 @@ def _obstacles(engine: Any) -> dict[str, object]:
         and _optimizers(engine)
         and kind not in (*_FLAT_GROUPS, _STAGE_3, _UNFUSED),
     }
+    return next((name for name, is_there in features.items() if is_there), None)
 
 
 def _optimizers(engine: Any) -> list[Any]:
@@ -292,16 +303,15 @@ def _optimizers(engine: Any) -> list[Any]:
     return [engine.optimizer, engine.basic_optimizer, vars(engine.optimizer).get("optimizer", engine.optimizer)]
 
 
-def _refuse(item: str, features: dict[str, object]) -> None:
-    if feature := next((name for name, is_there in features.items() if is_there), None):
-        raise UnsupportedError(
-            f"{item} belongs to DeepSpeed with {feature}, which ckptd cannot save or restore. "
-            "Use the engine's save_checkpoint and load_checkpoint"
-        )
+def _refusal(item: str, feature: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{item} belongs to DeepSpeed with {feature}, which ckptd cannot save or restore. "
+        "Use the engine's save_checkpoint and load_checkpoint"
+    )
 
 
-def _has_any(module: nn.Module, parameters: set[int]) -> bool:
-    return not parameters.isdisjoint(map(id, module.parameters()))
+def _parameter_ids(root: nn.Module) -> set[int]:
+    return {id(each) for module in modules_in(root) for each in _torch.registered(module)[0].values()} - {id(None)}
 
 
 def _is_partitioned(tensor: Any) -> bool:

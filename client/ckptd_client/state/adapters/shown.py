@@ -1,6 +1,7 @@
 """A state as the walk and the match see it: bare modules, whose parameters have their names and full shapes."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,9 @@ from ckptd_client.runtime import _torch
 from ckptd_client.runtime.slices import Slice
 from ckptd_client.runtime.tensors import PLAIN
 from ckptd_client.state.attributes import attributes_of
+from ckptd_client.state.flat import Member
 from ckptd_client.state.items import LiveItem
+from ckptd_client.state.naming import modules_in
 from ckptd_client.state.placement import Placement
 
 _PARAMETERS = "_parameters"
@@ -22,12 +25,21 @@ class Shown:
 
     def __init__(self, items: list[LiveItem]) -> None:
         self.items = items
-        self.masters: dict[int, Slice] = {}
-        """By a parameter's `id`, the weights from which its engine overwrites it at each step."""
+        self.mastered: dict[int, tuple[Member, torch.Tensor]] = {}
+        """By a parameter's `id`, where the weights lie from which its engine overwrites it at each step."""
         self.shares: dict[int, Slice] = {}
         """By its `id`, what this rank saves of a parameter that all have whole, and gather anew at each step."""
         self.after_restore: list[Callable[[], object]] = []
         self._swaps: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
+
+    @functools.cached_property
+    def masters(self) -> dict[int, Slice]:
+        return {key: member.within(buffer) for key, (member, buffer) in self.mastered.items()}
+
+    def finer_masters(self) -> dict[int, Slice]:
+        """Those that are more than their parameters. A save needs no others."""
+        found = self.mastered.items()
+        return {key: each.within(buffer) for key, (each, buffer) in found if each.parameter.dtype != buffer.dtype}
 
     def swap(self, owner: dict[str, Any], key: str, value: Any) -> None:
         self._swaps[id(owner), key] = owner, value
@@ -40,8 +52,9 @@ class Shown:
 
     def unwrap(self, root: nn.Module, kinds: tuple[type, ...]) -> tuple[nn.Module, list[Any]]:
         """Leave out the wrappers of these kinds, which have a `module`. Returns the root without them, and them."""
-        found = [each for each in root.modules() if isinstance(each, kinds)]
-        for module in root.modules() if found else ():
+        modules = modules_in(root)
+        found = [each for each in modules if isinstance(each, kinds)]
+        for module in modules if any(each is not root for each in found) else ():
             for name, child in (children := _torch.children(module)).items():
                 if isinstance(child, kinds):
                     self.swap(children, name, _inside(child, kinds))

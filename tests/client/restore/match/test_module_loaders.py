@@ -7,11 +7,13 @@ import torch
 from torch import nn, optim
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ckptd.errors import MismatchError
 from support.jobs import run_ranks
-from support.layouts import mesh, whole
+from support.layouts import contents, lay_out, mesh, step, whole
 from support.states import assert_same, frozen_copy, make_model, train
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -117,6 +119,32 @@ def test_an_override_of_load_state_dict_may_rename(runs):
     assert_same(live.new.state_dict(), saved.old.state_dict())
 
 
+@pytest.mark.parametrize("wrap", [lambda each: each, checkpoint_wrapper])
+@pytest.mark.parametrize("method", ["load_state_dict", "_load_from_state_dict"])
+def test_a_loader_that_was_set_on_the_instance_gets_every_entry(runs, method, wrap):
+    def load(state, *rest, **options):
+        given.append(len(state))
+        return stock(state, *rest, **options)
+
+    saved, live = make_model(0), make_model(1)
+    live[0], given, stock = wrap(live[0]), [], getattr(live, method)
+    setattr(live, method, load)
+    runs.carry({"model": saved}, {"model": live})
+    assert given == [len(saved.state_dict())]
+    assert_same(dict(live.state_dict()), dict(saved.state_dict()))
+
+
+def test_a_wrapper_still_misses_a_weight_that_the_state_dict_hides(runs):
+    def hiding():
+        layer = nn.Linear(8, 2)
+        layer.register_state_dict_post_hook(lambda _, state, prefix, __: state.__delitem__(f"{prefix}bias"))
+        return nn.Sequential(checkpoint_wrapper(layer))
+
+    notes = runs.restore({"model": hiding()}, runs.save({"model": hiding()}), strict=False)
+    assert "not in the snapshot" in notes
+    assert ("bias" in notes, "weight" in notes) == (True, False)
+
+
 def test_an_old_batch_norm_needs_no_counter(runs):
     saved = {key: value + 1 for key, value in nn.BatchNorm1d(2).state_dict().items() if "batches" not in key}
     assert "num_batches_tracked" in runs.carry({"model": saved}, {"model": (live := nn.BatchNorm1d(2))})
@@ -151,6 +179,19 @@ def test_a_mismatch_beside_a_loader_is_found_first_and_one_that_it_leaves_is_nam
         runs.restore({"model": new_norm()}, run, strict=False)
 
 
+class Operations(TorchDispatchMode):
+    """Those on DTensors, for each new kind of which torch takes milliseconds."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            self.seen.add(function)
+        return function(*args, **kwargs or {})
+
+
 def loaders_on_ranks(rank, runs):
     runs.save({"model": DistributedDataParallel(saved := nn.Sequential(old_norm(), Queue(3)))}, "ranks")
     live = nn.Sequential(new_norm(), Queue(1))
@@ -163,6 +204,16 @@ def loaders_on_ranks(rank, runs):
     with pytest.raises(MismatchError, match="does not fit the state"):  # FSDP2's hooks are no loaders
         runs.restore({"model": sharded}, "wider")
     assert_same([whole(each) for each in sharded.parameters()], before)
+
+    saved, live = lay_out("fsdp", 0), lay_out("fsdp", 1)
+    step(saved[0])
+    runs.save(saved[0], "fsdp")
+    with Operations() as operations:
+        runs.restore(live[0], "fsdp")
+    assert operations.seen <= {torch.ops.aten.detach.default}
+    for state, _ in saved, live:
+        step(state)
+    assert_same(contents(*live), contents(*saved))
 
 
 def test_loaders_on_ranks(runs):

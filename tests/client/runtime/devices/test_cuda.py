@@ -39,9 +39,10 @@ def tensors_of(state):
 def slow_copies(monkeypatch):
     """Each copy first keeps the side stream busy, so that whatever does not wait for it overtakes it."""
 
-    def slow(*arguments, copy=Cuda._copy):
-        torch.cuda._sleep(10**7)
-        copy(*arguments)
+    def slow(self, *arguments, copy=Cuda._copy):
+        with torch.cuda.stream(self._stream):
+            torch.cuda._sleep(10**7)
+        copy(self, *arguments)
 
     monkeypatch.setattr(Cuda, "_copy", slow)
 

@@ -85,6 +85,8 @@ def publish_qlora(rank, store):
     from ckptd_client.integrations.peft import Adapter
     from support.pretrained import assert_as_stock, logits, tiny
 
+    # On a CPU with AVX-512, bitsandbytes would repack its weights to evaluate, and each state_dict() then alters them.
+    importlib.import_module("bitsandbytes.nn.modules").has_avx512bf16 = lambda: False
     tiny().save_pretrained("base")
 
     def base():
