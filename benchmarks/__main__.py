@@ -48,7 +48,6 @@ OTHERS = [
     *(compression.compression, scale.scale, long_runs.history, long_runs.should_stop, gpu.gpu),
 ]
 ROWS = {row.__name__.replace("_", "-"): row for row in HEADLINE + OTHERS}
-IN_A_GROUP = {training.loop}  # DCP's process mode needs one.
 OFFLINE = {s3.s3, s3.s3_slow, s3.s3_ddp, nodes.nodes_ddp, holds.holds, holds.failures}
 
 
@@ -101,7 +100,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory(prefix="ckptd-benchmark-", dir=options.dir) as folder:
             settings = Settings(Path(folder).resolve(), options.quick, rounds)
             try:
-                tables[name] = launch(row, settings, ranks=int(row in IN_A_GROUP), offline=row in OFFLINE)
+                tables[name] = launch(row, settings, offline=row in OFFLINE)
                 print(tables[name].render(), flush=True)
             except ChildProcessError as error:
                 failed.append(name)

@@ -8,7 +8,8 @@ from xml.sax.saxutils import escape
 from benchmarks.table import Table
 
 _METRICS = ["blocked (ms)", "durable (ms)", "restart, warm (ms)", "restart, late (ms)", "restart, cold (ms)"]
-_LABELS, _PANEL, _LINE, _TOP = 185, 165, 20, 30
+_LIMITS = ("the disk", "memcpy", "a copy", "gRPC")
+_LABELS, _PANEL, _LINE, _TOP = 200, 165, 20, 30
 
 
 def draw(table: Table) -> str:
@@ -22,7 +23,7 @@ def draw(table: Table) -> str:
         shapes.append(f'<text x="{left}" y="18" font-weight="bold">{metric}</text>')
         for who, value in values.items():
             top, length = _TOP + list(table.samples).index(who) * _LINE, (_PANEL - 55) * value / max(values.values())
-            colour = "#0a6ebd" if who == "ckptd" else "#d5d9dd" if who.endswith("alone") else "#8c959f"
+            colour = "#0a6ebd" if who == "ckptd" else "#d5d9dd" if who.startswith(_LIMITS) else "#8c959f"
             shapes.append(f'<rect x="{left}" y="{top}" width="{max(length, 1):.1f}" height="15" fill="{colour}"/>')
             shapes.append(f'<text x="{left + length + 5:.1f}" y="{top + 12}">{value:,.0f}</text>')
     attributes = f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12"'

@@ -18,13 +18,14 @@ from benchmarks.jobs import Digests, Job, Shape
 from benchmarks.limits import Disk, Memory
 from benchmarks.ours import Ckptd, stop_all
 from benchmarks.processes import launch
-from benchmarks.restart import Floor, restart
+from benchmarks.restart import ColdFloor, Floor, restart
 from benchmarks.table import Table
 
 BLOCKED, DURABLE, CPU = "blocked (ms)", "durable (ms)", "daemon CPU (ms)"
 WARM, LATE, COLD = "restart, warm (ms)", "restart, late (ms)", "restart, cold (ms)"
 RESTORE = "of a warm one, restore (ms)"
-DISK, MEMCPY = "the disk alone", "memcpy alone"
+DISK, MEMCPY, WEIGHTS = "the disk alone", "memcpy alone", "a copy of the weights alone"
+_BARE_SAVE = "a copy, a hash and the disk"
 FORWARD_AND_BACKWARD_SECONDS = 0.25
 _LATE_SECONDS = 10
 """By then, a hypervisor may have taken back the memory that the crash freed."""
@@ -126,6 +127,7 @@ def time_saves(
     contender, expected = kind(settings.root, job := shape()), Digests()
     table, last = Table(describe(title, job)), settings.steps[-1]
     disk, memory = (Disk(settings.root, job.bytes), Memory(job.bytes)) if limits else (None, None)
+    weights = sum(each.nbytes for each in job.model.state_dict().values() if each.is_cpu) if limits else 0
     for step in settings.steps:
         contender.discard(step - 1)
         job.change()
@@ -133,7 +135,11 @@ def time_saves(
         if disk and memory:
             disk.clear()
             settle()
+            turns |= {_BARE_SAVE: {DURABLE: timed(disk.save, memory.source)}}
+            disk.clear()
+            settle()
             turns |= {DISK: {DURABLE: timed(disk.write)}, MEMCPY: {BLOCKED: timed(memory.copy)}}
+            turns |= {WEIGHTS: {BLOCKED: timed(memory.copy, weights)}} if weights else {}
         for who, figures in turns.items() if step > 1 else ():
             for metric, value in figures.items():
                 record(table, who, metric, value)
@@ -189,7 +195,7 @@ def time_restarts(
         kind.before_restart(settings.root, cold=case == "cold")
         arguments = kind, settings.root, shape, saved[0]
         taken, restoring, found = launch(restart, *arguments, ranks=ranks, crash=kind.has_daemon)
-        if kind is not Floor:
+        if not issubclass(kind, Floor):
             check(kind, found, saved[1])
         record(table, kind.name, metric, taken)
         if kind.has_daemon and metric == WARM:
@@ -225,8 +231,9 @@ def compare(
                 time_restarts(table, settings, kind, shape, saved, case, disk=disk)
         stop_all(settings.root)
         shutil.rmtree(kind.folder_in(settings.root))
-    if limits and "warm" in cases and shape.device == "cpu":
-        time_restarts(table, settings, Floor, shape, saved, "warm")
+    for case, floor in ("warm", Floor), ("cold", ColdFloor):
+        if limits and case in cases and shape.device == "cpu":
+            time_restarts(table, settings, floor, shape, saved, case)
     return table
 
 

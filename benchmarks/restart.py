@@ -21,32 +21,49 @@ class Floor(Contender):
     """No checkpointer, and no names: gRPC's import, and a copy from the page cache into the job that is hashed."""
 
     name = "gRPC's import, a copy and a hash"
-    _FILE_BYTES, _LOT = 512 << 20, 1 << 20
+    _FILE_BYTES, _LOT, _THREADS, _FLAGS = 512 << 20, 1 << 20, CORES, 0
 
     @classmethod
     def before_restart(cls, root: Path, *, cold: bool) -> None:
         if not (source := root / "source").exists():
             source.write_bytes(np.random.default_rng().bytes(cls._FILE_BYTES))
+            os.sync()
 
     def load(self, step: int) -> None:
         import xxhash
 
+        from benchmarks.floors import huge_pages
+
         for library in "grpc", "google.protobuf.descriptor_pb2":
             importlib.import_module(library)
         weights = [each.detach().view(-1).view(torch.uint8).numpy().data for each in self.job.model.parameters()]
-        self.state = mmap.mmap(-1, 2 * sum(map(len, weights)) * bool(self.job.with_state) + 1, access=mmap.ACCESS_COPY)
-        self.state.madvise(mmap.MADV_HUGEPAGE)
-        buffers = [*weights, memoryview(self.state)]
+        self.state = huge_pages(2 * sum(map(len, weights)) * bool(self.job.with_state) + 1)
+        buffers = [*weights, self.state]
         lots = [each[start : start + self._LOT] for each in buffers for start in range(0, len(each), self._LOT)]
 
-        def fill(core: int) -> None:
-            with open(self.folder.parent / "source", "rb", buffering=0) as source:
-                for index in range(len(lots) * core // CORES, len(lots) * (core + 1) // CORES):
-                    os.preadv(source.fileno(), [lots[index]], index * self._LOT % self._FILE_BYTES)
-                    xxhash.xxh3_128_digest(lots[index])
+        def fill(thread: int) -> None:
+            own = huge_pages(self._LOT)
+            for index in range(len(lots) * thread // self._THREADS, len(lots) * (thread + 1) // self._THREADS):
+                lot, offset = lots[index], index * self._LOT % self._FILE_BYTES
+                is_aligned = lot.obj is self.state.obj and not len(lot) % mmap.PAGESIZE
+                if self._FLAGS & os.O_DIRECT and not is_aligned:
+                    os.preadv(source, [own[: len(lot) + -len(lot) % mmap.PAGESIZE]], offset)
+                    np.copyto(np.asarray(lot), own[: len(lot)])
+                else:
+                    os.preadv(source, [lot], offset)
+                xxhash.xxh3_128_digest(lot)
 
-        with ThreadPoolExecutor(CORES) as pool:
-            list(pool.map(fill, range(CORES)))
+        source = os.open(self.folder.parent / "source", os.O_RDONLY | self._FLAGS)
+        with ThreadPoolExecutor(self._THREADS) as pool:
+            list(pool.map(fill, range(self._THREADS)))
+        os.close(source)
+
+
+class ColdFloor(Floor):
+    """The same from the disk, with no daemon to wait for. The optimizer's state is read straight into its pages."""
+
+    name = "gRPC's import, the disk and a hash"
+    _LOT, _THREADS, _FLAGS = 4 << 20, max(CORES, 4), os.O_DIRECT
 
 
 def restart(kind: type[Contender], root: Path, shape: Shape, step: int) -> tuple[float, float, Digests]:

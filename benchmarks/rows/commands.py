@@ -1,6 +1,7 @@
 """The command line and the readers that need no daemon, with Python's start-up included in each command."""
 
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import torch
 
 import ckptd
 import ckptd_client
-from benchmarks import models
+from benchmarks import floors, models
 from benchmarks.jobs import Job
 from benchmarks.limits import Disk
 from benchmarks.measure import Settings, settle, timed
@@ -24,13 +25,17 @@ _SMALL, _LARGE = "6 MB (ms)", "GPT-2 with AdamW (ms)"
 _READ, _WRITE = "the disk alone, reading", "the disk alone, reading and writing"
 _VERIFY_EACH, _VERIFY_BOTH = "verify of both, one after the other", "verify of both, in one command"
 _AVERAGE, _VERIFY_FIVE = "average of 5, weights only", "verify of 5, weights only"
-_VERIFY_AND_WRITE = "verify of 5, and the disk alone writing 1"
+_BARE_AVERAGE, _FIVE_AND_ONE = "bare code that averages their shards", "the disk alone, reading 5 while it writes 1"
+_BARE_DIFF = "bare code that compares their shards"
 _MEMORY = "average of 5: peak memory with its daemon, in MB"
 _EXPORT, _CONVERT = "export, .pt", "torch.load, torch.save and fsync"
-_TOUCH = "touching as much new memory"
+_TOUCH, _BARE_LOAD = "touching as much new memory", "bare code that reads and hashes into new memory"
+_COLD = "torch.load, from the disk"
 _STATEMENTS = {
     "load": "from ckptd_client import load; kept = load({run!r}, store={store!r})",
-    "torch.load": "kept = torch.load({file!r})",
+    _BARE_LOAD: "from benchmarks import floors; kept = floors.load({store!r} + '/' + {run!r})",
+    _COLD: "kept = torch.load({file!r})",
+    "torch.load": "kept = torch.load({file!r})",  # which the last has brought into the page cache
     _TOUCH: "import numpy; kept = torch.from_numpy(numpy.empty({size}, 'u1')).fill_(1)",  # NumPy asks for huge pages
 }
 _TIMED = """
@@ -40,6 +45,12 @@ start = time.perf_counter()
 {}
 print((time.perf_counter() - start) * 1000, flush=True)
 os._exit(0)
+"""
+_BARE = """
+import os, sys
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the commands have it
+from benchmarks import floors
+getattr(floors, sys.argv[1])(*sys.argv[2:])
 """
 _CONVERTS = """
 import os, sys, torch
@@ -73,6 +84,9 @@ def torch_files(settings: Settings) -> Table:
     torch.save({"model": job.model.state_dict(), "optimizer": job.optimizer.state_dict()}, file)
     for step in settings.steps:
         figures = {}
+        settle()
+        with open(file, "rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         for who, statement in _STATEMENTS.items():
             settle()
             figures[who] = float(
@@ -96,22 +110,29 @@ def arithmetic(settings: Settings) -> Table:
     """diff and average, beside verifying what they read"""
     table, job, store = Table("diff and average"), Job(models.GPT2(settings.quick)), str(settings.root / "store")
     _save(store, RUN, job, job.items(), 2)
-    disk = Disk(settings.root, _save(store, "five", job, {"model": job.model}, 5))
+    _save(store, "five", job, {"model": job.model}, 5)
+    five, out = f"{store}/five", str(settings.root / "out")
     both, line = (f"{RUN}@1", f"{RUN}@2"), ("average", "five", "--last", 5)
     for step in settings.steps:
         figures = {
             _VERIFY_EACH: sum(_command(store, "verify", ref) for ref in both),
             _VERIFY_BOTH: _command(store, "verify", *both),
             "diff": _command(store, "diff", *both),
+            _BARE_DIFF: timed(_python, _BARE, "diff", f"{store}/{RUN}"),
             _VERIFY_FIVE: _command(store, "verify", "five"),
             _AVERAGE: _command(store, *line),  # which starts a daemon
         }
         _daemon(store).stop()
         figures[_MEMORY] = _peak_megabytes(store, *line)
         shutil.rmtree(Path(store, "five-average"))
-        disk.clear()
-        settle()
-        _record(table, step, figures | {_VERIFY_AND_WRITE: figures[_VERIFY_FIVE] + timed(disk.write)})
+        for who, bare in {
+            _BARE_AVERAGE: lambda: _python(_BARE, "average", five, out),
+            _FIVE_AND_ONE: lambda: floors.average(five, out, compute=False),
+        }.items():
+            settle()
+            figures[who] = timed(bare)
+            shutil.rmtree(out)
+        _record(table, step, figures)
     table.within(_LARGE, _VERIFY_EACH, 1.5, "diff")
     table.within(_LARGE, _VERIFY_FIVE, 1.5, _AVERAGE)
     table.at_most(_MEMORY, table.median(_MEMORY, _LARGE), 1000, " MB")
@@ -127,16 +148,15 @@ def _daemon(store: str) -> Daemon:
     return Daemon(store, Path(store))
 
 
-def _save(store: str, run: str, job: Job, state: dict[str, object], count: int, *, stop: bool = True) -> int:
-    """Save steps from 1 on, and return the size of one."""
+def _save(store: str, run: str, job: Job, state: dict[str, object], count: int, *, stop: bool = True) -> None:
+    """Save steps from 1 on."""
     _daemon(store).start()
     with ckptd_client.Client(run, store=store) as client:
         for step in range(1, count + 1):
             job.change()
-            size = client.save(state, step=step).wait().bytes
+            client.save(state, step=step).wait()
     if stop:
         _daemon(store).stop()
-    return size
 
 
 def _command(store: str, *words: object) -> float:

@@ -4,6 +4,7 @@ import pydoc_data.topics
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 import ckptd_client
 from benchmarks.measure import CPU, DURABLE, Settings, now, settle, timed
@@ -44,10 +45,11 @@ def _round_trip(settings: Settings, state: Any, compress: bool) -> dict[str, flo
     daemon = Daemon(str(settings.root / "store"), settings.root / "store")
     process = daemon.start()
     with ckptd_client.Client(RUN, store=daemon.store, keep_last=1, compress=compress) as client:
-        client.save({"state": state}, step=0).wait()  # Warms the slots. A second save shares no shard with it.
+        client.save({"state": tree_map(torch.ones_like, state)}, step=0).wait()  # warms the slots
         settle()
         cpu, start = sum(process.cpu_times()[:2]), now()
-        snapshot = client.save({"state": state}, step=1).wait()
+        snapshot = (pending := client.save({"state": state}, step=1)).wait()
         figures = {DURABLE: now() - start, CPU: (sum(process.cpu_times()[:2]) - cpu) * 1000}
+    assert not pending.reused_bytes, "the timed save shared shards with the one before"
     figures["load (ms)"] = timed(lambda: ckptd_client.load(str(snapshot), store=daemon.store))
     return {"stored (MB)": snapshot.bytes / 1e6, **figures}

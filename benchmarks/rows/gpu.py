@@ -4,11 +4,12 @@ import torch
 
 from benchmarks import models, peers
 from benchmarks.jobs import Shape
+from benchmarks.limits import Memory
 from benchmarks.measure import BLOCKED, RESTORE, WARM, Settings, compare, timed
 from benchmarks.ours import Ckptd
 from benchmarks.table import Table
 
-_COPY = "a pinned copy_"
+_COPY, _HASH = "a pinned copy_", "a copy and a hash on the host"
 
 
 class _NoOverlap(Ckptd):
@@ -30,9 +31,11 @@ def gpu(settings: Settings) -> Table:
     source = torch.empty(shape().bytes, dtype=torch.uint8, device="cuda")
     target = torch.empty(len(source), dtype=torch.uint8, pin_memory=True)
     target.copy_(source)
+    memory = Memory(len(source))
     for _ in range(settings.rounds):
         table.add(_COPY, BLOCKED, timed(target.copy_, source))
         table.add(_COPY, RESTORE, timed(source.copy_, target))
+        table.add(_HASH, RESTORE, timed(memory.copy_and_hash))
     table.beats(BLOCKED, [peers.DcpStager.name], 3)
     table.within(BLOCKED, _COPY, 1.2, _NoOverlap.name)
     table.within(RESTORE, _COPY, 1.2)

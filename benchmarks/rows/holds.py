@@ -25,7 +25,7 @@ from benchmarks.cluster import LINK, LINKS, Cluster, open_cluster
 from benchmarks.contender import Contender, Finish, barrier
 from benchmarks.jobs import Job, local
 from benchmarks.limits import Memory
-from benchmarks.measure import Settings, daemon_cpu, describe, finishing, now, record, settle, slowest, timed
+from benchmarks.measure import WEIGHTS, Settings, daemon_cpu, describe, finishing, now, record, settle, slowest, timed
 from benchmarks.ours import RUN, Daemon
 from benchmarks.rows import s3
 from benchmarks.table import Table
@@ -39,11 +39,11 @@ _BETWEEN_FAILURES = 180e3
 _MOST_SLOW_ROUNDS = 3
 """For whatever moves the whole state over the store's link."""
 _STEP, _LOST, _SAFE = "a step (ms)", "lost per save (ms)", "safe after (ms)"
-_COPY, _FREE, _CPU = "copy, of the link (%)", "copy, no cap (MB/s)", "daemon CPU (s per GB held)"
+_COPY, _FREE, _CPU = "copy, of the link (%)", "copy, no cap (MB/s)", "CPU (s per GB held)"
 _RESTART, _FETCH, _READ = "restart (ms)", "restore, of the link (%)", "sent by the store, of the state (%)"
-_FLOW = "the same, from its first chunk (%)"
+_CALL = "of that, restore (ms)"
 _INTERVAL, _IN_ALL = "best interval (s)", "lost in all (%)"
-_TLS, _WEIGHTS = "TLS alone", "a copy of the weights alone"
+_TLS = "TLS and a hash alone"
 
 
 class Holds(Contender):
@@ -94,9 +94,6 @@ def holds(settings: Settings) -> Table:
         if peers.OPTIONAL:
             table.merge(cluster.launch(_save_to_memory, settings))
             table.beats(_LOST, [FlashToMemory.name], 2)
-    for metric in _COPY, _FETCH:
-        table.at_least(metric.removesuffix(" (%)"), table.median(Holds.name, metric), 90, "%")
-    table.at_most(_READ.removesuffix(" (%)"), table.median(Holds.name, _READ), 1, "%")
     return table
 
 
@@ -129,6 +126,9 @@ def _hold_and_lose_nodes(cluster: Cluster, settings: Settings) -> Table:
     for earlier in range(min(settings.rounds, _MOST_SLOW_ROUNDS)):
         table.merge(cluster.launch(_restart, settings, Holds, step + earlier, crash=True))
     cluster.kill_daemons()
+    for metric in _COPY, _FETCH:
+        table.at_least(metric.removesuffix(" (%)"), table.median(Holds.name, metric), 90, "%")
+    table.at_most(_READ.removesuffix(" (%)"), table.median(Holds.name, _READ), 1, "%")
     return table
 
 
@@ -194,18 +194,20 @@ def _hold(cluster: Cluster, settings: Settings) -> tuple[Table, int]:
     weights = Memory(sum(local(each).nbytes for each in job.trainable.values()))
     for _ in range(settings.rounds):
         barrier()
-        record(table, _WEIGHTS, _LOST, slowest(timed(weights.copy)))
+        record(table, WEIGHTS, _LOST, slowest(timed(weights.copy)))
     step, share = steps[-1], job.bytes / len(cluster.nodes)
     for cap in None, LINK:
         node.limit(cap)
         for _ in range(min(settings.rounds, _MOST_SLOW_ROUNDS)):
             cpu, copy = daemon_cpu(contender), slowest(_time_copy(contender, node, step := step + 1))
-            if cap:
-                record(table, Holds.name, _COPY, 100 * _link_time(job) / copy)
-                record(table, _TLS, _COPY, 100 * _link_time(job) / slowest(tls.time_exchange(cluster, int(share))))
-            else:
-                record(table, Holds.name, _FREE, share / 1000 / copy)
-                record(table, Holds.name, _CPU, slowest(daemon_cpu(contender) - cpu) / share * 1e6)
+            cpu = slowest(daemon_cpu(contender) - cpu)
+            bare, bare_cpu = map(slowest, tls.time_exchange(cluster, int(share)))
+            for who, elapsed, used in (Holds.name, copy, cpu), (_TLS, bare, bare_cpu):
+                if cap:
+                    record(table, who, _COPY, 100 * _link_time(job) / elapsed)
+                else:
+                    record(table, who, _FREE, share / 1000 / elapsed)
+                    record(table, who, _CPU, used / share * 1e6)
     _lose_last_node(settings, job)
     return table, step
 
@@ -242,22 +244,25 @@ def _restart(cluster: Cluster, settings: Settings, kind: type[Contender], step: 
     """From the opening of the checkpointer, with the start of the new node's daemon, to a state that is whole."""
     job, table = _sharded_gpt2(settings, filled=False), Table("")
     settle()
-    sent, start = cluster.store.traffic()[1], now()
-    contender = kind(settings.root, job)
     with futures.ThreadPoolExecutor(1) as pool:
-        flowing = pool.submit(_first_bytes, cluster.nodes[-1], ended := threading.Event())
+        # The new node's daemon may begin to fetch before the call, and that time counts too.
+        flowing = pool.submit(_first_bytes, cluster.nodes[-1], called := threading.Event())
+        sent, start = cluster.store.traffic()[1], now()
         try:
-            restore, end = slowest(timed(contender.load, step)), now()
+            contender = kind(settings.root, job)
         finally:
-            ended.set()
+            called.set()
+        began = flowing.result()
+    call = slowest(timed(contender.load, step))
+    restore = slowest(now() - began)
     job.bytes = sum(each.nbytes for each in job.tensors().values())  # now with the optimizer's state
     record(table, kind.name, _RESTART, slowest(now() - start))
+    record(table, kind.name, _CALL, call)
     record(table, kind.name, _READ, 100 * (cluster.store.traffic()[1] - sent) / job.bytes)
     if _digest(job) != _expected(settings).read_text():
         raise RuntimeError(f"rank {dist.get_rank()} of {kind.name} did not resume with what it had saved")
     if kind is Holds:
         record(table, kind.name, _FETCH, 100 * _link_time(job) / restore)
-        record(table, kind.name, _FLOW, 100 * _link_time(job) / (end - flowing.result()))
         _await_commit(step)
         job.change()
         contender.save(step + 1)()
@@ -265,13 +270,16 @@ def _restart(cluster: Cluster, settings: Settings, kind: type[Contender], step: 
     return table
 
 
-def _first_bytes(node: Host, ended: threading.Event) -> float:
-    """The last moment at which a node had received no more than metadata."""
-    before, start = node.traffic()[0], now()
-    while node.traffic()[0] < before + (2 << 20) and not ended.is_set():
-        start = now()
-        time.sleep(0.005)
-    return start
+def _first_bytes(node: Host, called: threading.Event) -> float:
+    """The last moment before the call at which a node had received no more than metadata."""
+    before, quiet = node.traffic()[0], now()
+    while True:
+        last, looked = called.wait(0.01), now()
+        if node.traffic()[0] > before + (2 << 20):
+            return quiet
+        if last:
+            return looked
+        quiet = looked
 
 
 def _await_commit(step: int) -> None:

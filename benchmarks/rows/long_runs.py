@@ -47,8 +47,8 @@ def _count_commits(table: Table, name: str, policy: Policy, snapshots: int) -> N
         while chore := chores.due(1):
             chores.do(chore)
 
-    def chores_of_a_launch() -> Chores:
-        chores = Chores(repository, "run", threading.Condition(), sys.exit, tuple)
+    def chores_of(launch: str) -> Chores:
+        chores = Chores(repository, "run", launch, threading.Condition(), sys.exit, tuple)
         chores.policy, chores.lineage = policy, "line"
         return chores
 
@@ -58,8 +58,9 @@ def _count_commits(table: Table, name: str, policy: Policy, snapshots: int) -> N
         old = msgspec.structs.replace(first, id=earlier.id(count), step=10 * count)
         store.write(keys.commit_key("run", old.id), seal(old, group=True))
     commit(earlier, snapshots, 10 * snapshots)
-    tidy(chores_of_a_launch())
-    saves, _, chores = new_launch(repository), new_launch(repository), chores_of_a_launch()
+    tidy(chores_of(earlier.launch))
+    saves, _ = new_launch(repository), new_launch(repository)
+    chores = chores_of(saves.launch)
     for count in range(1, 7):
         part, began = write_part(saves, count, count), time.process_time()
         store.requests.clear()

@@ -64,19 +64,24 @@ def _first_save(settings: Settings, kind: type[Contender], step: int) -> dict[st
         return time_save(contender, step)
 
 
+class Bounded(Ckptd):
+    budget = 3 << 30  # Two daemons at their default, and the peers' buffers, would not fit in memory.
+
+
+class BoundedAll(CkptdOverlapAll, Bounded):
+    pass
+
+
 def loop(settings: Settings) -> Table:
     """training time lost per save in a real loop, with a core to spare and without"""
+    kinds = [Bounded, BoundedAll, peers.DcpStager, peers.DcpProcess, peers.TorchSnapshot, peers.TorchCheckpointing]
+    return launch(_loop, settings, kinds, ranks=int(any(kind.needs_group for kind in kinds)))
 
-    class Bounded(Ckptd):
-        budget = 3 << 30  # Two daemons at their default, and the peers' buffers, would not fit in memory.
 
-    class BoundedAll(CkptdOverlapAll, Bounded):
-        pass
-
+def _loop(settings: Settings, kinds: list[type[Contender]]) -> Table:
     # Keep freed memory, as a GPU's allocator does. Faulting in new gradients would make the steps vary by a tenth.
     ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
-    kinds = [Bounded, BoundedAll, peers.DcpStager, peers.DcpProcess, peers.TorchSnapshot, peers.TorchCheckpointing]
     # They take turns in one process, since the steps' own time drifts.
     # ckptd's job is not the peers', which keep references to its tensors.
     ours, theirs = (Job(models.GPT2(settings.quick)) for _ in range(2))

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from ckptd.stores import Store
+from ckptd.stores.base import Buffer
 
 _PAGE = 1000
 _ENTRY = 285
@@ -36,11 +37,11 @@ class CountingStore(Store):
         self._count(requests=1, read=min(len(data or b""), limit))
         return data and bytes(memoryview(data)[:limit])  # a copy, which counts as the reader's memory
 
-    def publish(self, key: str, data: bytes) -> None:
+    def publish(self, key: str, data: Buffer) -> None:
         self._count(requests=1)
         if key not in self.sizes:
             bisect.insort(self._keys, key)
-        self.objects[key], self.sizes[key] = data, len(data)
+        self.objects[key], self.sizes[key] = bytes(data), len(data)
 
     def children(self, folder: str) -> list[str]:
         names, at = [], bisect.bisect(self._keys, f"{folder}/")
