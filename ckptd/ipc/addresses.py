@@ -4,9 +4,10 @@ import os
 import re
 import stat
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
+
+import msgspec
 
 from ckptd.errors import DaemonError, UsageError
 from ckptd.format.shard import digest
@@ -22,8 +23,7 @@ _LONGEST_PATH = 107 - len(".slots")
 _SLURM_TASK = re.compile(r"(/step_\w+(?:/user)?)/task_\w+$", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(msgspec.Struct, frozen=True):
     path: str
 
     def __post_init__(self) -> None:

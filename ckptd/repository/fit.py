@@ -8,7 +8,8 @@ optimizer keeps no state for an empty shard, is looked at tensor by tensor.
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+
+import msgspec
 
 from ckptd.errors import SaveError, name_ranks, printable
 from ckptd.format.boxes import Box, tiles
@@ -22,15 +23,14 @@ _Rows = set[tuple[str, RankRuns]]
 """By signature and group."""
 
 
-@dataclass
-class _Replicas:
+class _Replicas(msgspec.Struct):
     """The ranks that hold the same boxes of some tensors of a row."""
 
     row: Row
     names: Collection[str]
     position: int
-    fingerprints: set[bytes] = field(default_factory=set)
-    structures: set[Structure] = field(default_factory=set)
+    fingerprints: set[bytes] = set()
+    structures: set[Structure] = set()
 
 
 def check_rows(layouts: Sequence[Layout]) -> _Rows:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 
 import msgspec
 
@@ -17,24 +16,22 @@ _Beside = tuple[Claims, list[tuple[str, str]], set[str]]
 """A run's tags and leases, late reports and marks of damage."""
 
 
-@dataclass
-class History:
-    snapshots: list[Snapshot] = field(default_factory=list)
+class History(msgspec.Struct):
+    snapshots: list[Snapshot] = []
     """Oldest first."""
-    damaged: dict[str, str] = field(default_factory=dict)
+    damaged: dict[str, str] = {}
     """What is wrong, by id, where a commit or a late metric cannot be read."""
-    uncommitted: list[str] = field(default_factory=list)
-    leases: list[Lease] = field(default_factory=list)
-    lapsed: list[Lease] = field(default_factory=list)
+    uncommitted: list[str] = []
+    leases: list[Lease] = []
+    lapsed: list[Lease] = []
 
     def is_leased(self, id: str) -> bool:
         return any(lease.covers(id) for lease in self.leases)
 
 
-@dataclass
-class _Record:
+class _Record(msgspec.Struct):
     commit: Commit
-    reports: dict[str, dict[str, float]] = field(default_factory=dict)
+    reports: dict[str, dict[str, float]] = {}
     """The late metrics, by key."""
 
 

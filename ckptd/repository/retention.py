@@ -3,15 +3,15 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from ckptd.errors import UsageError, some
 from ckptd.format import limits
 from ckptd.repository.snapshot import Snapshot
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(msgspec.Struct, frozen=True):
     keep_last: int | None = None
     keep_best: int | None = None
     keep_every: int | None = None

@@ -3,7 +3,8 @@
 import logging
 import threading
 from collections import deque
-from dataclasses import dataclass
+
+import msgspec
 
 from ckptd.errors import SaveError
 from ckptd.format.metadata import Commit
@@ -17,8 +18,7 @@ REMEMBERED = 4096
 """Saves that a late metric can name by their step without a look at the store."""
 
 
-@dataclass(eq=False)
-class Save:
+class Save(msgspec.Struct, eq=False):
     run: str
     id: str
     count: int

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 import msgspec
@@ -30,8 +29,7 @@ _RACES = 3
 """How often to start over when retention takes the chosen snapshot away."""
 
 
-@dataclass(frozen=True)
-class Search:
+class Search(msgspec.Struct, frozen=True):
     """Which snapshots will do. Its functions are called on rank 0."""
 
     repository: Repository
@@ -40,7 +38,7 @@ class Search:
     """The error for when all that would do have been passed over, given the notes that say why."""
     named: Callable[[], Snapshot] | None = None
     """The only one, healthy or not."""
-    preferred: Mapping[str, Callable[[], Snapshot]] = field(default_factory=dict)
+    preferred: Mapping[str, Callable[[], Snapshot]] = {}
     """By id, those to try before the newest. If one is not there, that is a reason to pass it over."""
     wanted: Callable[[Snapshot], bool] = bool
     """Which of the others, going by their commits alone."""

@@ -10,9 +10,9 @@ import logging
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from torch.optim import Optimizer
 
@@ -77,13 +77,12 @@ class Span(NamedTuple):
     """Taken before the walk, if the leaves are views that it has made."""
 
 
-@dataclass
-class Deferrable:
-    leaves: set[int] = field(default_factory=set)
+class Deferrable(msgspec.Struct):
+    leaves: set[int] = set()
     """Those that no use of the state can change once `gated` have their gates, and `borrowed` are on loan."""
-    borrowed: set[int] = field(default_factory=set)
-    gated: list[Optimizer] = field(default_factory=list)
-    kept: Counter[tuple[str, Obstacle]] = field(default_factory=Counter)
+    borrowed: set[int] = set()
+    gated: list[Optimizer] = []
+    kept: Counter[tuple[str, Obstacle]] = msgspec.field(default_factory=Counter)
     """The bytes of the large ones that cannot be deferred, by item and obstacle."""
 
     def add(self, span: Span, tensors: list[torch.Tensor]) -> None:

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import torch
 from torch import nn
 
@@ -15,17 +15,16 @@ from ckptd_client.state.placement import Placement, ddp_placement, flat_paramete
 _WRAPPER_NAMES = (_torch.PARALLEL, *_torch.PRIVATE_WRAPPERS)
 
 
-@dataclass
-class Naming:
+class Naming(msgspec.Struct):
     """What one walk of a module tree finds."""
 
-    modules: list[tuple[str, nn.Module]] = field(default_factory=list)
+    modules: list[tuple[str, nn.Module]] = []
     """Each with the prefix of its bare names."""
-    prefixes: dict[str, str] = field(default_factory=dict)
+    prefixes: dict[str, str] = {}
     """The bare prefix for each that `state_dict` may use, where the two differ."""
-    replicated: dict[str, Placement] = field(default_factory=dict)
+    replicated: dict[str, Placement] = {}
     """By bare name, the parameters that DDP keeps equal."""
-    ddp: list[nn.Module] = field(default_factory=list)
+    ddp: list[nn.Module] = []
     """The wrappers that do so."""
 
     def bare(self, key: str) -> str:

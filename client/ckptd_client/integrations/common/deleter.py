@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+import msgspec
+
 from ckptd.errors import CkptdError, DamageError
 from ckptd.reading.catalog import Catalog
 from ckptd.repository import Repository
@@ -59,7 +61,7 @@ class _Held(HistoryReader):
         # The latest is spared, unless the framework itself has let go of it: the Trainer ends with the best alone.
         if snapshots and snapshots[-1].id in self.going:
             snapshots.sort(key=lambda each: each.id not in self.going)
-        return dataclasses.replace(history, snapshots=snapshots)
+        return msgspec.structs.replace(history, snapshots=snapshots)
 
     def _way_back(self, snapshots: list[Snapshot]) -> Snapshot | None:
         """After a NaN retention spares the newest healthy one, but a fit cannot go on from weights alone."""

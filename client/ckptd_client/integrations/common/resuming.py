@@ -7,6 +7,8 @@ import logging
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, TypeVar
 
+import msgspec
+
 from ckptd.errors import CkptdError, DamageError, NotFoundError, printable, some
 from ckptd.format import keys
 from ckptd.reading.catalog import Catalog
@@ -151,4 +153,4 @@ def _with_holds(search: Search, pointer: Pointer | None, job: str) -> Search:
     def wanted(snapshot: Snapshot) -> bool:
         return is_ours(snapshot) or (snapshot.committed and search.wanted(snapshot))
 
-    return dataclasses.replace(search, wanted=wanted, ahead=committed_since, holds=True)
+    return msgspec.structs.replace(search, wanted=wanted, ahead=committed_since, holds=True)

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import msgspec
 
 from ckptd.errors import UsageError, some
 from ckptd.system import globs
@@ -25,8 +26,7 @@ class Options(NamedTuple):
         return cls(patterns, strict, rng)
 
 
-@dataclass
-class Match:
+class Match(msgspec.Struct, dict=True):
     """What has been found, and what is to be done."""
 
     filler: Filler
@@ -36,30 +36,30 @@ class Match:
     """The names of the live modules."""
     collective: bool
     """Whether the other ranks take part, and so claim their own pipeline stages."""
-    places: dict[str, str] = field(default_factory=dict)
+    places: dict[str, str] = {}
     """By name, the path of each item that lies inside another."""
-    changes: list[tuple[str, Callable[[], object]]] = field(default_factory=list)
+    changes: list[tuple[str, Callable[[], object]]] = []
     """What to do for each item once the tensors have been read."""
-    unclaimed: dict[str, list[str]] = field(default_factory=dict)
+    unclaimed: dict[str, list[str]] = {}
     """By item, the saved names that this rank has no use for. Another rank may have."""
-    written: set[str] = field(default_factory=set)
+    written: set[str] = set()
     """The live tensors that are filled in place, and that a later restore might leave as they are."""
-    parameter_keys: dict[int, list[str]] = field(default_factory=dict)
+    parameter_keys: dict[int, list[str]] = {}
     """Every name of each live parameter, by `id`."""
-    sharers: dict[int, frozenset[int]] = field(default_factory=dict)
+    sharers: dict[int, frozenset[int]] = {}
     """The ranks over which DDP replicates a live parameter, by `id`."""
-    cast_from: dict[int, str] = field(default_factory=dict)
+    cast_from: dict[int, str] = {}
     """By `id`, the saved dtype of each live tensor that has another."""
-    resized: set[int] = field(default_factory=set)
+    resized: set[int] = set()
     """By `id`, the live tensors to which a module's own loader may give another shape."""
-    renamed: set[str] = field(default_factory=set)
+    renamed: set[str] = set()
     """The names, live and saved, that are left to a module's own loader to match."""
-    through_loaders: set[int] = field(default_factory=set)
+    through_loaders: set[int] = set()
     """By `id`, the live tensors that get their values from `load_state_dict`."""
-    replaced: dict[int, Any] = field(default_factory=dict)
+    replaced: dict[int, Any] = {}
     """By `id`, what a loader has put in a parameter's place. It is known once the modules are restored."""
-    skipped: list[str] = field(default_factory=list)
-    used_patterns: set[str] = field(default_factory=set)
+    skipped: list[str] = []
+    used_patterns: set[str] = set()
 
     @functools.cached_property
     def sharded(self) -> dict[int, fsdp.Sharded]:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
@@ -36,19 +35,18 @@ from ckptd_client.state.wrappers import with_inner
 log = logging.getLogger("ckptd")
 
 
-@dataclass
-class Walked:
+class Walked(msgspec.Struct):
     leaves: list[Leaf]
     tensors: list[torch.Tensor]
     state_dicts: set[str]
     """The paths of the values that a module's `state_dict` has made."""
-    items: dict[str, Item] = field(default_factory=dict)
+    items: dict[str, Item] = {}
     rng: bytes = b"null"
-    devices: set[torch.device] = field(default_factory=set)
-    optimizers: list[Optimizer] = field(default_factory=list)
+    devices: set[torch.device] = set()
+    optimizers: list[Optimizer] = []
     """Those that run step hooks."""
-    deferrable: Deferrable = field(default_factory=Deferrable)
-    stepped: set[int] = field(default_factory=set)
+    deferrable: Deferrable = msgspec.field(default_factory=Deferrable)
+    stepped: set[int] = set()
     """The leaves of the parameters that only `optimizers` step."""
 
 
