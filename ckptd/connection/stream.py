@@ -16,14 +16,13 @@ from ckptd.format.metadata import Commit, Part, parse
 from ckptd.format.shard import HEADER, Array
 from ckptd.ipc import daemon_pb2 as pb
 from ckptd.ipc.addresses import Address
+from ckptd.reading.batches import AT_ONCE
 from ckptd.system.threads import run_each
 
 T = TypeVar("T")
 
 _TIMEOUT = 600.0
 _SHARD = 32 << 20
-_SLOTS = 3
-"""Filled at once. The daemon allocates twice what it is first asked for, whatever its budget."""
 
 
 class Stream(contextlib.AbstractContextManager["Stream"]):
@@ -66,7 +65,8 @@ class Stream(contextlib.AbstractContextManager["Stream"]):
         numbers = iter(range(len(shards)))
 
         def reserve() -> list[pb.Slot] | None:
-            response = call("Reserve", save=1, first=len(slots), sizes=[size] * min(_SLOTS, len(shards) - len(slots)))
+            # The daemon allocates twice what it is first asked for, whatever its budget.
+            response = call("Reserve", save=1, first=len(slots), sizes=[size] * min(AT_ONCE, len(shards) - len(slots)))
             if response.stopping:
                 raise DaemonError(f"the daemon at {self._attachment.address} is stopping")
             if response.failed:
@@ -85,7 +85,7 @@ class Stream(contextlib.AbstractContextManager["Stream"]):
             call("Stage", save=1, filled=[number])
 
         call("Stage", save=1, contents=pb.Contents(part=msgspec.json.encode(part), shards=shards, header=header))
-        run_each(work, shards, _SLOTS, brief=True)
+        run_each(work, shards, AT_ONCE, brief=True)
         call("Stage", save=1, closing=pb.Closing())
         return self._wait(self._outcome)
 

@@ -56,8 +56,9 @@ _Work = tuple[Span, list[_Chunk]]
 class Reading:
     """A batch of reads, in which each chunk is fetched once."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, at_once: int = 1) -> None:
+        """`at_once` is how many batches run side by side. They divide the store's readers between them."""
+        self._catalog, self._at_once = catalog, at_once
         self._targets = defaultdict[_Chunk, ChunkTargets](ChunkTargets)
         self._owners: list[object] = []
         self._chunk_bytes = functools.cache(lambda rank, dtype: catalog.parts[rank].arrays[dtype].chunk_bytes)
@@ -159,7 +160,7 @@ class Reading:
             if cache and cache.threads:
                 expected, spans = spans, []
                 run_each(functools.partial(read, from_store=False), expected, cache.threads)
-            run_each(read, spans, store.readers)
+            run_each(read, spans, round(store.readers / self._at_once))
 
     def _add_moves(self, rank: int, dtype: str, start: int, nbytes: int, address: int, send: Send | None) -> None:
         step = self._chunk_bytes(rank, dtype)

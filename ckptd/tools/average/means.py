@@ -69,7 +69,7 @@ def _size(stretches: Sequence[Stretch]) -> int:
 
 def _read(stretches: Sequence[Stretch], index: int, target: Elements, put: Callable[..., None]) -> None:
     """Bring each stretch's term of that index to its place. They are all of one input."""
-    reading = Reading(stretches[0][0][index].catalog)
+    reading = Reading(stretches[0][0][index].catalog, batches.AT_ONCE)
     for terms, begin, end in stretches:
         for box in Box.whole(terms[0].source.tensor.shape).cut(begin, end):
             place, target = target[: box.size].reshape(box.shape), target[box.size :]
