@@ -1,11 +1,13 @@
 """Calling a function in new processes: for a clean start, for several ranks, or without a network."""
 
+import atexit
 import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -94,5 +96,14 @@ def _serve(folder: Path, ranks: int, rank: int) -> None:
         dist.destroy_process_group()
 
 
+def _end(served: threading.Event) -> None:
+    """The last exit hook. A thread of gloo's that frees a tensor while Python takes itself down aborts the process."""
+    if served.is_set():
+        sys.stdout.flush()
+        os._exit(0)
+
+
 if __name__ == "__main__":
+    atexit.register(_end, served := threading.Event())
     _serve(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    served.set()
